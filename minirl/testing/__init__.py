@@ -1,0 +1,1 @@
+"""The kit of the conformance suite."""
