@@ -1,12 +1,14 @@
-"""The only bridge between the conformance kit and trainers: one module for each library."""
+"""The only bridge between the conformance kit and trainers.
+
+Each module here is the adapter of that name, unless its name starts with an underscore.
+"""
 
 import importlib
 import sys
 from pathlib import Path
 from types import ModuleType
 
-# Each built-in adapter, and the extra that installs its library.
-BUILT_IN = {"reference": None, "sb3": "sb3", "rllib": "rllib"}
+CONFIG_NAMES = ("PPO", "APPO", "DQN")
 
 
 def load(name: str) -> object:
@@ -14,27 +16,26 @@ def load(name: str) -> object:
 
     The file is either an adapter or an edited copy of one of minirl's algorithm files.
     """
-    if name in BUILT_IN:
+    if not name.endswith(".py"):
         return _load_built_in(name)
     module = _load_file(Path(name))
-    if hasattr(module, "unsupported") or not any(hasattr(module, c) for c in _CONFIG_NAMES):
-        return module
-    from minirl.adapters.reference import EditedAlgorithm
+    for config_name in CONFIG_NAMES:
+        config = getattr(module, config_name, None)
+        if isinstance(config, type) and config.__module__ == module.__name__:
+            from minirl.adapters.reference import Reference
 
-    return EditedAlgorithm(module)
-
-
-_CONFIG_NAMES = ("PPO", "APPO", "DQN")
+            return module if hasattr(module, "unsupported") else Reference.of_copy(config)
+    return module
 
 
 def _load_built_in(name: str) -> ModuleType:
     try:
         return importlib.import_module(f"{__name__}.{name}")
     except ModuleNotFoundError as error:
-        if BUILT_IN[name] is None:
+        if name == "reference":
             raise
         raise ModuleNotFoundError(
-            f"The {name} adapter needs {error.name}. Install minirl's [{BUILT_IN[name]}] extra."
+            f"The {name} adapter needs {error.name}. Install minirl's [{name}] extra."
         ) from error
 
 

@@ -1,7 +1,156 @@
-"""The pytest plugin of the conformance suite."""
+"""The pytest plugin: `-p minirl.testing.plugin`. It touches only tests made by `@check`."""
+
+import json
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 
+from minirl.testing import report, terminal
+from minirl.testing.bench import Bench, BrokenAdapter
+from minirl.testing.checks import Check, run
+from minirl.testing.known import Known, reason_for
+from minirl.testing.options import OPTIONS, Options
+from minirl.testing.protocol import Case
+from minirl.testing.verdicts import BAD, Result, succeeded
+
+PROPERTY = "conformance"  # of a test report: its Result as JSON, which xdist and JUnit carry along
+OPTIONS_KEY = pytest.StashKey[Options]()
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--quick", action="store_true", help="run the fast subset")
+    group = parser.getgroup("conformance")
+    group.addoption(
+        "--adapter",
+        default="reference",
+        help="a built-in adapter's name, or a Python file (default: reference)",
+    )
+    for flag, spec in OPTIONS.items():
+        # The pytest-html plugin owns --html, so ours has a longer name under plain pytest.
+        group.addoption({"--html": "--html-report"}.get(flag, flag), **spec)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "conformance(check): a check of the conformance suite")
+    try:
+        config.stash[OPTIONS_KEY] = Options.parse(config.option)
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
+    if not hasattr(config, "workerinput"):  # not an xdist worker
+        config.pluginmanager.register(Collector(config.stash[OPTIONS_KEY]))
+
+
+def _cell(item: pytest.Item) -> tuple[Check, Case] | None:
+    marker = item.get_closest_marker("conformance")
+    if marker is None or not isinstance(item, pytest.Function):
+        return None
+    case = item.callspec.params["case"]
+    assert isinstance(case, Case)
+    return marker.args[0], case
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this hook too
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Apply --quick, and put the checks that can share a trained agent next to each other."""
+    quick = config.stash[OPTIONS_KEY].quick
+    groups: dict[object, list[pytest.Item]] = {}
+    for item in items:
+        if (cell := _cell(item)) is None:
+            groups[item] = [item]
+            continue
+        check, case = cell
+        if quick and case not in check.quick:
+            config.hook.pytest_deselected(items=[item])
+            continue
+        group = f"{check.topic}.{case}"
+        groups.setdefault(group, []).append(item)
+        if config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(group))
+    items[:] = [item for group in groups.values() for item in group]
+
+
+@pytest.fixture(scope="session")
+def conformance_bench(
+    pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Bench]:
+    options = pytestconfig.stash[OPTIONS_KEY]
+    folder = tmp_path_factory.mktemp("conformance")
+    bench = Bench(options.adapter_location, folder, options.device, options.case_timeout)
+    yield bench
+    bench.close()
+
+
+@pytest.fixture
+def examine(request: pytest.FixtureRequest, conformance_bench: Bench) -> Callable[..., None]:
+    """Runs a check for a case, and turns its verdict into pytest's outcome."""
+    options = request.config.stash[OPTIONS_KEY]
+
+    def examine(check: Check, case: Case) -> None:
+        try:
+            result = run(check, case, conformance_bench, options.seed)
+        except BrokenAdapter as crash:
+            request.session.shouldfail = "the adapter cannot be loaded"
+            result = Result(check.name, str(case), "crash", check.rule)
+            result.diagnosis, result.details = str(crash), crash.details or None
+        else:
+            _apply_known(result, options.known)
+        result.rerun = _rerun_command(options, result)
+        request.node.user_properties.append((PROPERTY, json.dumps(asdict(result))))
+        if result.verdict == "unsupported":
+            pytest.skip(str(result.diagnosis))
+        if result.verdict == "known":
+            pytest.xfail(str(result.known))
+        if result.verdict in BAD:
+            pytest.fail(report.as_text(result), pytrace=False)
+
+    return examine
+
+
+def _apply_known(result: Result, known: list[Known]) -> None:
+    result.known = reason_for(known, result.check, result.case)
+    if result.known and result.verdict in BAD:
+        result.verdict = "known"
+
+
+def _rerun_command(options: Options, result: Result) -> str:
+    words = ["minirl", "check", options.adapter, "-k", f"test_{result.check}[{result.case}]"]
+    words += ["--seed", str(options.seed)] if options.seed else []
+    words += ["--device", options.device] if options.device != "cpu" else []
+    # Double quotes work in every shell, Windows' included.
+    return " ".join(word if word == shlex.quote(word) else f'"{word}"' for word in words)
+
+
+class Collector:
+    """Gathers the results from every process, and reports them at the end."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.results: list[Result] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call":
+            found = (str(value) for name, value in report.user_properties if name == PROPERTY)
+            self.results += [Result(**json.loads(text)) for text in found]
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not self.results:
+            return
+        if session.exitstatus == pytest.ExitCode.OK and not succeeded(self.results):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        self.results = report.in_suite_order(self.results)
+        self._write(self.options.json, report.as_json)
+        self._write(self.options.html, report.as_html)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self.results:
+            writer = terminalreporter.config.get_terminal_writer()
+            terminalreporter.section(f"conformance of {self.options.adapter}")
+            writer.write(terminal.render(self.results, writer.fullwidth, writer.hasmarkup))
+
+    def _write(self, path: Path | None, render: Callable[[list[Result], Options], str]) -> None:
+        if path is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(render(self.results, self.options), encoding="utf-8")

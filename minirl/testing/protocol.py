@@ -38,6 +38,7 @@ class Case:
     n_step: int = 1  # DQN: rewards in a target
     prioritized: bool = False  # DQN: prioritized replay
     learners: int = 1  # processes that train one model together
+    actors: int = 0  # APPO: sampling processes of each learner, which share its envs out; 0: none
 
     def __str__(self) -> str:
         features = {
@@ -46,6 +47,7 @@ class Case:
             f"{self.n_step}step": self.n_step > 1,
             "prioritized": self.prioritized,
             f"{self.learners}learners": self.learners > 1,
+            f"{self.actors}actors": self.actors > 0,
         }
         return "-".join([self.algorithm, *(name for name, on in features.items() if on)])
 

@@ -63,6 +63,9 @@ class AgentViews(Protocol):
     def player(self) -> Player:
         """A fresh player."""
 
+    def close(self) -> None:
+        """Release processes and the like. The agent is not used again."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReplaySpec:

@@ -1,0 +1,283 @@
+"""Stable-Baselines3 and sb3-contrib: PPO, MaskablePPO, RecurrentPPO and DQN."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_maskable_policy
+from sb3_contrib.common.recurrent.type_aliases import RNNStates
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.utils import LinearSchedule, safe_mean
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from minirl.testing import Case, Draw, History, ReplaySpec, Snapshot, Step, Task, Unsupported
+from minirl.testing.views import Flags, Floats
+
+HIDDEN = 32
+
+extras = {"normalize_observations", "value_clip", "watch"}
+
+
+def unsupported(case: Case) -> str | None:
+    if case.algorithm == "appo":
+        return "SB3 has no APPO"
+    if case.learners > 1:
+        return "SB3 trains in one process"
+    if case.algorithm == "dqn" and (case.masked or case.recurrent or case.prioritized):
+        return "SB3's DQN has no masks, memory or prioritized replay"
+    if case.masked and case.recurrent:
+        return "sb3-contrib has masks and LSTMs, but not both"
+    return None
+
+
+def train(task: Task) -> "Agent":
+    env = make_vec_env(task.make_env, task.num_envs)
+    if task.normalize_observations:
+        env = VecNormalize(env, norm_reward=False)
+    settings = _dqn_settings(task) if task.case.algorithm == "dqn" else _ppo_settings(task)
+    model = _algorithm(task.case)(
+        _policy_name(env, task.case),
+        env,
+        learning_rate=LinearSchedule(task.lr, task.final_lr, end_fraction=1.0),
+        batch_size=task.minibatch_size,
+        gamma=task.gamma,
+        seed=task.seed,
+        device=task.device,
+        **settings,
+    )
+    agent = Agent(model, task)
+    model.learn(task.steps, callback=_Watcher(agent))
+    return agent
+
+
+def load(task: Task, folder: Path) -> "Agent":
+    env = make_vec_env(task.make_env, task.num_envs)
+    if task.normalize_observations:
+        env = VecNormalize.load(str(folder / "normalizer.pkl"), env)
+    return Agent(_algorithm(task.case).load(folder / "model.zip", env, task.device), task)
+
+
+def resume(task: Task, folder: Path) -> "Agent":
+    agent = load(task, folder)
+    if task.case.algorithm == "dqn":
+        agent.model.load_replay_buffer(folder / "replay.pkl")
+    remaining = task.steps - agent.model.num_timesteps
+    agent.model.learn(remaining, callback=_Watcher(agent), reset_num_timesteps=False)
+    return agent
+
+
+def _algorithm(case: Case) -> Any:
+    if case.algorithm == "dqn":
+        return DQN
+    return MaskablePPO if case.masked else RecurrentPPO if case.recurrent else PPO
+
+
+def _policy_name(env: VecEnv, case: Case) -> str:
+    space = env.observation_space
+    inputs = "Cnn" if is_image_space(space) else "Mlp"
+    inputs = "MultiInput" if isinstance(space, gym.spaces.Dict) else inputs
+    return f"{inputs}LstmPolicy" if case.recurrent else f"{inputs}Policy"
+
+
+def _ppo_settings(task: Task) -> dict[str, Any]:
+    memory = {"lstm_hidden_size": HIDDEN} if task.case.recurrent else {}
+    return {
+        "n_steps": task.rollout_length,
+        "n_epochs": task.epochs,
+        "gae_lambda": task.gae_lambda,
+        "clip_range": task.clip,
+        "clip_range_vf": task.value_clip,
+        "ent_coef": task.entropy_coef,
+        "policy_kwargs": {"net_arch": [HIDDEN], **memory},
+    }
+
+
+def _dqn_settings(task: Task) -> dict[str, Any]:
+    return {
+        "train_freq": task.rollout_length,
+        "gradient_steps": task.gradient_steps,
+        "n_steps": task.case.n_step,
+        "buffer_size": task.replay_capacity,
+        "learning_starts": task.warmup_steps - 1,  # it waits for more steps than this
+        "target_update_interval": task.target_period * task.rollout_steps // task.gradient_steps,
+        "exploration_initial_eps": task.epsilon,
+        "exploration_final_eps": task.epsilon,
+        "policy_kwargs": {"net_arch": [HIDDEN]},
+    }
+
+
+class Agent:
+    def __init__(self, model: Any, task: Task) -> None:
+        self.model, self.task, self.case = model, task, task.case
+        self.normalizer: VecNormalize | None = model.get_vec_normalize_env()
+        self.recorded: list[Snapshot] = []
+
+    def act(self, history: History, greedy: bool) -> Any:
+        state = None
+        for observation in history if self.case.recurrent else history[-1:]:
+            mask = {"action_masks": observation["action_mask"]} if self.case.masked else {}
+            seen = self._normalized(observation)
+            action, state = self.model.predict(seen, state, deterministic=greedy, **mask)
+        return action
+
+    @torch.no_grad()
+    def probabilities(self, history: History) -> torch.Tensor:
+        policy, last = self.model.policy, self._tensor(history[-1])
+        if self.case.recurrent:
+            states = self._states_after(history[:-1])
+            action, _ = policy.get_distribution(last, states.pi, self._no_reset())
+        elif self.case.masked:
+            action = policy.get_distribution(last, history[-1]["action_mask"])
+        else:
+            action = policy.get_distribution(last)
+        return torch.as_tensor(action.distribution.probs[0]).cpu()
+
+    @torch.no_grad()
+    def value(self, history: History) -> float:
+        memory = (
+            (self._states_after(history[:-1]).vf, self._no_reset()) if self.case.recurrent else ()
+        )
+        return float(self.model.policy.predict_values(self._tensor(history[-1]), *memory))
+
+    @torch.no_grad()
+    def q_values(self, history: History) -> torch.Tensor:
+        return torch.as_tensor(self.model.q_net(self._tensor(history[-1]))[0]).cpu()
+
+    def save(self, folder: Path) -> None:
+        self.model.save(folder / "model.zip")
+        if self.normalizer:
+            self.normalizer.save(str(folder / "normalizer.pkl"))
+        if self.case.algorithm == "dqn":
+            self.model.save_replay_buffer(folder / "replay.pkl")
+
+    def snapshots(self) -> list[list[Snapshot]]:
+        return [self.recorded]
+
+    def first_layer_input(self, observation: Any) -> torch.Tensor:
+        first = next(m for m in self.model.policy.modules() if isinstance(m, torch.nn.Conv2d))
+        inputs: list[torch.Tensor] = []
+        with first.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
+            self.act([observation], greedy=True)
+        return inputs[0][0].cpu()
+
+    def reported_return(self) -> float:
+        return safe_mean([episode["r"] for episode in self.model.ep_info_buffer])
+
+    def evaluate(self, make_env: Callable[[], gym.Env[Any, Any]], episodes: int) -> Any:
+        if self.normalizer:
+            raise Unsupported("SB3 leaves normalising an evaluation env to the user")
+        evaluate = evaluate_maskable_policy if self.case.masked else evaluate_policy
+        return evaluate(self.model, make_vec_env(make_env, 2, self.task.seed), episodes)[0]
+
+    @torch.no_grad()
+    def record(self) -> None:
+        watched = self.task.watch
+        if self.case.algorithm == "dqn":
+            online = torch.stack([self.q_values(history) for history in watched])
+            target = torch.cat([self.model.q_net_target(self._tensor(h[-1])) for h in watched])
+            snapshot = Snapshot(self.model._n_updates, online.numpy(), target.cpu().numpy())
+        else:
+            updates = self.model._n_updates * self.task.updates_per_rollout // self.task.epochs
+            snapshot = Snapshot(updates, [[self.value(history)] for history in watched], None)
+        self.recorded.append(snapshot)
+
+    def _normalized(self, observation: Any) -> Any:
+        return self.normalizer.normalize_obs(observation) if self.normalizer else observation
+
+    def _tensor(self, observation: Any) -> Any:
+        return self.model.policy.obs_to_tensor(self._normalized(observation))[0]
+
+    def _no_reset(self) -> torch.Tensor:
+        return torch.zeros(1, device=self.model.device)
+
+    def _states_after(self, history: History) -> RNNStates:
+        blank = torch.zeros(self.model.policy.lstm_hidden_state_shape, device=self.model.device)
+        states = RNNStates((blank, blank), (blank, blank))
+        for observation in history:
+            *_, states = self.model.policy(
+                self._tensor(observation), states, self._no_reset(), True
+            )
+        return states
+
+
+class _Watcher(BaseCallback):
+    """Takes a snapshot after each round of updates. SB3 calls back only before the next rollout."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.agent = agent
+        self.trained = False
+
+    def _on_step(self) -> bool:
+        self.trained = True
+        return True
+
+    def _on_rollout_start(self) -> None:
+        if self.trained and self.agent.task.watch:
+            self.agent.record()
+
+    def _on_training_end(self) -> None:
+        self._on_rollout_start()
+
+
+ONE_FLOAT = gym.spaces.Box(-np.inf, np.inf, (1,))
+FOUR_ACTIONS = gym.spaces.Discrete(4)
+
+
+def gae(
+    rewards: Floats,
+    values: Floats,
+    next_values: Floats,
+    terminated: Flags,
+    truncated: Flags,
+    gamma: float,
+    lam: float,
+) -> Any:
+    if truncated.any():
+        raise Unsupported("SB3 bootstraps a truncation while collecting, not in its GAE")
+    buffer = RolloutBuffer(len(rewards), ONE_FLOAT, FOUR_ACTIONS, "cpu", lam, gamma)
+    buffer.rewards[:, 0], buffer.values[:, 0] = rewards, values
+    buffer.episode_starts[1:, 0] = terminated[:-1]
+    buffer.compute_returns_and_advantage(torch.tensor(next_values[-1:]), terminated[-1:])
+    return buffer.advantages[:, 0]
+
+
+class _Replay:
+    def __init__(self, spec: ReplaySpec) -> None:
+        np.random.seed(spec.seed)  # SB3 samples with numpy's global generator
+        self.buffer = ReplayBuffer(spec.capacity, ONE_FLOAT, FOUR_ACTIONS, "cpu")
+
+    def add(self, episode: Sequence[Step]) -> None:
+        for step in episode:
+            done = step.terminated or step.truncated
+            row = [step.observation], [step.next_observation], [step.action], [step.reward], [done]
+            seen, following, action, reward, ended = map(np.array, row)
+            info = {"TimeLimit.truncated": step.truncated and not step.terminated}
+            self.buffer.add(seen, following, action, reward, ended, [info])
+
+    def sample(self, size: int) -> list[Draw]:
+        batch = self.buffer.sample(size)
+        steps = [
+            Step(
+                observation=float(batch.observations[i]),
+                action=int(batch.actions[i]),
+                reward=float(batch.rewards[i]),
+                next_observation=float(batch.next_observations[i]),
+                terminated=bool(batch.dones[i]),
+            )
+            for i in range(size)
+        ]
+        return [Draw(steps=[step]) for step in steps]
+
+
+def replay(spec: ReplaySpec) -> _Replay:
+    return _Replay(spec)

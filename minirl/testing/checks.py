@@ -1,0 +1,156 @@
+"""How a check is declared, and how one is run for one case."""
+
+import inspect
+import runpy
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from minirl.testing.bench import Bench, BrokenAdapter
+from minirl.testing.faults import Fault
+from minirl.testing.lab import TOLERANCE, Lab
+from minirl.testing.mdp import Mdp
+from minirl.testing.protocol import Case, Unsupported
+from minirl.testing.suites import suite_path
+from minirl.testing.verdicts import Crash, Miss, Result, Timeout, weigh
+
+ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Values:
+    """The commonest experiment: train on a tabular probe, then compare with the solver."""
+
+    probe: Mdp
+    settings: Mapping[str, Any]
+    effort: float
+    within: float
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    topic: str  # the file it is in
+    rule: str
+    method: str
+    cases: Sequence[Case]
+    quick: Sequence[Case]
+    faults: tuple[Fault, ...]
+    body: Callable[[Lab], None]
+    values: Values | None = None
+
+
+Test = Callable[[Case, Callable[[Check, Case], None]], None]
+
+
+def check(
+    cases: Sequence[Case], *faults: Fault, quick: Sequence[Case] = ()
+) -> Callable[[Callable[[Lab], None]], Test]:
+    """Make `test_NAME(lab)` a check, run once for each case, that may name these faults.
+
+    The first paragraph of its docstring is the rule, and the rest says how the rule is tested.
+    """
+    return lambda body: _as_test(_declare(body, cases, faults, quick))
+
+
+def value_check(
+    cases: Sequence[Case],
+    *faults: Fault,
+    quick: Sequence[Case] = (),
+    effort: float = 1,
+    within: float = TOLERANCE,
+    **settings: Any,
+) -> Callable[[Callable[[], Mdp]], Test]:
+    """Make `test_NAME()`, which returns a probe, a check that the probe's values are learned."""
+
+    def decorate(make_probe: Callable[[], Mdp]) -> Test:
+        values = Values(make_probe(), settings, effort, within)
+
+        def body(lab: Lab) -> None:
+            lab.expect_values(lab.train(values.probe, effort=effort, **settings), within)
+
+        declared = _declare(make_probe, cases, faults, quick)
+        return _as_test(Check(**vars(declared) | {"body": body, "values": values}))
+
+    return decorate
+
+
+def _declare(
+    body: Callable[..., Any],
+    cases: Sequence[Case],
+    faults: tuple[Fault, ...],
+    quick: Sequence[Case],
+) -> Check:
+    rule, _, method = (inspect.getdoc(body) or "").partition("\n\n")
+    name, topic = body.__name__, Path(inspect.getfile(body)).stem
+    return Check(
+        name.removeprefix("test_"),
+        topic.removeprefix("test_"),
+        " ".join(rule.split()),
+        " ".join(method.split()),
+        cases,
+        quick,
+        faults,
+        body,
+    )
+
+
+def _as_test(declared: Check) -> Test:
+    @pytest.mark.conformance(declared)
+    @pytest.mark.parametrize("case", declared.cases, ids=str)
+    def test(case: Case, examine: Callable[[Check, Case], None]) -> None:
+        examine(declared, case)
+
+    vars(test)["declared"] = declared
+    return test
+
+
+def all_checks() -> list[Check]:
+    """Every check of the conformance suite, without running pytest."""
+    files = sorted(suite_path("conformance").glob("test_*.py"))
+    members = [member for file in files for member in runpy.run_path(str(file)).values()]
+    return [member.declared for member in members if hasattr(member, "declared")]
+
+
+def run(declared: Check, case: Case, bench: Bench, seed: int) -> Result:
+    """Run one check for one case. Raises only if the adapter cannot be loaded at all."""
+    result = Result(declared.name, str(case), "pass", declared.rule)
+    result.probe = str(declared.values.probe) if declared.values else declared.method or None
+    started = time.monotonic()
+    try:
+        if reason := bench.adapter.call("unsupported", case):
+            raise Unsupported(reason)
+        _attempt(declared, case, bench, seed, result)
+    except BrokenAdapter:
+        raise
+    except Unsupported as refusal:
+        result.verdict, result.diagnosis = "unsupported", str(refusal)
+    except Crash as crash:
+        result.verdict = "timeout" if isinstance(crash, Timeout) else "crash"
+        result.diagnosis, result.details = str(crash), crash.details or None
+    result.seconds = round(time.monotonic() - started, 2)
+    return result
+
+
+def _attempt(declared: Check, case: Case, bench: Bench, seed: int, result: Result) -> None:
+    misses: list[Miss] = []
+    for attempt in range(ATTEMPTS):
+        result.attempts += 1
+        # Seeds lie far apart, since libraries give their env copies seed, seed + 1, ...
+        lab = Lab(bench, case, (seed * ATTEMPTS + attempt) * 1000, attempt, declared.faults)
+        try:
+            declared.body(lab)
+        except Miss as miss:
+            named = {*miss.finding.faults, *miss.finding.signatures}
+            assert named <= set(declared.faults), f"{declared.name} must declare {named}"
+            misses.append(miss)
+            if verdict := weigh(misses, ATTEMPTS):
+                result.verdict = verdict
+                return result.record(miss.finding)
+        else:
+            assert lab.findings, f"{declared.name} judged nothing"
+            return result.record(lab.findings[-1])

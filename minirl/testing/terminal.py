@@ -1,0 +1,79 @@
+"""The end of a run in the terminal: a table of checks by cases, then each failure's diagnosis."""
+
+import io
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from minirl.testing import report
+from minirl.testing.verdicts import Result
+
+# Column headings stack these under the algorithm's name, to fit 80 columns.
+SHORT = {"masked": "mask", "recurrent": "rnn", "prioritized": "per", "2learners": "x2"}
+SHORT |= {"3step": "n=3", "2actors": "async"}
+
+
+def render(results: Sequence[Result], width: int, colour: bool) -> str:
+    output = io.StringIO()
+    # Without markup, so that text from adapters and tracebacks stays text.
+    console = Console(
+        file=output, width=width, force_terminal=colour, markup=False, emoji=False, highlight=False
+    )
+    for table in _tables(results, width):
+        console.print(table, "")
+    for reason, count in report.unsupported(results).items():
+        console.print(f"unsupported ({count}): {reason}", style="dim")
+    for result in results:
+        if result.known and result.verdict == "pass":
+            console.print(f"listed as known, but passes: {_name(result)}", style="yellow")
+    for result, alike in report.problems(results):
+        _print_diagnosis(console, result, alike)
+    console.print(f"\n{report.tally(results)}", style="bold")
+    return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
+
+
+def _name(result: Result) -> str:
+    return f"{result.check}[{result.case}]"
+
+
+def _tables(results: Sequence[Result], width: int) -> list[Table]:
+    """One table, or one for each algorithm where the terminal is too narrow."""
+    cases, rows = report.matrix(results)
+    if not cases:
+        return []
+    if max(map(len, rows)) + 6 * len(cases) <= width:
+        return [_table(results)]
+    algorithms = dict.fromkeys(case.split("-")[0] for case in cases)
+    return [_table([r for r in results if r.case.split("-")[0] == a]) for a in algorithms]
+
+
+def _table(results: Sequence[Result]) -> Table:
+    cases, rows = report.matrix(results)
+    table = Table("", box=None, padding=(0, 1, 0, 0))
+    depth = max(case.count("-") for case in cases) + 1
+    for case in cases:
+        words = [SHORT.get(word, word) for word in case.split("-")]
+        table.add_column("\n".join(words + [" "] * (depth - len(words))), min_width=4)
+    for check, row in rows.items():
+        marks = [report.STYLES[row[case].verdict] if case in row else ("", "") for case in cases]
+        table.add_row(check, *(Text(*mark) for mark in marks))
+    return table
+
+
+def _print_diagnosis(console: Console, result: Result, alike: Sequence[Result]) -> None:
+    console.print(f"\n{result.verdict.upper()} {_name(result)}", style="bold red")
+    lines = report.explain(result)
+    rerun = lines.pop("rerun", None)
+    if alike:
+        lines["also in"] = " ".join(map(_name, alike))
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", min_width=11)
+    grid.add_column(overflow="fold")
+    for label, text in lines.items():
+        grid.add_row(label, Text(text, "bold" if label == "diagnosis" else ""))
+    console.print(Padding(grid, (0, 0, 0, 2)))
+    if rerun:  # on one line, however long, so that it can be copied
+        console.print(Text.assemble((f"  {'rerun':13}", "dim"), rerun), soft_wrap=True)
