@@ -101,7 +101,7 @@ def test_n_step_length():
     quick=N_STEP,
 )
 def test_n_step_discounts():
-    """In an n-step target each term is discounted by its distance, in a window cut short as well."""
+    """Each term of an n-step target is discounted by its distance, in a window cut short too."""
     return Mdp(
         {"A": [go("B", -1)], "B": [go("C")], "C": [go("D", 1)], "D": [cut("D", reward=1)]},
         starts=["A"],

@@ -150,7 +150,9 @@ def _attempt(declared: Check, case: Case, bench: Bench, seed: int, result: Resul
             misses.append(miss)
             if verdict := weigh(misses, ATTEMPTS):
                 result.verdict = verdict
-                return result.record(miss.finding)
+                result.record(miss.finding)
+                return
         else:
             assert lab.findings, f"{declared.name} judged nothing"
-            return result.record(lab.findings[-1])
+            result.record(lab.findings[-1])
+            return

@@ -34,7 +34,7 @@ class Host:
             return Reply("unsupported", str(refusal))
         except (Exception, SystemExit) as error:
             kinds = [kind.__name__ for kind in type(error).__mro__]
-            return Reply("raised", (kinds, str(error), traceback.format_exc()))
+            return Reply("raised", (kinds, str(error), _traceback_below_host(error)))
 
     def _perform(self, call: Call) -> Reply:
         if ADAPTER not in self.objects:
@@ -58,6 +58,14 @@ class Host:
             result = np.asarray(result)
         pickle.dumps(result)  # fail here, where the failure can be reported
         return Reply("returned", result, changed_args=pickle.dumps(call.args) != before)
+
+
+def _traceback_below_host(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    lines = "".join(traceback.format_exception(type(error), error, frames)).splitlines()
+    return "\n".join(line for line in lines if line.strip(" ^~"))
 
 
 def _exit_with(parent: psutil.Process) -> None:

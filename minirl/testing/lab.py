@@ -72,7 +72,7 @@ class Lab:
             return self.train(probe, **settings)
         except Crash as crash:
             if crash.before_first_step and REFUSALS.intersection(crash.kinds):
-                raise Unsupported(f"refused at set-up: {crash}") from None
+                raise Unsupported(f"refused at set-up ({crash})") from None
             raise
 
     def reload(self, agent: Trained) -> Trained:

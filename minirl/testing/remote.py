@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minirl.testing.mdp import Mdp, MdpEnv
+from minirl.testing.mdp import MdpEnv
 from minirl.testing.messages import ADAPTER, Call, Reply
 from minirl.testing.protocol import History, Task, Unsupported
 from minirl.testing.verdicts import Crash
@@ -24,6 +24,8 @@ REQUIRED = {
     "probabilities": "an agent with probabilities(history)",
     "q_values": "an agent with q_values(history)",
 }
+
+START = "start"  # stands for the state of an episode's first observation, in any probe
 
 _numbers = itertools.count(ADAPTER + 1)
 
@@ -130,13 +132,14 @@ class Trained(Remote):
 def history(witnessed: Witnessed, *states: str) -> History:
     """The observations along these states.
 
-    One state stands for the shortest way to it, and none for an episode's first observation.
+    One state stands for the shortest way to it, and none for `START`.
     """
     witness = witnessed()
-    if not states:
+    if states in [(), (START,)]:
         return [witness.reset(seed=0)[0]]
-    mdp, env = witnessed.probe, witness.env
-    assert isinstance(mdp, Mdp) and isinstance(env, MdpEnv)
+    env = witness.env
+    assert isinstance(env, MdpEnv)
+    mdp = env.mdp
     path = mdp.path_to(states[0]) if len(states) == 1 else states
     return [witness.present(env.observe(s), {"legal": mdp.legal(s)})[0] for s in path]
 

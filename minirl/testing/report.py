@@ -24,7 +24,15 @@ STYLES: dict[Verdict, tuple[str, str]] = {  # mark in the table, and its colour
     "unsupported": ("-", "dim"),
     "known": ("known", "yellow"),
 }
-PACKAGES = ["minirl-conformance", "gymnasium", "numpy", "torch", "stable-baselines3", "sb3-contrib", "ray"]
+PACKAGES = [
+    "minirl-conformance",
+    "gymnasium",
+    "numpy",
+    "torch",
+    "stable-baselines3",
+    "sb3-contrib",
+    "ray",
+]
 
 
 def in_suite_order(results: Sequence[Result]) -> list[Result]:

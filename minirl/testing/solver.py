@@ -1,8 +1,8 @@
 """The values at which a learner comes to rest on a probe, for the right rule or a faulty one.
 
-A `Rule` says how targets are built. The solver repeats "every value becomes the mean of its targets"
-until nothing moves, with uniformly random legal actions as the behaviour. So probes that are read
-through V make actions irrelevant, and probes that are read through Q are played with epsilon 1.
+A `Rule` says how targets are built. The solver sets every value to the mean of its targets, again
+and again until nothing moves, with uniformly random legal actions as the behaviour. So probes that
+are read through V make actions irrelevant, and those read through Q are played with epsilon 1.
 """
 
 from collections import defaultdict

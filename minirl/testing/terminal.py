@@ -1,6 +1,7 @@
 """The end of a run in the terminal: a table of checks by cases, then each failure's diagnosis."""
 
 import io
+import textwrap
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -66,7 +67,7 @@ def _table(results: Sequence[Result]) -> Table:
 def _print_diagnosis(console: Console, result: Result, alike: Sequence[Result]) -> None:
     console.print(f"\n{result.verdict.upper()} {_name(result)}", style="bold red")
     lines = report.explain(result)
-    rerun = lines.pop("rerun", None)
+    rerun, details = lines.pop("rerun", None), lines.pop("details", None)
     if alike:
         lines["also in"] = " ".join(map(_name, alike))
     grid = Table.grid(padding=(0, 2))
@@ -77,3 +78,5 @@ def _print_diagnosis(console: Console, result: Result, alike: Sequence[Result]) 
     console.print(Padding(grid, (0, 0, 0, 2)))
     if rerun:  # on one line, however long, so that it can be copied
         console.print(Text.assemble((f"  {'rerun':13}", "dim"), rerun), soft_wrap=True)
+    if details:
+        console.print(textwrap.indent(details, "    "), style="dim", soft_wrap=True)

@@ -1,0 +1,118 @@
+"""Checkpoints: a loaded agent is the saved one, and a resumed run is the run that was stopped."""
+
+from dataclasses import replace
+
+import numpy as np
+from gymnasium import spaces
+
+from minirl.testing.cases import APPO, DQN, EACH_FEATURE, MASKED_RECURRENT, PLAIN, PPO, RECURRENT
+from minirl.testing.checks import check
+from minirl.testing.faults import Fault
+from minirl.testing.mdp import END, Mdp, finish, go
+
+TWO_STEPS = Mdp({"A": [go("B")], "B": [finish(1, action=0), finish(-1, action=1)]}, starts=["A"])
+FAR_FROM_ZERO = replace(
+    TWO_STEPS,
+    observation_space=spaces.Box(0, 200, (1,), np.float32),
+    observations={s: np.float32([x]) for s, x in {"A": 99, "B": 101, END: 100}.items()},
+)
+
+WEIGHTS_LOST = Fault(
+    "a loaded agent differs from the saved one",
+    "Save and restore every network, the critic and the recurrent core included.",
+)
+STATISTICS_LOST = Fault(
+    "observation statistics are not restored",
+    "Save the normaliser's mean and variance with the weights, and load them for inference.",
+)
+
+
+def require_same_after_reload(lab, agent, fault):
+    loaded = lab.reload(agent)
+    for state in "AB":
+        saved, got = (np.append(a.outputs(state), a.act(state)) for a in (agent, loaded))
+        lab.require(np.allclose(saved, got, atol=1e-5), f"{saved}", f"{got}", fault)
+
+
+@check(EACH_FEATURE + MASKED_RECURRENT, WEIGHTS_LOST, quick=PLAIN + RECURRENT)
+def test_save_and_load(lab):
+    """Saving and loading keeps every output and the greedy action."""
+    lab.needs("load")
+    require_same_after_reload(lab, lab.train(TWO_STEPS, steps=384), WEIGHTS_LOST)
+
+
+@check(PPO, STATISTICS_LOST, quick=PPO)
+def test_save_keeps_normalizer(lab):
+    """Saving and loading keeps the statistics of normalised observations, here near 100."""
+    lab.needs("load")
+    agent = lab.train(FAR_FROM_ZERO, steps=384, normalize_observations=True)
+    require_same_after_reload(lab, agent, STATISTICS_LOST)
+
+
+# With one state, one action and one reward, every batch is the same: a run is then a function of
+# its first weights alone, and does not care that envs start new episodes after a resume.
+SALARY = Mdp({"A": [go("A", 0.5)]}, starts=["A"], actions=1)
+ROLLOUT = 64
+STOP, FINISH = 22 * ROLLOUT, 25 * ROLLOUT
+
+
+def train_steadily(lab, steps, **settings):
+    lab.needs("resume")
+    steady = {"lr": 0.01, "final_lr": 0.01, "epochs": 1, "gradient_steps": 1, "target_period": 16}
+    return lab.train(SALARY, steps=steps, **steady, **settings)
+
+
+COUNTER_LOST = Fault(
+    "the step counter restarts on resume",
+    "Save the step count, and continue stopping rules and schedules from it.",
+)
+
+
+@check(PLAIN, COUNTER_LOST, quick=PPO)
+def test_resume_counts_on(lab):
+    """A resumed run takes only the steps that were left."""
+    resumed = lab.resume(train_steadily(lab, STOP), FINISH)
+    taken = {"steps": len(resumed.journal.steps)}
+    wrong = {COUNTER_LOST: {"steps": FINISH}}
+    lab.expect(taken, {"steps": FINISH - STOP}, 2 * ROLLOUT, wrong, final=True)
+
+
+STATE_LOST = Fault(
+    "training state is lost on resume",
+    "Save and restore the optimizer's moments, the target network and the counters, as well as "
+    "the weights.",
+)
+
+
+@check(PLAIN, STATE_LOST, quick=PLAIN)
+def test_resume_continues(lab):
+    """The updates after a resume equal those of a run that was never stopped.
+
+    Every batch of this probe is the same, so nothing random stands between the two runs.
+    """
+    resumed = lab.resume(train_steadily(lab, STOP), FINISH).value()
+    unbroken = train_steadily(lab, FINISH).value()
+    holds = abs(resumed - unbroken) < 1e-3
+    lab.require(holds, f"V = {unbroken:.4f}", f"V = {resumed:.4f}", STATE_LOST)
+
+
+TARGET_LOST = Fault(
+    "the target network is not restored",
+    "Save the target's own weights. Copying the online network on load moves the target early.",
+)
+LEVER = Mdp({"A": [go("A", 1, action=0), go("A", -1, action=1)]}, starts=["A"])
+
+
+@check(APPO + DQN, TARGET_LOST, quick=APPO + DQN)
+def test_resume_keeps_target(lab):
+    """The target network survives a save, lag and all.
+
+    The run stops between two refreshes, and is resumed for too short a time to reach the next.
+    """
+    lab.needs("resume")
+    settings = {"epochs": 1, "gradient_steps": 1, "target_period": 16, "watch": ("A",)}
+    stopped = lab.train(LEVER, steps=STOP, lr=0.005, final_lr=0.005, **settings)
+    saved = stopped.snapshots()[0][-1].target
+    restored = lab.resume(stopped, FINISH).snapshots()[0][0].target
+    holds = saved is not None and restored is not None and np.allclose(saved, restored, atol=1e-5)
+    lab.require(holds, f"target outputs {saved}", f"{restored}", TARGET_LOST)

@@ -1,0 +1,197 @@
+"""Contracts: seeds, step counts, scores, and good manners towards the env and the caller."""
+
+from collections import Counter
+
+import numpy as np
+
+from minirl.testing.cases import ACTORS, EACH_FEATURE, PLAIN, PPO, PRIORITIZED, TWO_LEARNERS, only
+from minirl.testing.checks import check
+from minirl.testing.faults import Fault
+from minirl.testing.mdp import Mdp, cut, finish, go
+from minirl.testing.witness import NO_RESET, contains
+
+# Five steps that pay 2 each, ended now by the task and now by a time limit.
+CORRIDOR = Mdp(
+    {
+        **{f"S{i}": [go(f"S{i + 1}", 2)] for i in range(4)},
+        "S4": [finish(2), cut("S0", 2)],
+    },
+    starts=["S0"],
+)
+STEPS = 640
+
+
+def train_briefly(lab, **settings):
+    return lab.train(CORRIDOR, **{"steps": STEPS, "epochs": 2, "epsilon": 0.5} | settings)
+
+
+MALFORMED_ACTION = Fault(
+    "actions have the wrong type or shape",
+    "Return an integer for a Discrete space, without a batch axis.",
+)
+
+
+@check(EACH_FEATURE, MALFORMED_ACTION, quick=PLAIN)
+def test_action_in_space(lab):
+    """A Discrete action is one integer in range, greedy or not."""
+    agent = train_briefly(lab)
+    for greedy in [True] + [False] * 10:
+        action = agent.act("S2", greedy=greedy)
+        expected = f"an element of {agent.action_space}"
+        lab.require(contains(agent.action_space, action), expected, repr(action), MALFORMED_ACTION)
+
+
+INPUT_CHANGED = Fault(
+    "inference changes the caller's observation",
+    "Copy before any in-place operation: torch.as_tensor shares memory with a numpy array.",
+)
+
+
+@check(EACH_FEATURE, INPUT_CHANGED, quick=PLAIN)
+def test_input_untouched(lab):
+    """Acting leaves the caller's observations as they were."""
+    agent = train_briefly(lab)
+    changed = agent.changes_arguments("act", agent.history("S2"), True)
+    observed = "they changed" if changed else "they are the same"
+    lab.require(not changed, "the same observations after act()", observed, INPUT_CHANGED)
+
+
+RESTLESS = Fault(
+    "the same question gets different answers",
+    "In inference, switch off dropout and noise, freeze running statistics, and keep no state "
+    "between calls.",
+)
+
+
+@check(EACH_FEATURE, RESTLESS, quick=PLAIN)
+def test_inference_repeats(lab):
+    """The same history gives the same outputs and greedy action, whatever was asked in between."""
+    agent = train_briefly(lab)
+    first = np.append(agent.outputs("S1"), agent.act("S1"))
+    for _ in range(10):
+        agent.act("S3", greedy=False)
+        again = np.append(agent.outputs("S1"), agent.act("S1"))
+        lab.require(np.allclose(first, again, atol=1e-6), f"{first}", f"{again}", RESTLESS)
+
+
+NOT_RESET = Fault(
+    "a finished env is stepped without a reset",
+    "Reset an env after `terminated or truncated`.",
+)
+
+
+@check(PLAIN + ACTORS, NOT_RESET, quick=PLAIN)
+def test_env_is_reset(lab):
+    """An env is reset after a termination or a truncation, before it is stepped again."""
+    count = sum(step.offence == NO_RESET for step in train_briefly(lab).journal.steps)
+    lab.require(count == 0, "no step without a reset", f"{count} such steps", NOT_RESET)
+
+
+MISCOUNTED = Fault(
+    "steps are miscounted",
+    "Count one step for each env that really steps, over all learners.",
+)
+
+
+@check(EACH_FEATURE + TWO_LEARNERS, MISCOUNTED, quick=PLAIN)
+def test_step_budget(lab):
+    """Training takes as many env steps as were asked for, give or take two rollouts."""
+    agent = train_briefly(lab)
+    taken = len(agent.journal.steps)
+    slack = 2 * agent.task.rollout_steps * lab.case.learners
+    lab.require(abs(taken - STEPS) <= slack, f"{STEPS} steps", f"{taken} steps", MISCOUNTED)
+
+
+SAME_SEED = Fault(
+    "copies of the env share a seed",
+    "Give every copy its own seed. `seed + rank` is not enough where each rank adds an env index.",
+)
+RESEEDED = Fault(
+    "the env is reseeded at every reset",
+    "Pass the seed to the first reset only.",
+)
+
+
+@check(PLAIN + ACTORS + TWO_LEARNERS, SAME_SEED, RESEEDED, quick=PLAIN)
+def test_episodes_differ(lab):
+    """No two episodes get the same random numbers: not in one env, nor across envs or learners.
+
+    Each env notes a draw from its own generator at every reset.
+    """
+    copies = train_briefly(lab).journal.episodes()
+    repeats = sum(len(draws) - len(set(draws)) for draws in copies)
+    lab.require(repeats == 0, "no repeated episode", f"{repeats} repeats within an env", RESEEDED)
+    firsts = Counter(draws[0] for draws in copies if draws)
+    observed = f"{len(firsts)} different streams in {firsts.total()} envs"
+    lab.require(len(firsts) == firsts.total(), "a stream for each env", observed, SAME_SEED)
+
+
+def first_episodes(agent):
+    return {draws[0] for draws in agent.journal.episodes() if draws}
+
+
+SEED_IGNORED = Fault(
+    "the envs' seeds do not depend on the run's seed",
+    "Derive each env's seed from the run's seed.",
+)
+
+
+@check(PLAIN, SEED_IGNORED)
+def test_seed_matters(lab):
+    """Another seed gives other episodes."""
+    other = train_briefly(lab, seed=lab.seed + 500)
+    shared = first_episodes(train_briefly(lab)) & first_episodes(other)
+    lab.require(not shared, "no stream in common", f"{len(shared)} in common", SEED_IGNORED)
+
+
+ENVS_UNSEEDED = Fault("the envs are not seeded", "Seed every copy of the env at its first reset.")
+TRAINER_UNSEEDED = Fault(
+    "a random generator of the trainer is not seeded",
+    "Seed the initial weights, action sampling, the action space, shuffling and replay.",
+)
+
+
+@check(EACH_FEATURE + PRIORITIZED, ENVS_UNSEEDED, TRAINER_UNSEEDED, quick=PPO)
+def test_same_seed_same_result(lab):
+    """The same seed gives the same episodes and, on a CPU, the same agent.
+
+    APPO is asynchronous by design, so only its episodes must repeat.
+    """
+    first, second = (train_briefly(lab, minibatch_size=32, take=take) for take in (1, 2))
+    differing = len(first_episodes(first) - first_episodes(second))
+    lab.require(differing == 0, "the same episodes", f"{differing} envs differ", ENVS_UNSEEDED)
+    if lab.case.algorithm != "appo" and first.task.device == "cpu":
+        apart = np.abs(first.outputs("S2") - second.outputs("S2")).max()
+        lab.require(apart == 0, "the same outputs", f"{apart:.2g} apart", TRAINER_UNSEEDED)
+
+
+FIRST_STEP_LOST = Fault(
+    "a step of each episode is missing from its score",
+    "Add up every reward from the reset to the end. Check which autoreset mode is in use.",
+)
+SCORE_CLIPPED = Fault("the score adds up clipped rewards", "Report the env's raw rewards.")
+SCORE_CARRIED = Fault(
+    "a score is carried into the next episode",
+    "Clear the running score after `terminated or truncated`.",
+)
+
+
+def expect_score(lab, score):
+    wrong = {FIRST_STEP_LOST: 8, SCORE_CLIPPED: 5, SCORE_CARRIED: max(score, 12)}
+    readings = {fault: {"return": number} for fault, number in wrong.items()}
+    lab.expect({"return": score}, {"return": 10}, 0.4, readings, final=True)
+
+
+@check(PLAIN + ACTORS + TWO_LEARNERS, FIRST_STEP_LOST, SCORE_CLIPPED, SCORE_CARRIED, quick=PLAIN)
+def test_reported_return(lab):
+    """The return reported while training is the sum of one episode's raw rewards.
+
+    Every episode has five steps that pay 2, and ends in a termination or a truncation.
+    """
+    expect_score(lab, train_briefly(lab).numbers("reported_return", shape=[]))
+
+
+@check(only(PLAIN, "ppo", "dqn"), FIRST_STEP_LOST, SCORE_CLIPPED, SCORE_CARRIED, quick=PPO)
+def test_evaluated_return(lab):
+    """The library's own evaluation loop gives the mean of whole episodes' raw rewards."""
+    expect_score(lab, train_briefly(lab).numbers("evaluate", lab.witnessed(CORRIDOR), 20, shape=[]))

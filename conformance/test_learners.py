@@ -1,0 +1,119 @@
+"""Several learners: they train one model, on all of their data. `--device cuda` puts them on GPUs.
+
+The checks of target networks, seeds, step counts and scores run with two learners too.
+"""
+
+from statistics import fmean
+
+import numpy as np
+
+from minirl.testing.cases import TWO_LEARNERS, having, only
+from minirl.testing.checks import check
+from minirl.testing.faults import Fault
+from minirl.testing.mdp import Mdp, finish, go
+from minirl.testing.probes import Offset, Uneven, Wages
+from minirl.testing.remote import START
+
+ONE_ENV_EACH = {"num_envs": 1, "rollout_length": 32, "minibatch_size": 32}
+
+DRIFT = Fault(
+    "the learners' weights drift apart",
+    "Broadcast the weights at the start, and average the gradients before every optimizer step.",
+)
+PRIVATE_STATISTICS = Fault(
+    "each learner keeps its own observation statistics",
+    "Update the normaliser from the sums over all learners.",
+)
+ONE_LEARNERS_DATA = Fault(
+    "only one learner's data is trained on",
+    "Average the gradients over all learners, instead of keeping or broadcasting one's.",
+)
+
+
+def require_agreement(lab, agent, fault):
+    learners = agent.snapshots()
+    count = lab.case.learners
+    lab.require(len(learners) == count, f"{count} learners", f"{len(learners)} learners", None)
+    first, *others = (snapshots[-1] for snapshots in learners)
+    for other in others:
+        expected, observed = f"{first.updates} updates each", f"{other.updates} on another learner"
+        lab.require(first.updates == other.updates, expected, observed, DRIFT)
+        for name in ["online"] if first.target is None else ["online", "target"]:
+            ours, theirs = getattr(first, name), getattr(other, name)
+            holds = theirs is not None and np.allclose(ours, theirs, atol=1e-5)
+            lab.require(holds, f"{name} outputs {ours}", f"{theirs} on another learner", fault)
+
+
+def train_on_wages(lab):
+    # The same run serves `replicas_agree` where the adapter can watch it.
+    watch = (START,) if "watch" in lab.bench.extras() else ()
+    return lab.train(Wages, **ONE_ENV_EACH, watch=watch)
+
+
+@check(TWO_LEARNERS, DRIFT, quick=only(TWO_LEARNERS, "ppo"))
+def test_replicas_agree(lab):
+    """All learners end with the same online and target networks, though their data differ."""
+    require_agreement(lab, train_on_wages(lab), DRIFT)
+
+
+@check(TWO_LEARNERS, ONE_LEARNERS_DATA, quick=only(TWO_LEARNERS, "ppo"))
+def test_every_learner_counts(lab):
+    """Every learner's data is trained on alike.
+
+    Each learner has one env. The two look the same, but pay 0.1 and 0.9. The value is the mean.
+    """
+    agent = train_on_wages(lab)
+    value = agent.value()
+    nearest_wage = min(Wages.LOW, Wages.HIGH, key=lambda wage: abs(wage - value))
+    mean_wage = fmean(step.reward for step in agent.journal.steps)
+    lab.expect({"V": value}, {"V": mean_wage}, 0.1, {ONE_LEARNERS_DATA: {"V": nearest_wage}})
+
+
+@check(only(TWO_LEARNERS, "ppo"), DRIFT, PRIVATE_STATISTICS)
+def test_normalizers_agree(lab):
+    """Learners share their observation statistics.
+
+    One learner's env shows observations near 0, and the other's near 10. The weights are frozen.
+    """
+    settings = {"steps": 256, "lr": 0.0, "normalize_observations": True, "watch": (START,)}
+    require_agreement(lab, lab.train(Offset, **ONE_ENV_EACH, **settings), PRIVATE_STATISTICS)
+
+
+@check(having(TWO_LEARNERS, recurrent=True), DRIFT)
+def test_uneven_episodes(lab):
+    """Learners stay in step when their episodes differ in number and length.
+
+    One learner's env ends an episode at every step, and the other's never does. A learner that
+    skips a collective call, or makes one more, leaves the rest waiting: the verdict is `timeout`.
+    """
+    require_agreement(lab, lab.train(Uneven, **ONE_ENV_EACH, steps=512, watch=(START,)), DRIFT)
+
+
+SLOWER = Fault(
+    "several learners learn less than one",
+    "Check that gradients are averaged, and that every learner's actors get the new weights.",
+)
+COMBINATION_LOCK = Mdp(
+    {
+        "A": [go("B", action=0), finish(0, action=1)],
+        "B": [finish(0, action=0), go("C", action=1)],
+        "C": [finish(1, action=0), finish(0, action=1)],
+    },
+    starts=["A"],
+)
+
+
+@check(TWO_LEARNERS, SLOWER)
+def test_learners_learn_as_well(lab):
+    """Two learners do as well as one that has their envs and their batch.
+
+    Three right actions in a row open a lock. The env counts successes late in training.
+    """
+
+    def successes(**settings):
+        agent = lab.train(COMBINATION_LOCK, gamma=0.9, epsilon=0.2, effort=1.5, **settings)
+        return fmean(step.reward for step in agent.journal.last(1 / 4) if step.ends)
+
+    two = successes(num_envs=4, minibatch_size=32)
+    one = successes(case=having([lab.case], learners=1)[0])
+    lab.require(two > one - 0.15, f"{one:.0%} opened", f"{two:.0%} opened", SLOWER, final=False)

@@ -1,0 +1,212 @@
+"""Memory: recurrent state lasts exactly as long as its episode, and belongs to one agent."""
+
+from statistics import fmean
+
+from minirl.testing import faults
+from minirl.testing.cases import ACTORS, MASKED_RECURRENT, PRIORITIZED, RECURRENT, having, only
+from minirl.testing.checks import check, value_check
+from minirl.testing.faults import Fault
+from minirl.testing.mdp import Mdp, cut, finish, go
+from minirl.testing.witness import Journal
+
+EVERY_RECURRENT = RECURRENT + MASKED_RECURRENT + having(PRIORITIZED + ACTORS, recurrent=True)
+
+
+def question(answer):
+    return [finish(float(action == answer), action=action) for action in range(3)]
+
+
+# A cue, a wait, then a question about the cue. Some episodes end at the cue, and the next one
+# starts at the wait: memory that is kept too long then gives a wrong answer, as does memory lost.
+RECALL = Mdp(
+    {
+        "Left": [go("Wait/left"), go("Wait/left"), finish(0, restart="Wait/none")],
+        "Right": [go("Wait/right"), go("Wait/right"), finish(0, restart="Wait/none")],
+        "Wait/left": [go("Ask/left")],
+        "Wait/right": [go("Ask/right")],
+        "Wait/none": [go("Ask/none")],
+        "Ask/left": question(0),
+        "Ask/right": question(1),
+        "Ask/none": question(2),
+    },
+    starts=["Left", "Right"],
+    actions=3,
+)
+ANSWERS = {"Ask/left": 0, "Ask/right": 1, "Ask/none": 2}
+EPSILON = 0.2
+
+
+def train_recall(lab):
+    """An agent that answers all three questions."""
+    agent = lab.train(
+        RECALL, epsilon=EPSILON, effort=2, num_envs=16, rollout_length=5, minibatch_size=80
+    )
+    answers = {state: int(agent.act(state)) for state in ANSWERS}
+    fault = faults.NO_MEMORY if len(set(answers.values())) == 1 else None
+    lab.require(answers == ANSWERS, f"{ANSWERS}", f"{answers}", fault, final=False)
+    return agent
+
+
+def right_answers(steps):
+    return fmean(step.reward for step in steps if step.state in ANSWERS)
+
+
+@check(EVERY_RECURRENT, faults.NO_MEMORY, quick=RECURRENT)
+def test_recall(lab):
+    """A recurrent agent learns to act on what it saw earlier in the episode.
+
+    A cue is followed by a wait, then by a question whose right answer depends on the cue.
+    """
+    train_recall(lab)
+
+
+ACTOR_STATE = Fault(
+    "the actor's recurrent state is not that of its episode",
+    "While collecting, carry each env's state from step to step and across rollouts, and reset it "
+    "only at that env's episode starts.",
+)
+
+
+@check(EVERY_RECURRENT, faults.NO_MEMORY, ACTOR_STATE, quick=RECURRENT)
+def test_actor_memory(lab):
+    """While training, the actor answers as well as the agent does when given the whole episode.
+
+    The env counts right answers late in training, on the probe of `recall`. Rollouts end in
+    mid-episode, and some episodes begin where a stale memory would mislead.
+    """
+    agent = train_recall(lab)
+    late = [step for step in agent.journal.last(1 / 4) if step.state in ANSWERS]
+    if lab.case.algorithm == "dqn":
+        expected = 1 - EPSILON * 2 / 3
+    else:
+        chance = {state: agent.probabilities(state)[right] for state, right in ANSWERS.items()}
+        expected = fmean(chance[step.state] for step in late)
+    share = right_answers(late)
+    observed = f"{share:.0%} right"
+    lab.require(
+        share > expected - 0.07, f"{expected:.0%} right", observed, ACTOR_STATE, final=False
+    )
+
+
+EVALUATION_STATE = Fault(
+    "the evaluation loop mishandles recurrent state",
+    "In evaluation, pass the state from step to step, and reset it at each episode's start.",
+)
+
+
+@check(RECURRENT, faults.NO_MEMORY, EVALUATION_STATE, quick=RECURRENT)
+def test_memory_in_evaluation(lab):
+    """The library's own evaluation loop keeps memory within episodes, and not between them."""
+    make_env = lab.witnessed(RECALL)
+    train_recall(lab).call("evaluate", make_env, 100)
+    # An env that has played its share may run on, uncounted and uncared for, until the rest finish.
+    copies = Journal.read(make_env.folder).copies
+    share = right_answers(step for steps in copies for step in steps[: len(steps) // 2])
+    lab.require(share == 1, "100% right", f"{share:.0%} right", EVALUATION_STATE)
+
+
+SHARED_MEMORY = Fault(
+    "agents share recurrent state",
+    "Keep one state for each agent id, and reset only the agent named.",
+)
+
+
+@check(RECURRENT, faults.NO_MEMORY, SHARED_MEMORY, quick=RECURRENT)
+def test_agents_never_share_memory(lab):
+    """Agents played by one policy each have a memory of their own.
+
+    Three agents get different cues. They act in changing order and company, and one is reset.
+    """
+    agent = train_recall(lab)
+    player = agent.make("player")
+
+    def play(**states):
+        seen = {name: agent.history(state)[-1] for name, state in states.items()}
+        return player.call("act_many", seen)
+
+    play(red="Left", blue="Right", green="Left")
+    player.call("reset", "green")
+    play(green="Wait/none", red="Wait/left")
+    play(blue="Wait/right")
+    actions = play(blue="Ask/right", green="Ask/none", red="Ask/left")
+    answers = {name: int(actions[name]) for name in ("red", "blue", "green")}
+    expected = {"red": 0, "blue": 1, "green": 2}
+    lab.require(answers == expected, f"{expected}", f"{answers}", SHARED_MEMORY)
+
+
+@value_check(
+    RECURRENT + having(PRIORITIZED, recurrent=True),
+    faults.NO_MEMORY,
+    faults.MEMORY_OUTLIVES_EPISODES,
+    faults.MEMORY_OUTLIVES_TRUNCATION,
+    quick=only(RECURRENT, "ppo"),
+    effort=2,
+    within=0.1,
+)
+def test_learner_resets_memory():
+    """The learner starts every episode with a blank memory, after a termination or a truncation.
+
+    An episode that follows A, B or C by going on pays 0.5, and one that starts afresh pays -0.5. A
+    learner that carries state over sees the same sequence in both, and learns the mean.
+    """
+    return Mdp(
+        {
+            "A": [go("X/later"), finish(0, restart="X/first")],
+            "B": [go("Y/later"), cut("Y/later", restart="Y/first")],
+            "C": [go("Z/later")],
+            **{f"{look}/later": [finish(0.5)] for look in "XYZ"},
+            **{f"{look}/first": [finish(-0.5)] for look in "XYZ"},
+        },
+        starts=["A", "A", "B", "B", "C", "Z/first"],
+        reads=["X/later", "Y/later", "Z/later"],
+    )
+
+
+BLANK_START = Fault(
+    "sequences that begin in mid-episode are trained from a blank state",
+    "Keep the actor's state across rollouts, store it with each sequence, and unroll from it.",
+)
+FIRST_OR_LATER = Mdp(
+    {"A": [go("X/later")], "X/later": [finish(0.5)], "X/first": [finish(-0.5)]},
+    starts=["A", "A", "A", "A", "X/first"],
+)
+
+
+@check(RECURRENT, BLANK_START, quick=only(RECURRENT, "dqn"))
+def test_stored_state(lab):
+    """A sequence that begins in mid-episode is trained from the state that the actor had there.
+
+    X pays 0.5 after A, and -0.5 at an episode's start. Sequences are two steps long, so many begin
+    at the later X. From a blank state that looks like the first X, whose value it then drags up.
+    """
+    agent = lab.train(FIRST_OR_LATER, rollout_length=2, num_envs=32, sequence_length=2, effort=1.5)
+    value = agent.value("X/first")
+    dragged_up = {"V(X/first)": max(value, -0.2)}
+    lab.expect({"V(X/first)": value}, {"V(X/first)": -0.5}, 0.1, {BLANK_START: dragged_up})
+
+
+MEMORY_LEAK = Fault(
+    "part of the recurrent state outlives its episode",
+    "Reset all of the state at an episode's start: both of an LSTM's tensors, in every layer.",
+)
+YESTERDAY = Mdp(
+    {
+        "Left": [finish(0, restart="Ask/left")],
+        "Right": [finish(0, restart="Ask/right")],
+        "Ask/left": [finish(1, action=0), finish(0, action=1)],
+        "Ask/right": [finish(0, action=0), finish(1, action=1)],
+    },
+    starts=["Left", "Right"],
+)
+
+
+@check(RECURRENT, MEMORY_LEAK)
+def test_last_episode_forgotten(lab):
+    """Nothing seen in one episode can be used in the next.
+
+    The cue comes in one episode and the question in the next, so no answer should beat chance.
+    """
+    agent = lab.train(YESTERDAY, epsilon=EPSILON, effort=2)
+    share = right_answers(agent.journal.last(1 / 3))
+    leak = {"right answers": max(share, 0.75)}
+    lab.expect({"right answers": share}, {"right answers": 0.5}, 0.08, {MEMORY_LEAK: leak})

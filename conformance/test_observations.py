@@ -1,0 +1,183 @@
+"""Observations: every part of every kind of space reaches the network, in its place.
+
+A library may refuse a space at set-up, with a message. The case is then unsupported.
+"""
+
+import numpy as np
+from gymnasium import spaces
+
+from minirl.testing.cases import DQN, PLAIN, PPO
+from minirl.testing.checks import check
+from minirl.testing.faults import Fault
+from minirl.testing.mdp import END, Mdp, finish
+
+REWARDS = {"A": -0.9, "B": -0.3, "C": 0.3, "D": 0.9}
+BITS = {"A": (0, 0), "B": (0, 1), "C": (1, 0), "D": (1, 1), END: (0, 0)}
+
+PART_LOST = Fault(
+    "different observations look the same to the network",
+    "Follow one observation from the env to the first layer: a part is dropped, overwritten or "
+    "rounded away, or is laid out differently in training and in inference.",
+)
+
+
+def two_bits(space, encode):
+    """Four states that pay differently. Telling them apart takes both bits of the observation."""
+    return Mdp(
+        {state: [finish(reward)] for state, reward in REWARDS.items()},
+        starts=list(REWARDS),
+        observation_space=space,
+        observations={state: encode(*bits) for state, bits in BITS.items()},
+    )
+
+
+def require_told_apart(lab, probe, **settings):
+    agent = lab.train_unless_refused(probe, **{"effort": 0.75} | settings)
+    values = {f"V({state})": agent.value(state) for state in REWARDS}
+    # Any two states that are confused end up with one value, halfway between their rewards.
+    confused = min(np.diff(sorted(values.values()))) < 0.1
+    rewards = {f"V({state})": reward for state, reward in REWARDS.items()}
+    lab.expect(values, rewards, 0.1, {PART_LOST: values} if confused else {})
+
+
+def floats(*numbers):
+    return np.array(numbers, np.float32)
+
+
+UNIT = spaces.Box(0, 1, (1,), np.float32)
+
+MATRIX = two_bits(
+    spaces.Box(-1, 1, (2, 3), np.float64),
+    lambda a, b: np.array([[0, a - 0.5, 0], [0, 0, b - 0.5]]),
+)
+DISCRETE = two_bits(spaces.Discrete(4), lambda a, b: np.int64(2 * a + b))
+SHIFTED = two_bits(spaces.Discrete(4, start=-2), lambda a, b: np.int64(2 * a + b - 2))
+MULTI_DISCRETE = two_bits(spaces.MultiDiscrete([3, 4]), lambda a, b: np.array([1 + a, 2 + b]))
+MULTI_BINARY = two_bits(spaces.MultiBinary(3), lambda a, b: np.array([a, 1, b], np.int8))
+# Keys in an order that is neither the alphabet's nor, in the observations, the space's.
+DICT = two_bits(
+    spaces.Dict([("z", UNIT), ("a", UNIT), ("m", spaces.Discrete(2))]),
+    lambda a, b: {"m": np.int64(1), "a": floats(b), "z": floats(a)},
+)
+NESTED = two_bits(
+    spaces.Dict(outer=spaces.Dict(inner=UNIT), pair=spaces.Tuple([UNIT, spaces.Discrete(2)])),
+    lambda a, b: {"outer": {"inner": floats(a)}, "pair": (floats(1), np.int64(b))},
+)
+TUPLE = two_bits(spaces.Tuple([spaces.Discrete(2), UNIT]), lambda a, b: (np.int64(a), floats(b)))
+
+
+@check(PLAIN, PART_LOST, quick=PPO)
+def test_observes_matrix(lab):
+    """A Box of two dimensions, in float64 and with fractions, is seen whole."""
+    require_told_apart(lab, MATRIX)
+
+
+@check(PLAIN, PART_LOST, quick=DQN)
+def test_observes_discrete(lab):
+    """Each value of a Discrete observation is told from the others."""
+    require_told_apart(lab, DISCRETE)
+
+
+@check(PLAIN, PART_LOST)
+def test_observes_shifted_discrete(lab):
+    """A Discrete observation may start from a number other than 0."""
+    require_told_apart(lab, SHIFTED)
+
+
+@check(PLAIN, PART_LOST)
+def test_observes_multi_discrete(lab):
+    """Every component of a MultiDiscrete observation is seen."""
+    require_told_apart(lab, MULTI_DISCRETE)
+
+
+@check(PLAIN, PART_LOST)
+def test_observes_multi_binary(lab):
+    """Every bit of a MultiBinary observation is seen."""
+    require_told_apart(lab, MULTI_BINARY)
+
+
+@check(PLAIN, PART_LOST, quick=PPO + DQN)
+def test_observes_dict(lab):
+    """Every entry of a Dict observation is seen, whatever the order of its keys."""
+    require_told_apart(lab, DICT)
+
+
+@check(PLAIN, PART_LOST)
+def test_observes_tuple(lab):
+    """Every entry of a Tuple observation is seen."""
+    require_told_apart(lab, TUPLE)
+
+
+@check(PLAIN, PART_LOST)
+def test_observes_nested(lab):
+    """Every leaf of Dicts and Tuples inside a Dict is seen."""
+    require_told_apart(lab, NESTED)
+
+
+SHAPE = (3, 36, 44)  # not square, and large enough for the Nature CNN
+
+
+def picture(a, b):
+    """[channels, height, width]: one bit lights the first channel's top, one the last's left."""
+    image = np.zeros(SHAPE, np.uint8)
+    image[0, :18, :], image[2, :, :22] = 255 * a, 255 * b
+    return image
+
+
+def channels_last(image):
+    return np.ascontiguousarray(image.transpose(1, 2, 0))
+
+
+CHANNELS_FIRST = two_bits(spaces.Box(0, 255, SHAPE, np.uint8), picture)
+CHANNELS_LAST = two_bits(
+    spaces.Box(0, 255, (*SHAPE[1:], SHAPE[0]), np.uint8),
+    lambda a, b: channels_last(picture(a, b)),
+)
+
+
+@check(PLAIN, PART_LOST)
+def test_observes_image(lab):
+    """A uint8 image with its channels last is learned from, in every channel."""
+    settings = {"lr": 0.001, "minibatch_size": 32, "num_envs": 4, "effort": 0.4}
+    require_told_apart(lab, CHANNELS_LAST, **settings)
+
+
+def first_layer_inputs(lab):
+    """For each layout, what the first convolution gets when shown `picture(1, 1)`."""
+    for layout, probe in {"first": CHANNELS_FIRST, "last": CHANNELS_LAST}.items():
+        agent = lab.train_unless_refused(probe, steps=64, epochs=1, gradient_steps=1)
+        yield layout, agent.numbers("first_layer_input", agent.history("D")[-1], shape=None)
+
+
+SCRAMBLED = Fault(
+    "image axes are mixed up",
+    "Move the channel axis to the front with a transpose, not a reshape, and only if it is last.",
+)
+
+
+@check(PLAIN, SCRAMBLED, quick=PPO)
+def test_image_layout(lab):
+    """The first convolution gets [channels, height, width], whichever layout the env uses."""
+    for layout, seen in first_layer_inputs(lab):
+        expected = f"shape {SHAPE}, with each pixel in its place"
+        observed = f"shape {seen.shape}, from an image with channels {layout}"
+        lab.require(seen.shape == SHAPE, expected, observed, SCRAMBLED)
+        misplaced = np.sum((seen > seen.min()) != (picture(1, 1) > 0))
+        lab.require(misplaced == 0, expected, f"{observed}; {misplaced} misplaced", SCRAMBLED)
+
+
+UNSCALED = Fault("pixels are not scaled", "Divide uint8 images by 255 before the first layer.")
+SCALED_TWICE = Fault(
+    "pixels are scaled twice",
+    "Divide by 255 in one place only: the wrapper, the preprocessing or the network.",
+)
+
+
+@check(PLAIN, UNSCALED, SCALED_TWICE, quick=PPO)
+def test_image_scale(lab):
+    """Pixels are scaled exactly once: at the first layer, white is 1 or 2 away from black."""
+    for layout, seen in first_layer_inputs(lab):
+        span = np.ptp(seen)
+        observed = f"white is {span:.3g} above black, from an image with channels {layout}"
+        fault = UNSCALED if span > 100 else SCALED_TWICE if 0 < span < 0.02 else None
+        lab.require(0.99 < span < 2.01, "white 1 or 2 above black", observed, fault)

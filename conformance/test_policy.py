@@ -1,0 +1,220 @@
+"""Policy improvement: the agent comes to prefer what pays, and acts as it says it does."""
+
+import math
+from statistics import fmean
+
+from minirl.testing.cases import (
+    ACTORS,
+    APPO,
+    DQN,
+    EACH_FEATURE,
+    MASKED,
+    MASKED_RECURRENT,
+    N_STEP,
+    PLAIN,
+    PPO,
+    PRIORITIZED,
+    only,
+)
+from minirl.testing.checks import check
+from minirl.testing.faults import Fault
+from minirl.testing.mdp import Mdp, finish, go
+from minirl.testing.probes import Wages
+
+POLICY_GRADIENT = only(EACH_FEATURE, "ppo", "appo")
+
+WORST_ACTION = Fault(
+    "the policy prefers the worst action",
+    "Check the sign of the policy loss and of the advantage, and that greedy means argmax.",
+)
+ACTION_MISPLACED = Fault(
+    "the policy does not follow the rewards",
+    "Check that each action stays beside its own observation and advantage, and that the policy's "
+    "parameters get gradients and are in the optimizer.",
+)
+THREE_DOORS = Mdp(
+    {
+        state: [finish((1, 0, -1)[(action - best) % 3], action=action) for action in range(3)]
+        for best, state in enumerate("ABC")
+    },
+    starts=["A", "B", "C"],
+    actions=3,
+)
+
+
+@check(
+    EACH_FEATURE + MASKED_RECURRENT + PRIORITIZED + ACTORS,
+    WORST_ACTION,
+    ACTION_MISPLACED,
+    quick=PLAIN,
+)
+def test_best_action(lab):
+    """The greedy action is the one that pays most.
+
+    Three states have three actions each, which pay 1, 0 and -1 in a different order.
+    """
+    agent = lab.train(THREE_DOORS)
+    paid = [THREE_DOORS.moves(state, agent.act(state))[0].reward for state in "ABC"]
+    fault = WORST_ACTION if paid == [-1, -1, -1] else ACTION_MISPLACED
+    lab.require(paid == [1, 1, 1], "rewards [1, 1, 1]", f"rewards {paid}", fault, final=False)
+
+
+IMPATIENT = Fault(
+    "the policy sees only immediate rewards",
+    "Weight the policy gradient by the advantage, which includes later rewards.",
+)
+TOO_PATIENT = Fault(
+    "the policy ignores the discount",
+    "Discount the returns that the policy is trained on, as well as the critic's.",
+)
+NOW_OR_LATER = Mdp(
+    {
+        "A": [finish(0.5, action=0), go("Wait", action=1)],
+        "B": [finish(1.5, action=0), go("Wait", action=1)],
+        "Wait": [finish(2)],
+    },
+    starts=["A", "B"],
+)
+
+
+@check(EACH_FEATURE + N_STEP, IMPATIENT, TOO_PATIENT, quick=PPO)
+def test_delayed_reward(lab):
+    """The agent waits for a reward exactly when its discounted worth is the greater.
+
+    Waiting a step pays 2, worth 1 now. Not waiting pays 0.5 in state A and 1.5 in state B.
+    """
+    agent = lab.train(NOW_OR_LATER)
+    waits = {f"waits in {state}": agent.act(state) for state in "AB"}
+    wrong = {IMPATIENT: dict.fromkeys(waits, 0), TOO_PATIENT: dict.fromkeys(waits, 1)}
+    lab.expect(waits, {"waits in A": 1, "waits in B": 0}, 0, wrong)
+
+
+NO_ENTROPY_BONUS = Fault(
+    "the entropy bonus is missing or has the wrong sign",
+    "Subtract entropy_coef times the mean entropy from the loss, and keep its gradient.",
+)
+ENTROPY_DOMINATES = Fault(
+    "the entropy bonus outweighs the policy loss",
+    "Take the mean of both terms over the same rows. A sum makes one grow with the batch.",
+)
+# The best policy under an entropy bonus is softmax(rewards / coefficient). These rewards give
+# (0.8, 0.2), where the advantages' deviation is exactly 1: normalising them changes nothing.
+FAVOURITE = 0.8
+GAP = 1 / math.sqrt(FAVOURITE * (1 - FAVOURITE))
+ENTROPY_COEF = GAP / math.log(FAVOURITE / (1 - FAVOURITE))
+BIASED_COIN = Mdp({"A": [finish(GAP / 2, action=0), finish(-GAP / 2, action=1)]}, starts=["A"])
+
+
+def train_on_coin(lab):
+    return lab.train(
+        BIASED_COIN, entropy_coef=ENTROPY_COEF, num_envs=16, minibatch_size=128, effort=2
+    )
+
+
+@check(POLICY_GRADIENT, NO_ENTROPY_BONUS, ENTROPY_DOMINATES, quick=PPO + APPO)
+def test_entropy_bonus(lab):
+    """The entropy bonus holds the policy at softmax(rewards / entropy_coef).
+
+    Two actions pay 1.25 and -1.25, and the coefficient is set for a policy of (0.8, 0.2). There the
+    advantages have a deviation of 1, so the answer is the same whether or not they are normalised.
+    """
+    observed = {"p(best)": train_on_coin(lab).probabilities()[0]}
+    wrong = {NO_ENTROPY_BONUS: {"p(best)": 1.0}, ENTROPY_DOMINATES: {"p(best)": 0.5}}
+    lab.expect(observed, {"p(best)": FAVOURITE}, 0.05, wrong)
+
+
+GREEDY_WHILE_TRAINING = Fault(
+    "the actor does not explore",
+    "While collecting, sample from the policy (for DQN: act at random with probability epsilon).",
+)
+STALE_ACTOR = Fault(
+    "the actor does not follow the learned policy",
+    "Send new weights to every actor, and sample from the distribution that the loss trains.",
+)
+
+
+@check(POLICY_GRADIENT + ACTORS, GREEDY_WHILE_TRAINING, STALE_ACTOR, quick=PPO + APPO)
+def test_actor_samples_policy(lab):
+    """While training, actions are drawn with the policy's own probabilities.
+
+    The env counts the actions of the last quarter of training, on the probe of `entropy_bonus`.
+    """
+    agent = train_on_coin(lab)
+    share = fmean(step.action == 0 for step in agent.journal.last(1 / 4))
+    believed = agent.probabilities()[0]
+    wrong = {GREEDY_WHILE_TRAINING: {"share": round(believed)}, STALE_ACTOR: {"share": 0.5}}
+    lab.expect({"share": share}, {"share": believed}, 0.07, wrong)
+
+
+GREEDY_IS_RANDOM = Fault(
+    "the greedy action is sampled",
+    "Pass the greedy flag through to the distribution, and switch off dropout and exploration.",
+)
+SAMPLE_IS_GREEDY = Fault(
+    "the sampled action is always the greedy one",
+    "Sample from the distribution unless a greedy action was asked for.",
+)
+
+
+@check(POLICY_GRADIENT, GREEDY_IS_RANDOM, SAMPLE_IS_GREEDY, quick=PPO)
+def test_greedy_and_sampled(lab):
+    """A greedy action is the likeliest, every time. A sampled one follows the probabilities."""
+    agent = train_on_coin(lab)
+    probabilities = agent.probabilities()
+    greedy = sorted({int(agent.act()) for _ in range(50)})
+    best = [int(probabilities.argmax())]
+    fault = GREEDY_IS_RANDOM if len(greedy) > 1 else None
+    lab.require(greedy == best, f"greedy actions {best}", f"greedy actions {greedy}", fault)
+    share = fmean(agent.act(greedy=False) == best[0] for _ in range(400))
+    wrong = {SAMPLE_IS_GREEDY: {"share": 1.0}}
+    lab.expect({"share": share}, {"share": probabilities.max()}, 0.07, wrong)
+
+
+EPSILON_INVERTED = Fault(
+    "epsilon is the chance of acting greedily",
+    "Act at random when a uniform draw is below epsilon.",
+)
+ONE_GOOD_DOOR = Mdp(
+    {"A": [finish(float(action == 2), action=action) for action in range(4)]},
+    starts=["A"],
+    actions=4,
+)
+
+
+@check(only(EACH_FEATURE, "dqn"), GREEDY_WHILE_TRAINING, EPSILON_INVERTED, STALE_ACTOR, quick=DQN)
+def test_epsilon_greedy(lab):
+    """With probability epsilon the actor picks any legal action, and otherwise the best.
+
+    One of four actions pays. The env counts it over the second half of training, at epsilon 0.3.
+    """
+    agent = lab.train(ONE_GOOD_DOOR, epsilon=0.3, num_envs=2, rollout_length=32)
+    share = fmean(step.reward for step in agent.journal.last(1 / 2))
+
+    def share_at(epsilon):
+        return {"share of the best action": 1 - epsilon + epsilon / 4}
+
+    wrong = {
+        GREEDY_WHILE_TRAINING: share_at(0),
+        EPSILON_INVERTED: share_at(0.7),
+        STALE_ACTOR: share_at(1),
+    }
+    lab.expect({"share of the best action": share}, share_at(0.3), 0.05, wrong)
+
+
+ONE_ENV_ONLY = Fault(
+    "only some envs' data is trained on",
+    "Draw minibatches from every env: check how [time, env] is flattened and indexed.",
+)
+
+
+@check(PLAIN + only(MASKED, "ppo"), ONE_ENV_ONLY, quick=DQN)
+def test_every_env_counts(lab):
+    """Data from every copy of the env is trained on alike.
+
+    Two copies look the same, but pay 0.1 and 0.9. The value learned is the mean.
+    """
+    agent = lab.train(Wages, num_envs=2, rollout_length=32, minibatch_size=32, effort=0.75)
+    value = agent.value()
+    nearest_wage = min(Wages.LOW, Wages.HIGH, key=lambda wage: abs(wage - value))
+    mean_wage = fmean(step.reward for step in agent.journal.steps)
+    lab.expect({"V": value}, {"V": mean_wage}, 0.1, {ONE_ENV_ONLY: {"V": nearest_wage}})

@@ -1,0 +1,298 @@
+"""Replay: what comes out is what went in, as often as it should, and in one piece.
+
+Every step's observation is a tag, 100 * episode + step, so a draw shows where it came from. Only
+frequencies are judged, never which random number leads to which item.
+"""
+
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+
+from minirl.testing import ReplaySpec, Step
+from minirl.testing.cases import DQN, PRIORITIZED, RECURRENT, only
+from minirl.testing.checks import check
+from minirl.testing.faults import Fault
+
+SEQUENCES = only(RECURRENT, "dqn")
+
+
+def episode(number, length):
+    """Even episodes terminate, and odd ones are truncated."""
+    return [
+        Step(
+            observation=100.0 * number + t,
+            action=(number + t) % 4,
+            reward=number + t / 16,
+            next_observation=100.0 * number + t + 1,
+            terminated=t == length - 1 and number % 2 == 0,
+            truncated=t == length - 1 and number % 2 == 1,
+            first=t == 0,
+            state=float(t),  # that of a recurrent cell which counts its steps
+        )
+        for t in range(length)
+    ]
+
+
+class Buffer:
+    """The library's buffer, and a record of all that was put into it."""
+
+    def __init__(self, lab, lengths, **spec):
+        spec = {"capacity": 256, "seed": lab.seed, "prioritized": lab.case.prioritized} | spec
+        self.remote = lab.adapter.make("replay", ReplaySpec(**spec))
+        self.added = {}  # by tag, oldest first
+        self.episodes = 0
+        for length in lengths:
+            self.add(length)
+
+    def add(self, length):
+        self.episodes += 1
+        steps = episode(self.episodes, length)
+        self.remote.call("add", steps)
+        self.added |= {step.observation: step for step in steps}
+
+    def draws(self, count, batch=50):
+        return [draw for _ in range(count // batch) for draw in self.remote.call("sample", batch)]
+
+    def shares(self, count=3000):
+        """How often each step is drawn, in the order of adding."""
+        counts = Counter(map(tag, self.draws(count)))
+        return {f"step {i}": counts[added] / count for i, added in enumerate(self.added)}
+
+    def prioritize(self, priorities):
+        found = {tag(draw): draw for draw in self.draws(200)}
+        wanted = {t: p for t, p in zip(self.added, priorities, strict=True) if t in found}
+        self.remote.call("set_priorities", [found[t] for t in wanted], list(wanted.values()))
+
+
+def tag(draw):
+    return draw.steps[0].observation
+
+
+def in_proportion(amounts):
+    return {f"step {i}": amount / sum(amounts) for i, amount in enumerate(amounts)}
+
+
+def content(step):
+    return step.observation, step.action, step.reward, step.next_observation, step.terminated
+
+
+ALTERED = Fault(
+    "a replayed step is not the one that was stored",
+    "Keep every column of a step at the same index, and store each episode's final observation.",
+)
+CUT_STORED_AS_END = Fault(
+    "replay marks a truncated step as terminal",
+    "Store `terminated` apart from `truncated`, and hand the learner the first.",
+)
+WRAPPING = [3, 1, 7, 2, 12, 5] * 5  # 150 steps, for a buffer of 64
+
+
+def require_intact(lab, buffer, draws):
+    for step in (step for draw in draws for step in draw.steps):
+        stored = buffer.added.get(step.observation)
+        expected = f"(observation, action, reward, next, terminated) = {stored and content(stored)}"
+        holds = stored is not None and content(step) == content(stored)
+        only_flag = stored and stored.truncated and content(step)[:4] == content(stored)[:4]
+        lab.require(
+            holds, expected, f"{content(step)}", CUT_STORED_AS_END if only_flag else ALTERED
+        )
+
+
+@check(DQN + PRIORITIZED, ALTERED, CUT_STORED_AS_END, quick=DQN + PRIORITIZED)
+def test_replay_contents(lab):
+    """Each drawn step is one that was stored, before and after the buffer wraps around."""
+    buffer = Buffer(lab, [], capacity=64)
+    for length in WRAPPING:
+        buffer.add(length)
+        require_intact(lab, buffer, buffer.draws(50))
+
+
+WRONG_EVICTION = Fault(
+    "replay does not drop its oldest steps first",
+    "Write in a ring, and sample from all of it once it is full.",
+)
+
+
+@check(DQN + PRIORITIZED, WRONG_EVICTION, quick=DQN)
+def test_replay_eviction(lab):
+    """A full buffer holds the newest steps, and no more than its capacity.
+
+    It may spend slots on final observations, and may drop whole episodes at once.
+    """
+    buffer = Buffer(lab, WRAPPING, capacity=64)
+    age = {added: i for i, added in enumerate(reversed(buffer.added))}
+    ages = {age.get(tag(draw), np.inf) for draw in buffer.draws(2000)}
+    missing = sorted(set(range(32)) - ages)
+    holds = not missing and max(ages) < 64 + max(WRAPPING)
+    observed = f"the oldest drawn was {max(ages)} steps old; never drawn, by age: {missing}"
+    lab.require(
+        holds, "the newest 32 steps at least, and about 64 at most", observed, WRONG_EVICTION
+    )
+
+
+NEVER_DRAWN = Fault(
+    "a stored step is never drawn",
+    "Check the bounds of the range, or of the total priority, that draws are made from.",
+)
+
+
+@check(DQN + PRIORITIZED, NEVER_DRAWN, quick=DQN + PRIORITIZED)
+def test_replay_frequencies(lab):
+    """Steps of equal priority are drawn equally often, the first and the last included."""
+    shares = Buffer(lab, [1, 3, 1]).shares()
+    never = [name for name, share in shares.items() if share == 0]
+    lab.require(not never, "every step drawn", f"never drawn: {never}", NEVER_DRAWN)
+    lab.expect(shares, in_proportion([1] * 5), 0.03)
+
+
+PRIORITIES_IGNORED = Fault(
+    "priorities do not change what is drawn",
+    "Write each new priority to the drawn item's slot, and update the sums above it.",
+)
+ALPHA_IGNORED = Fault("the priority exponent is not applied", "Draw in proportion to p^alpha.")
+ALPHA_TWICE = Fault(
+    "the priority exponent is applied twice",
+    "Raise a priority to alpha once. Track the highest priority either before or after, not both.",
+)
+PRIORITIES = np.array([1.0, 4.0, 16.0])
+
+
+@check(PRIORITIZED, PRIORITIES_IGNORED, ALPHA_IGNORED, ALPHA_TWICE, quick=PRIORITIZED)
+def test_priority_frequencies(lab):
+    """A step is drawn in proportion to its priority raised to alpha."""
+    buffer = Buffer(lab, [3], alpha=0.5)
+    buffer.prioritize(PRIORITIES)
+    powers = {PRIORITIES_IGNORED: 0, ALPHA_IGNORED: 1, ALPHA_TWICE: 0.25}
+    wrong = {fault: in_proportion(PRIORITIES**power) for fault, power in powers.items()}
+    lab.expect(buffer.shares(), in_proportion(PRIORITIES**0.5), 0.03, wrong)
+
+
+NEW_ITEMS_LOW = Fault(
+    "new steps do not get the highest priority",
+    "Add each step at the highest priority so far, so that it is replayed soon.",
+)
+
+
+@check(PRIORITIZED, NEW_ITEMS_LOW, ALPHA_TWICE, quick=PRIORITIZED)
+def test_new_step_priority(lab):
+    """A new step enters at the highest priority."""
+    buffer = Buffer(lab, [1], alpha=0.5)
+    buffer.prioritize([16.0])
+    buffer.add(1)
+    wrong = {NEW_ITEMS_LOW: in_proportion([4, 1]), ALPHA_TWICE: in_proportion([4, 2])}
+    lab.expect(buffer.shares(), in_proportion([4, 4]), 0.03, wrong)
+
+
+WRONG_WEIGHTS = Fault(
+    "importance weights are not (N * P)^-beta",
+    "Compute each weight from the probability of its draw, which includes alpha.",
+)
+WRONG_SCALE = Fault(
+    "importance weights are scaled by the wrong maximum",
+    "Divide by the largest weight in the batch, or in the buffer, as the library says it does.",
+)
+
+
+@check(PRIORITIZED, WRONG_WEIGHTS, WRONG_SCALE, quick=PRIORITIZED)
+def test_importance_weights(lab):
+    """A draw's weight is its probability to the power -beta, over the largest such weight."""
+    buffer = Buffer(lab, [3], alpha=0.5, beta=0.8)
+    buffer.prioritize(PRIORITIES)
+    raw = dict(zip(buffer.added, (PRIORITIES**0.5) ** -0.8, strict=True))
+    scale = buffer.remote.call("weight_scale")
+    for _ in range(30):
+        draws = buffer.draws(3, batch=3)  # small, so that some batches lack the rarest step
+        unscaled = np.array([raw[tag(draw)] for draw in draws])
+        expected = unscaled / max(unscaled if scale == "batch" else raw.values())
+        weights = np.array([draw.weight for draw in draws])
+        in_ratio = np.allclose(weights / weights[0], expected / expected[0], atol=1e-3)
+        holds = np.allclose(weights, expected, atol=1e-3)
+        fault = WRONG_SCALE if in_ratio else WRONG_WEIGHTS
+        lab.require(holds, f"weights {expected.round(3)}", f"{weights.round(3)}", fault)
+
+
+LATE_UPDATE = Fault(
+    "a late priority update lands on the step that took the slot",
+    "Give each draw an id that is never reused, and drop updates for steps that are gone.",
+)
+
+
+@check(PRIORITIZED, LATE_UPDATE)
+def test_late_priority_update(lab):
+    """A priority for a step that has since been overwritten changes no other step's."""
+    buffer = Buffer(lab, [4] * 4, capacity=32)
+    stale = buffer.draws(2, batch=2)
+    for _ in range(16):
+        buffer.add(4)
+    buffer.remote.call("set_priorities", stale, [1000.0] * len(stale))
+    top = max(buffer.shares().values())
+    observed = f"one step takes {top:.0%} of the draws"
+    lab.require(top < 0.15, "equal shares of about 4%", observed, LATE_UPDATE)
+
+
+SPLICED = Fault(
+    "a sequence joins steps that did not follow each other",
+    "Stop a sequence at the write position. At an episode's end, stop it or reset the state.",
+)
+
+
+@check(SEQUENCES, SPLICED, ALTERED, CUT_STORED_AS_END, quick=SEQUENCES)
+def test_sequence_boundaries(lab):
+    """A sequence runs forward in time, and enters another episode only by resetting its state.
+
+    That holds for the burn-in too, and as the buffer wraps around.
+    """
+    buffer = Buffer(lab, [12], capacity=64, sequence_length=4, burn_in=2)
+    for length in WRAPPING:
+        buffer.add(length)
+        draws = buffer.draws(50)
+        require_intact(lab, buffer, draws)
+        follower = dict(pairwise(buffer.added))
+        for draw in draws:
+            holds = all(
+                follower.get(step.observation) == then.observation
+                and then.first == buffer.added[then.observation].first
+                for step, then in pairwise(draw.steps)
+            )
+            observed = " ".join(f"{'reset ' * s.first}{s.observation:g}" for s in draw.steps)
+            lab.require(holds, "successive tags, with a reset at each x00", observed, SPLICED)
+
+
+STEPS_DROPPED = Fault(
+    "some steps are in no sequence's loss",
+    "Keep short episodes and each episode's last, partial sequence. Do not spend an episode's "
+    "first steps on burn-in alone.",
+)
+
+
+@check(SEQUENCES, STEPS_DROPPED, quick=SEQUENCES)
+def test_sequence_coverage(lab):
+    """Every step is trained on, in episodes shorter or longer than a sequence.
+
+    The oldest and newest episodes are exempt: a buffer may wait for more steps around them.
+    """
+    buffer = Buffer(lab, [8, *range(1, 13), 12], sequence_length=4, burn_in=2)
+    trained = {s.observation for draw in buffer.draws(3000) for s in draw.steps[draw.burn_in :]}
+    missing = [added for added in list(buffer.added)[8:-12] if added not in trained]
+    lab.require(not missing, "every step", f"never trained on: {missing}", STEPS_DROPPED)
+
+
+WRONG_STATE = Fault(
+    "a sequence starts from the wrong stored state",
+    "Store the state from before the sequence's first step, which is the burn-in's first if it has "
+    "one.",
+)
+
+
+@check(SEQUENCES, WRONG_STATE, quick=SEQUENCES)
+def test_sequence_state(lab):
+    """A sequence comes with the state that the actor had before its first step.
+
+    The stored state counts the steps of its episode, so it must equal the first step's index.
+    """
+    buffer = Buffer(lab, [12, 7, 9, 12], sequence_length=4, burn_in=2)
+    for draw in buffer.draws(500):
+        state = 0.0 if draw.steps[0].first else draw.state
+        expected = f"state {tag(draw) % 100:g} before step {tag(draw):g}"
+        lab.require(state == tag(draw) % 100, expected, f"state {state:g}", WRONG_STATE)

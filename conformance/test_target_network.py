@@ -1,0 +1,166 @@
+"""Target networks, judged by behaviour: one exists if it lags and then catches up."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from minirl.testing.cases import ACTORS, APPO, DQN, EACH_FEATURE, TWO_LEARNERS, only
+from minirl.testing.checks import check
+from minirl.testing.faults import Fault
+from minirl.testing.mdp import Mdp, go
+
+WITH_TARGET = only(EACH_FEATURE + TWO_LEARNERS, "appo", "dqn") + ACTORS
+
+MISSING = Fault(
+    "a learner has no target network",
+    "Build the target wherever the model is built, so that every learner and device gets one.",
+)
+NO_LAG = Fault(
+    "the target network does not lag",
+    "Give the target its own copy of the weights, and refresh it only once a period.",
+)
+NEVER_REFRESHED = Fault(
+    "the target network is never refreshed",
+    "Copy the online weights into the target once a period, on every learner.",
+)
+WRONG_PERIOD = Fault(
+    "the target network is refreshed at the wrong period",
+    "Check the period's unit: updates, env steps, or steps of the whole vector env.",
+)
+PARTIAL_COPY = Fault(
+    "a refresh does not make the target equal the online network",
+    "Copy every parameter and buffer, from the online network to the target.",
+)
+UNUSED = Fault(
+    "the loss does not use the target network",
+    "Take the bootstrap (DQN) or the reference policy (APPO) from the target, without gradient.",
+)
+
+LEVER = Mdp({"A": [go("A", 1, action=0), go("A", -1, action=1)]}, starts=["A"])
+SALARY = Mdp({"A": [go("A", 1)]}, starts=["A"], actions=1)
+PERIOD, NEVER = 8, 10**6
+
+
+def watch_learners(lab):
+    """Each learner's snapshots, one for each update."""
+    agent = lab.train(
+        LEVER,
+        watch=("A",),
+        steps=40 * 64 * lab.case.learners,
+        target_period=PERIOD,
+        epochs=1,
+        gradient_steps=1,
+        lr=0.002,
+        final_lr=0.002,
+    )
+    learners = agent.snapshots()
+    having = sum(all(s.target is not None for s in snapshots) for snapshots in learners)
+    expected = f"a target network on {lab.case.learners} of {lab.case.learners} learners"
+    lab.require(having == lab.case.learners, expected, f"on {having} of {len(learners)}", MISSING)
+    return learners
+
+
+def gap(first, second):
+    return np.abs(first - second).max()
+
+
+def refreshes(snapshots):
+    """The pairs of successive snapshots between which the target changed."""
+    return [(old, new) for old, new in pairwise(snapshots) if gap(old.target, new.target) > 1e-6]
+
+
+@check(WITH_TARGET, MISSING, NO_LAG, quick=APPO + DQN + only(TWO_LEARNERS, "appo"))
+def test_target_lags(lab):
+    """Every learner has a target network, which stands still while the online network learns."""
+    for snapshots in watch_learners(lab):
+        moves, updates = len(refreshes(snapshots)), snapshots[-1].updates
+        observed = f"it changed {moves} times in {updates} updates"
+        lab.require(moves < 0.75 * len(snapshots), "a target that mostly rests", observed, NO_LAG)
+
+
+@check(
+    WITH_TARGET,
+    MISSING,
+    NEVER_REFRESHED,
+    NO_LAG,
+    WRONG_PERIOD,
+    quick=APPO + DQN + only(TWO_LEARNERS, "appo"),
+)
+def test_target_period(lab):
+    """Every learner refreshes its target network once in each period."""
+    expected = f"a refresh every {PERIOD} updates"
+    for snapshots in watch_learners(lab):
+        times = [new.updates for _, new in refreshes(snapshots)]
+        observed = f"refreshes at updates {times}, of {snapshots[-1].updates}"
+        lab.require(len(times) > 0, expected, observed, NEVER_REFRESHED, final=False)
+        # A refresh is seen only at the next snapshot.
+        blur = max(new.updates - old.updates for old, new in pairwise(snapshots))
+        gaps = np.diff(times)
+        holds = len(gaps) > 0 and all(abs(gaps - PERIOD) < blur)
+        lab.require(
+            holds, expected, observed, NO_LAG if all(gaps == 1) and len(gaps) else WRONG_PERIOD
+        )
+
+
+@check(WITH_TARGET, MISSING, NEVER_REFRESHED, PARTIAL_COPY, quick=APPO + DQN)
+def test_target_catches_up(lab):
+    """A refresh makes the target network give what the online network gave at that moment."""
+    for snapshots in watch_learners(lab):
+        seen = refreshes(snapshots)
+        lab.require(len(seen) > 0, "some refresh", "none", NEVER_REFRESHED, final=False)
+        for old, new in seen:
+            # The copy was made somewhere between the two snapshots.
+            behind, allowed = gap(new.target, new.online), 1.5 * gap(old.online, new.online) + 1e-5
+            expected = f"outputs within {allowed:.2g} of the online network's"
+            observed = f"{behind:.2g} away, after the refresh at update {new.updates}"
+            lab.require(behind <= allowed, expected, observed, PARTIAL_COPY)
+
+
+UNSYNCED_START = Fault(
+    "the target network starts with weights of its own",
+    "Copy the online weights into the target before the first update.",
+)
+
+
+@check(APPO + DQN, MISSING, UNSYNCED_START)
+def test_target_starts_equal(lab):
+    """The target network starts as a copy of the online network."""
+    agent = lab.train(LEVER, watch=("A",), steps=256, target_period=NEVER, lr=0.0)
+    first = agent.snapshots()[0][0]
+    lab.require(first.target is not None, "a target network", "none", MISSING)
+    apart = gap(first.target, first.online)
+    lab.require(apart < 1e-6, "equal outputs", f"outputs {apart:.2g} apart", UNSYNCED_START)
+
+
+@check(only(EACH_FEATURE, "dqn"), UNUSED, NEVER_REFRESHED, quick=DQN)
+def test_target_paces_values(lab):
+    """A value travels one step for each refresh of the target network.
+
+    Every step pays 1 and leads back to the same state, with gamma 0.8. Training stops just before
+    the third refresh, when Q has been through Q = 1 + gamma * Q three times.
+    """
+    period = 64 * 2**lab.attempt  # updates: enough to fit each new target
+    settings = {"gamma": 0.8, "target_period": period, "sequence_length": 1}
+    start = lab.train(SALARY, steps=128, lr=0.0, **settings).value()
+    steps = (3 * period - 8) * 16  # 16 steps to an update
+    agent = lab.train(SALARY, steps=steps, lr=0.01, final_lr=0.005, **settings)
+
+    def after(backups):
+        return {"Q": 5 + 0.8**backups * (start - 5)}
+
+    wrong = {NEVER_REFRESHED: after(1), UNUSED: after(np.inf)}
+    lab.expect({"Q": agent.value()}, after(3), 0.15, wrong)
+
+
+@check(only(EACH_FEATURE, "appo"), UNUSED, quick=APPO)
+def test_target_anchors_policy(lab):
+    """APPO clips its ratio against the target network, so a frozen target holds the policy back.
+
+    One action pays 1 and the other -1. With the target never refreshed, the better action gains no
+    more than the clip range, however many rollouts follow. Clipped against the actor, it reaches 1.
+    """
+    settings = {"target_period": NEVER, "clip": 0.2}
+    before = lab.train(LEVER, steps=128, lr=0.0, **settings).probabilities()[0]
+    after = lab.train(LEVER, lr=0.002, effort=1.5, **settings).probabilities()[0]
+    limit = max(1.2 * before, 1 - 0.8 * (1 - before))
+    lab.expect({"p": after}, {"p": limit + 0.04}, 0.1, {UNUSED: {"p": 1.0}})

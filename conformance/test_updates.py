@@ -1,0 +1,185 @@
+"""The update rule itself: how far one rollout may move the agent, and what weights its data.
+
+An agent trained with a learning rate of 0 shows where the same seed starts from.
+"""
+
+from statistics import fmean
+
+import numpy as np
+
+from minirl.testing import Unsupported
+from minirl.testing.cases import APPO, DQN, EACH_FEATURE, PLAIN, PPO, PRIORITIZED, having, only
+from minirl.testing.checks import check
+from minirl.testing.faults import Fault
+from minirl.testing.mdp import Mdp, finish, go
+from minirl.testing.probes import PayRise
+
+# These never end, so a rollout holds the same number of steps under every kind of autoreset.
+LEVER = Mdp({"A": [go("A", 1, action=0), go("A", -1, action=1)]}, starts=["A"])
+SALARY = Mdp({"A": [go("A", 5)]}, starts=["A"], actions=1)
+
+# One step from each env, so that a recurrent network too sees a single history.
+ONE_ROLLOUT = {"steps": 64, "num_envs": 64, "rollout_length": 1}
+
+
+def constant(lr):
+    return {"lr": lr, "final_lr": lr}
+
+
+def rate_for(speed, read):
+    """The learning rate at which one update moves `read(lr)` by `speed`, whatever the network."""
+    trial = 1e-4
+    return min(0.01, trial * speed / max(abs(read(trial) - read(0.0)), 1e-9))
+
+
+UNCLIPPED = Fault(
+    "the ratio is not clipped",
+    "Take the minimum of ratio * A and clip(ratio) * A, with both bounds, and keep the old "
+    "log-probabilities fixed over the epochs.",
+)
+UNMASKED_LOSS = Fault(
+    "the loss scores actions without their mask",
+    "Store each step's mask, and apply it when the learner recomputes log-probabilities.",
+)
+NO_REUSE = Fault(
+    "the policy hardly moves over many epochs",
+    "Update once for every minibatch of every epoch, and check that the ratio starts at 1.",
+)
+
+
+@check(only(EACH_FEATURE, "ppo"), UNCLIPPED, UNMASKED_LOSS, NO_REUSE, quick=PPO)
+def test_ratio_clipping(lab):
+    """However many epochs it gets, one rollout moves a probability only as far as the clip range.
+
+    One action pays 1 and the other -1. The gradient stops once the first has risen and the second
+    has fallen by the clip range. The steps are small, so that Adam's momentum adds little.
+    """
+
+    def good_action(lr, epochs=1):
+        agent = lab.train(LEVER, **ONE_ROLLOUT, **constant(lr), epochs=epochs, clip=0.3)
+        return agent.probabilities()[0]
+
+    before = good_action(0.0)
+    after = good_action(rate_for(0.002, good_action), epochs=200)
+    limit = max(1.3 * before, 1 - 0.7 * (1 - before))
+    # Without clipping there is no resting point: the policy is wherever the last epoch left it.
+    wrong = {UNCLIPPED: {"p": max(after, 0.92)}, NO_REUSE: {"p": before}}
+    if lab.case.masked:
+        # Unmasked, the never-legal action takes as much probability as the bad one.
+        wrong[UNMASKED_LOSS] = {"p": limit / (limit + (1 - limit) / 2)}
+    lab.expect({"p": after}, {"p": limit + 0.01}, 0.04, wrong)
+
+
+VALUE_UNCLIPPED = Fault(
+    "the value is not clipped around its old estimate",
+    "Clip the change from the value stored in the rollout, not the value itself.",
+)
+
+
+@check(only(EACH_FEATURE, "ppo"), VALUE_UNCLIPPED)
+def test_value_clipping(lab):
+    """With value clipping, each rollout moves a value only as far as the clip range.
+
+    Every step pays 5, and two rollouts get 100 small updates each, with a range of 0.5.
+    """
+
+    def value(lr, epochs=1, steps=64):
+        settings = ONE_ROLLOUT | constant(lr) | {"steps": steps, "epochs": epochs}
+        return lab.train(SALARY, **settings, value_clip=0.5).value()
+
+    moved = value(rate_for(0.008, value), epochs=100, steps=128) - value(0.0)
+    holds = 0.9 < moved < 1.4
+    lab.require(holds, "V moves by 1", f"V moved by {moved:.2f}", VALUE_UNCLIPPED, final=False)
+
+
+SCHEDULE_IGNORED = Fault(
+    "the learning rate does not follow its schedule",
+    "Write the scheduled rate into the optimizer before each round of updates.",
+)
+
+
+@check(EACH_FEATURE, SCHEDULE_IGNORED, quick=PPO)
+def test_lr_schedule(lab):
+    """A learning rate that falls linearly to 0 takes the agent half as far as a constant one.
+
+    The rate is tiny and the target far off, so every Adam step has the size of the rate.
+    """
+
+    def value(lr, final_lr):
+        settings = {"epochs": 1, "gradient_steps": 1, "num_envs": 4, "rollout_length": 4}
+        settings |= {"minibatch_size": 16, "warmup_steps": 16, "steps": 512}
+        return lab.train(SALARY, lr=lr, final_lr=final_lr, **settings).value()
+
+    start = value(0.0, 0.0)
+    share = (value(1e-4, 0.0) - start) / max(value(1e-4, 1e-4) - start, 1e-9)
+    lab.expect({"share": share}, {"share": 0.5}, 0.12, {SCHEDULE_IGNORED: {"share": 1.0}})
+
+
+MEDIAN = Fault(
+    "values settle on the median reward",
+    "Use a squared or Huber loss. An absolute one does not estimate a mean.",
+)
+UNWEIGHTED = Fault(
+    "prioritized samples are not reweighted",
+    "Multiply each sample's loss by (N * P)^-beta before taking the mean.",
+)
+JACKPOT = 0.9  # below 1, where a Huber loss is still quadratic
+LOTTERY = Mdp({"A": [finish(JACKPOT), *[finish(0)] * 5]}, starts=["A"])
+
+
+@check(PLAIN + PRIORITIZED, MEDIAN, UNWEIGHTED, quick=PRIORITIZED)
+def test_mean_reward(lab):
+    """A value is the mean of a random reward, under prioritized replay too when beta is 1.
+
+    One step in six pays 0.9. Priorities favour that step, and importance weights undo it.
+    """
+    agent = lab.train(LOTTERY, priority_alpha=1.0, minibatch_size=128, num_envs=16, effort=2)
+    chance = fmean(step.reward > 0 for step in agent.journal.steps)
+    wrong = {MEDIAN: {"V": 0.0}}
+    if lab.case.prioritized:
+        # Drawn in proportion to |error|, the two outcomes balance where p (R - V)^2 = (1 - p) V^2.
+        wrong[UNWEIGHTED] = {"V": JACKPOT / (1 + np.sqrt((1 - chance) / chance))}
+    lab.expect({"V": agent.value()}, {"V": JACKPOT * chance}, 0.04, wrong)
+
+
+OLD_DATA_KEPT = Fault(
+    "old experience is never dropped",
+    "When the buffer is full, overwrite its oldest steps. Empty a rollout buffer after each use.",
+)
+
+
+@check(PLAIN + PRIORITIZED + having(DQN, recurrent=True), OLD_DATA_KEPT)
+def test_old_data_expires(lab):
+    """Experience older than a rollout, or than the replay capacity, is no longer trained on.
+
+    The reward rises from 0.1 to 0.9 after 1,024 steps, and the buffer holds 256.
+    """
+    agent = lab.train(PayRise, replay_capacity=256, effort=1.25)
+    value = agent.value()
+    anywhere_short = float(np.clip(value, PayRise.BEFORE, PayRise.AFTER - 0.25))
+    lab.expect({"V": value}, {"V": PayRise.AFTER}, 0.08, {OLD_DATA_KEPT: {"V": anywhere_short}})
+
+
+UNCORRECTED = Fault(
+    "values are those of the actors' stale policy",
+    "Weight V-trace's TD errors by min(1, pi / mu), with mu from the actor that took the step.",
+)
+COIN = Mdp({"A": [finish(0.5, action=0), finish(-0.5, action=1)]}, starts=["A"])
+
+
+@check(APPO, UNCORRECTED, quick=APPO)
+def test_off_policy_correction(lab):
+    """V-trace values the learner's policy, though the actors play an older one.
+
+    The actors keep their first weights while the learner comes to prefer the action that pays 0.5
+    to the one that pays -0.5. The value is that of the policy proportional to min(pi, mu).
+    """
+    agent = lab.train(COIN, policy_lag=1000, clip=0.9, target_period=1, effort=1.5)
+    rewards = np.array([0.5, -0.5])
+    share = fmean(step.action == 0 for step in agent.journal.last(1 / 2))
+    behaviour = np.array([share, 1 - share])
+    weights = np.minimum(agent.probabilities(), behaviour)
+    corrected, uncorrected = np.average(rewards, weights=weights), behaviour @ rewards
+    if abs(corrected - uncorrected) < 0.2:
+        raise Unsupported("the actors' policy stayed too close to the learner's to tell")
+    lab.expect({"V": agent.value()}, {"V": corrected}, 0.07, {UNCORRECTED: {"V": uncorrected}})
