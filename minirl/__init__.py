@@ -1,0 +1,60 @@
+"""minirl: a conformance suite for deep RL code, and reference PPO, APPO and DQN."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from minirl.errors import Interrupted, MinirlError
+
+if TYPE_CHECKING:
+    from minirl.appo import APPO
+    from minirl.core.schedules import Linear, Piecewise
+    from minirl.dqn import DQN
+    from minirl.evaluation import Evaluation, evaluate
+    from minirl.policy import Player, Policy, load, save
+    from minirl.ppo import PPO
+    from minirl.training import train
+
+__all__ = [
+    "APPO",
+    "DQN",
+    "PPO",
+    "Evaluation",
+    "Interrupted",
+    "Linear",
+    "MinirlError",
+    "Piecewise",
+    "Player",
+    "Policy",
+    "evaluate",
+    "load",
+    "save",
+    "train",
+]
+
+# Imported on first use, so that the suite's kit and `minirl --help` do not wait for torch.
+_MODULES = {
+    "ppo": ["PPO"],
+    "appo": ["APPO"],
+    "dqn": ["DQN"],
+    "replay": [],
+    "masking": [],
+    "recurrent": [],
+    "atari": [],
+    "training": ["train"],
+    "evaluation": ["Evaluation", "evaluate"],
+    "policy": ["Player", "Policy", "load", "save"],
+    "core.schedules": ["Linear", "Piecewise"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"minirl.{name}")
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"minirl.{module}"), name)
+    raise AttributeError(f"module 'minirl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""The plumbing that the algorithms share: what no paper discusses."""

@@ -1,0 +1,59 @@
+"""The settings that every algorithm has, because the plumbing reads them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from minirl.core.settings import Count, Fraction, Natural, Positive, Range, Rate, Settings
+
+MAX_ENVS = 2**16  # in one process; each process's env seeds are a block of this size
+
+Seconds = Annotated[float, Range(0, 1_000_000, above=True)]
+Activation = Literal["tanh", "relu", "elu"]
+ConvLayers = tuple[tuple[Count, Count, Count], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Settings):
+    """An algorithm's config adds its paper's settings to these. Sizes are per learner.
+
+    The comment beside a field is its help text on the command line.
+    """
+
+    num_envs: Count = 8  # copies of the env that step together
+    env_workers: Natural = 0  # processes to spread the copies over; 0 keeps them in this one
+    rollout_length: Count = 128  # rows that each copy adds in one iteration
+    gamma: Fraction = 0.99  # discount
+
+    lr: Rate = 3e-4  # Adam's learning rate
+    adam_eps: Positive = 1e-5  # added to the denominator of Adam's step
+    max_grad_norm: Positive | None = 0.5  # longer gradients are scaled down to this length
+
+    hidden_sizes: tuple[Count, ...] | None = None  # none: 64,64; 512 on images; () on own encoder
+    conv_layers: ConvLayers | None = None  # channels,kernel,stride of each; none: by image size
+    activation: Activation | None = None  # none: relu for images and Q-values, otherwise tanh
+    recurrent: bool = False  # give the network a memory
+    recurrent_cell: Literal["lstm", "gru"] = "lstm"  # the kind of memory
+    recurrent_size: Count = 64  # its number of units
+
+    normalize_observations: bool = False  # standardise inputs by their running mean and deviation
+    normalize_rewards: bool = False  # divide by the running deviation of the discounted return
+    clip_rewards: bool | None = None  # learn from rewards cut to [-1, 1]; none: on Atari only
+
+    log_every_steps: Count = 2_000  # period of the metrics
+    eval_every_steps: Count | None = None  # period of greedy evaluations; none: never
+    eval_episodes: Count = 10  # episodes in each of them
+    checkpoint_every_steps: Count = 100_000  # there is also one at the start and one at the end
+
+    threads: Annotated[int, Range(1, 1024)] | None = None  # none: 1; a share of the CPU for a CNN
+    timeout_seconds: Seconds = (
+        300.0  # a learner, actor or env worker silent for so long ends the run
+    )
+
+    def problems(self) -> Iterator[str]:
+        yield from self.needs(self.recurrent, "recurrent", "recurrent_cell", "recurrent_size")
+        yield from self.needs(self.eval_every_steps, "eval_every_steps", "eval_episodes")
+        if self.num_envs > MAX_ENVS:
+            yield f"num_envs must be at most {MAX_ENVS}, not {self.num_envs}"
+        if self.env_workers > self.num_envs:
+            yield f"env_workers ({self.env_workers}) must be at most num_envs ({self.num_envs})"

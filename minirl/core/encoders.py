@@ -1,0 +1,194 @@
+"""From stored observations to features [N, F], by a built-in encoder or by the user's own."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minirl.core.batch import Rows
+from minirl.core.config import ConvLayers
+from minirl.core.learners import Learners
+from minirl.core.normalization import Standardizer
+from minirl.core.spaces import Leaf, Spec
+from minirl.core.usercode import import_object
+from minirl.errors import SettingsError
+
+# A module, a function or class that builds one, or "file.py:name" or "module:name" of either.
+Encoder = nn.Module | Callable[[], nn.Module] | str
+
+NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al., 2015
+NATURE_CNN_MIN_SIDE = 36
+
+
+def is_large_image(leaf: Leaf) -> bool:
+    return leaf.is_image and min(leaf.shape[1:]) >= NATURE_CNN_MIN_SIDE
+
+
+def _float_shape(leaf: Leaf) -> tuple[int, ...]:
+    """The shape of one observation of this leaf after the `Preprocessor`."""
+    return (sum(leaf.categories),) if leaf.categories else leaf.shape
+
+
+def initialize(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    nn.init.orthogonal_(layer.weight, gain)
+    assert layer.bias is not None
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Preprocessor(nn.Module):
+    """Leaves [T, B, ...] -> float32 [T * B, ...]: one-hot categories, and numbers standardised or
+    as they are. Frames stay uint8 up to here, so they cross to a GPU at a quarter of the size."""
+
+    def __init__(self, spec: Spec, normalize: bool) -> None:
+        super().__init__()
+        self.leaves = spec.leaves
+        numeric = {str(i): leaf for i, leaf in enumerate(self.leaves) if not leaf.categories}
+        if normalize and not numeric:
+            raise SettingsError("normalize_observations has no effect on discrete observations")
+        self.standardizers = nn.ModuleDict(
+            {
+                i: Standardizer(leaf.shape, leaf.is_pixels)
+                for i, leaf in numeric.items()
+                if normalize
+            }
+        )
+        self.normalize = normalize
+
+    def forward(self, obs: dict[str, Tensor]) -> list[Tensor]:
+        results = []
+        for i, leaf in enumerate(self.leaves):
+            values = obs[leaf.name].flatten(0, 1)
+            if leaf.categories:
+                parts = map(nn.functional.one_hot, values.unbind(1), leaf.categories)
+                results.append(torch.cat(list(parts), 1).float())
+            elif self.normalize:
+                results.append(self.standardizers[str(i)](values))
+            else:
+                results.append(values.float())
+        return results
+
+    def observe(self, rows: Rows, learners: Learners) -> None:
+        """Update the running statistics from valid rows, [N]."""
+        for i, standardizer in self.standardizers.items():
+            assert isinstance(standardizer, Standardizer)
+            standardizer.update(torch.from_numpy(rows[self.leaves[int(i)].name].copy()), learners)
+
+
+class DefaultEncoder(nn.Module):
+    """Convolutions on each image, and everything flattened side by side."""
+
+    def __init__(
+        self, spec: Spec, layers: ConvLayers | None, activation: type[nn.Module], scaled: bool
+    ) -> None:
+        super().__init__()
+        self.leaves, self.scaled = spec.leaves, scaled
+        self.convolutions = nn.ModuleDict()
+        self.size = 0
+        for i, leaf in enumerate(self.leaves):
+            shape = _float_shape(leaf)
+            if leaf.is_image:
+                self.convolutions[str(i)], shape = _convolutions(leaf, layers, activation)
+            self.size += math.prod(shape)
+
+    def forward(self, leaves: list[Tensor]) -> Tensor:
+        features = []
+        for i, (leaf, values) in enumerate(zip(self.leaves, leaves, strict=True)):
+            if leaf.is_pixels and not self.scaled:
+                values = values / 255
+            if leaf.is_image:  # channels_last changes the memory order alone, and is faster
+                values = values.contiguous(memory_format=torch.channels_last)
+                values = self.convolutions[str(i)](values)
+            features.append(values if values.dim() == 2 else values.reshape(len(values), -1))
+        return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+
+def _convolutions(
+    leaf: Leaf, layers: ConvLayers | None, activation: type[nn.Module]
+) -> tuple[nn.Module, tuple[int, ...]]:
+    channels, height, width = leaf.shape
+    if layers is None:
+        side = min(height, width)
+        small = ((16, min(3, side), 1 if side < 12 else 2),)
+        layers = NATURE_CNN if is_large_image(leaf) else small
+    stack = nn.Sequential()
+    for outputs, kernel, stride in layers:
+        if kernel > min(height, width):
+            raise SettingsError(
+                f"conv_layers shrink {leaf.name} {leaf.shape} to {height}x{width}, which is less "
+                f"than the next kernel ({kernel}): use fewer layers, or smaller kernels or strides"
+            )
+        stack.append(initialize(nn.Conv2d(channels, outputs, kernel, stride))).append(activation())
+        channels, height, width = outputs, *((n - kernel) // stride + 1 for n in (height, width))
+    stack.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return stack, (channels, height, width)
+
+
+class UserEncoder(nn.Module):
+    """The user's module, tried once on zeros to learn its output size."""
+
+    def __init__(self, spec: Spec, encoder: Encoder) -> None:
+        super().__init__()
+        self.spec, self.module = spec, _build(encoder).cpu().eval()
+        self.size = self._dry_run()
+
+    def forward(self, leaves: list[Tensor]) -> Tensor:
+        # Dropout and batch norm are in training mode exactly while a loss is being computed.
+        if self.module.training != torch.is_grad_enabled():
+            self.module.train(torch.is_grad_enabled())
+        features: Tensor = self.module(self._nest(leaves))
+        return features
+
+    def _nest(self, values: list[Any]) -> Any:
+        return self.spec.nest(lambda leaf: values[self.spec.leaves.index(leaf)])
+
+    @torch.no_grad()
+    def _dry_run(self, rows: int = 3) -> int:
+        shapes = [_float_shape(leaf) for leaf in self.spec.leaves]
+        given = f"It is given float32 of shape {self._nest([[rows, *shape] for shape in shapes])}"
+        calls: list[tuple[nn.Module, Any]] = []
+        hooks = [
+            layer.register_forward_pre_hook(lambda layer, args: calls.append((layer, args)))
+            for layer in self.module.modules()
+        ]
+        try:
+            features = self([torch.zeros(rows, *shape) for shape in shapes])
+        except Exception as error:
+            layer, args = calls[-1]
+            got = [list(arg.shape) for arg in args if isinstance(arg, Tensor)]
+            where = f"{type(layer).__name__}({layer.extra_repr()})"
+            raise SettingsError(
+                f"the encoder failed its dry run. {given}, with images channel first. The last "
+                f"layer reached was {where}, with input {got[0] if got else '...'}: {error}"
+            ) from error
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != rows:
+            actual = list(features.shape) if isinstance(features, Tensor) else type(features)
+            raise SettingsError(
+                f"the encoder must return shape [{rows}, features], but returned {actual}. {given}"
+            )
+        return features.shape[1]
+
+
+def _build(encoder: Any) -> nn.Module:
+    if isinstance(encoder, str):
+        encoder = import_object(encoder)
+    if isinstance(encoder, nn.Module):
+        return copy.deepcopy(encoder)  # its weights are the starting point, and stay the caller's
+    try:
+        inspect.signature(encoder).bind()
+    except TypeError as error:
+        raise SettingsError(
+            f"encoder must be an nn.Module, or build one when called without arguments ({error})"
+        ) from None
+    if not isinstance(module := encoder(), nn.Module):
+        raise SettingsError(
+            f"encoder must build an nn.Module, but returned {type(module).__name__}"
+        )
+    return module

@@ -1,0 +1,53 @@
+"""Everything that `minirl.train` was asked to do, checked and ready to send to the learners."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from minirl.core.config import Config
+from minirl.core.encoders import Encoder
+from minirl.core.settings import Count, Natural, Range, Settings, plain
+from minirl.core.usercode import reference_to
+from minirl.envs.source import EnvSource
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Settings):
+    """The settings of a run that do not belong to its algorithm."""
+
+    steps: Count = 100_000  # env steps over all learners, those before a resume included
+    seed: Natural = 0  # on the CPU, the same seed gives the same run
+    learners: Annotated[int, Range(1, 1024)] = 1  # processes that learn as one
+    device: str = "auto"  # cuda: a GPU for each learner; cuda:N: one for all; cpu; auto
+    out: str | None = None  # folder for the checkpoint, the settings and the metrics
+    resume: bool = False  # continue the run in that folder
+    overwrite: bool = False  # replace the run in that folder
+    progress: bool = True  # show how the run is going
+
+    def problems(self) -> Iterator[str]:
+        if not isinstance(self.out, str | os.PathLike | None):
+            yield f"out must be the path of a folder, not {self.out!r}"
+        yield from self.needs(self.out, "out", "resume", "overwrite")
+        if self.resume and self.overwrite:
+            yield "resume continues a run and overwrite replaces it: choose one"
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    options: Options
+    source: EnvSource
+    env_kwargs: Mapping[str, Any]
+    encoder: Encoder | None
+    callback: Callable[[Any], object] | None
+
+    def settings(self) -> dict[str, Any]:
+        """The resolved settings, in the form that `minirl train --config` reads."""
+        options = self.options.to_dict()
+        settings = {"algorithm": type(self.config).__name__, "env": self.source.reference}
+        settings |= {name: options[name] for name in ("steps", "seed", "learners", "device")}
+        if self.encoder is not None:
+            settings["encoder"] = reference_to(self.encoder)
+        env_kwargs = self.source.spec.atari or plain(self.env_kwargs)
+        return settings | self.config.to_dict() | {"env_kwargs": env_kwargs}

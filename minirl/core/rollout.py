@@ -1,0 +1,79 @@
+"""Playing a network in envs, and recording the rows."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minirl.core.batch import Inputs, Rows, row_dtype
+from minirl.core.networks import Network
+from minirl.envs.base import Envs
+
+
+class Collector:
+    """Episodes and recurrent state carry on from one `collect` to the next."""
+
+    def __init__(self, envs: Envs, network: Network, seed: int, greedy: bool = False) -> None:
+        self.envs, self.network, self.greedy = envs, network, greedy
+        self.device = network.device
+        self.dtype = row_dtype(envs.spec, network.state_size)
+        self.state: Tensor = torch.zeros(envs.columns, network.state_size, device=self.device)
+        self.pending = np.zeros(envs.columns, self.dtype)  # observed, and not yet acted on
+        self.backlog: list[list[np.void]] = [[] for _ in range(envs.columns)]
+        envs.reset(self.pending, seed)
+
+    @torch.no_grad()
+    def collect(self, length: int) -> Rows:
+        """-> [length + 1, B]. The last row comes again as the first of the next rollout."""
+        rows = np.zeros((length + 1, self.envs.columns), self.dtype)
+        if self.envs.resets_in_same_step:
+            return self._collect_with_backlog(rows)
+        rows[0] = self.pending
+        for t in range(length):
+            self.play(rows[t], rows[t + 1])
+        self.pending = rows[-1].copy()
+        return rows
+
+    def play(self, row: Rows, next_row: Rows) -> Rows | None:
+        """Act on `row` [B], and fill the zeroed `next_row`."""
+        inputs = Inputs.from_rows(row[None], self.device)
+        policy, self.state = self.network.policy(inputs, self.state)
+        action = policy.mode() if self.greedy else policy.sample()
+        row["action"] = action.cpu().numpy()[0]
+        row["log_prob"] = policy.log_prob(action).cpu().numpy()[0]
+        if self.network.state_size:
+            next_row["state"] = self.state.cpu().numpy()
+        return self.envs.step(row, next_row)
+
+    def _collect_with_backlog(self, rows: Rows) -> Rows:
+        """Insert the final rows of envs that reset within the step that ends an episode.
+
+        Each such row puts its column one further ahead of the others, and what does not fit waits
+        for the next rollout. A column that has fallen behind catches up between two episodes,
+        where more invalid rows do no harm. So the backlog stays short.
+        """
+        length = len(rows) - 1
+        while min(map(len, self.backlog)) < length:
+            row, self.pending = self.pending, np.zeros(self.envs.columns, self.dtype)
+            final = self.play(row, self.pending)
+            lead = max(map(len, self.backlog)) + 1
+            for index, column in enumerate(self.backlog):
+                column.append(row[index])
+                if final is not None and self.pending["first"][index]:
+                    column += [final[index]] * max(1, lead - len(column))
+        for index, column in enumerate(self.backlog):
+            rows[:, index] = [*column, self.pending[index]][: length + 1]
+            del column[:length]
+        return rows
+
+
+def start_collecting(open_envs: Callable[[], Envs], network: Network, seed: int) -> Collector:
+    """A collector for training. The caller closes its `envs`."""
+    envs = open_envs()
+    envs.needs_final_mask = network.bootstraps_with_mask
+    try:
+        return Collector(envs, network, seed)
+    except BaseException:
+        envs.close()
+        raise

@@ -1,0 +1,43 @@
+"""Reading the text files of a run: settings and metrics. This needs no torch."""
+
+import codecs
+import json
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from minirl.errors import CheckpointError, SettingsError
+
+SETTINGS, METRICS = "settings.toml", "metrics.jsonl"
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A TOML file as any editor saves it: UTF-8 or UTF-16, with or without a BOM, LF or CRLF."""
+    try:
+        raw = path.read_bytes()
+        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        settings = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise SettingsError(f"{path} is not UTF-8 (line {line}): save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = "Text needs straight quotes, and a path with backslashes single ones: 'C:\\runs'"
+        raise SettingsError(f"{path} is not valid TOML: {error}. {hint}") from None
+    settings.pop("versions", None)  # a record, not a setting
+    return {name.replace("-", "_"): value for name, value in settings.items()}
+
+
+def read_metrics(folder: Path) -> list[dict[str, float]]:
+    try:
+        text = (folder / METRICS).read_text(encoding="utf-8-sig", errors="replace")
+    except OSError:
+        raise CheckpointError(f"{folder} is not a run folder: it has no {METRICS}") from None
+    lines = []
+    for line in text.splitlines():
+        with suppress(json.JSONDecodeError):  # a run that was killed may leave half a line
+            lines.append(json.loads(line))
+    return [line for line in lines if isinstance(line, dict) and "steps" in line]

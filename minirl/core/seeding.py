@@ -1,0 +1,60 @@
+"""One seed for a run, and a stream of its own for everything in it that draws numbers."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from minirl.core.config import MAX_ENVS
+
+PROBE_STREAM, EVALUATION_STREAM = -2, -1
+MAX_STREAMS = 2**14 - 2  # keeps every env seed below 2**31, as Atari needs
+
+
+def env_seed(seed: int, start_step: int, stream: int) -> int:
+    """The first of a block of `MAX_ENVS` seeds. No two streams' blocks overlap.
+
+    `seed + rank` would not do: a vector env gives its copies `seed`, `seed + 1` and so on. With
+    `start_step` mixed in, a resumed run plays new episodes.
+    """
+    base = int(np.random.SeedSequence([seed, start_step]).generate_state(1)[0]) % 2**30
+    return base + (stream - PROBE_STREAM) * MAX_ENVS
+
+
+def seed_globals(seed: int) -> None:
+    """Networks draw from torch's global generator, and some envs from Python's or numpy's."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators for a block, and then give the caller's states back."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    own_gpu = [gpu for gpu in gpus if gpu == torch.cuda.current_device()]
+    with torch.random.fork_rng(own_gpu, device_type="cuda"):
+        seed_globals(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def generator_states(rng: np.random.Generator, device: torch.device) -> dict[str, Any]:
+    cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    return {"numpy": rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
+
+
+def restore_generators(
+    saved: dict[str, Any], rng: np.random.Generator, device: torch.device
+) -> None:
+    rng.bit_generator.state = saved["numpy"]
+    torch.set_rng_state(saved["torch"])
+    if device.type == "cuda" and saved["cuda"] is not None:
+        torch.cuda.set_rng_state(saved["cuda"], device)

@@ -1,0 +1,68 @@
+"""Importing what the user names as `module:name` or `file.py:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from minirl.errors import SettingsError
+
+
+def import_module(name: str) -> ModuleType:
+    """Import a module by its name, from the working directory too, or a file by its path."""
+    if name.endswith(".py"):
+        return _import_file(Path(name).resolve())
+    _search_too(Path.cwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise SettingsError(f"cannot import {name!r}: {error}. Is it installed?") from None
+
+
+def import_object(reference: str) -> Any:
+    where, _, name = reference.rpartition(":")  # the last colon: a Windows path holds one too
+    if not where or not name.isidentifier():
+        raise SettingsError(f"{reference!r} must have the form module:name or file.py:name")
+    module = import_module(where)
+    if not hasattr(module, name):
+        raise SettingsError(f"{where} defines nothing called {name!r}")
+    return getattr(module, name)
+
+
+def reference_to(thing: Any) -> str:
+    """How to name `thing` in a record of the settings. A lambda's name cannot be imported."""
+    if isinstance(thing, str):
+        return thing
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise SettingsError(f"there is no file {path}")
+    # The name depends on the content, so an edited file is read again and no module is shadowed.
+    digest = hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
+    name = f"{path.stem.replace('.', '_')}_{digest}"
+    if name not in sys.modules:
+        _search_too(path.parent)
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        assert spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+        cloudpickle.register_pickle_by_value(module)  # other processes cannot import that name
+    return sys.modules[name]
+
+
+def _search_too(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,232 @@
+"""Deep Q-learning, with prioritized replay of transitions or of sequences.
+
+Mnih et al. (2015), "Human-level control through deep reinforcement learning", with double
+Q-learning (van Hasselt et al., 2016), the dueling head (Wang et al., 2016), prioritized replay
+(Schaul et al., 2016) and n-step targets. With `recurrent`, it trains as R2D2 does (Kapturowski et
+al., 2019, "Recurrent Experience Replay in Distributed Reinforcement Learning").
+
+Deviations:
+- A truncated episode is bootstrapped from its final observation; only termination counts as zero.
+- Adam, and no separate actors: all envs explore with the same epsilon.
+- The loss is a mean over rows, where R2D2 sums over time.
+- Sequences run across episode ends, and reach `n_step` rows further than they are trained, so the
+  last rows of a sequence get full n-step targets too.
+
+Tensors are time-major, [T, B]. `minirl.core.batch` describes the rows.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import torch
+from torch import Tensor
+
+from minirl.core.batch import Batch, check_shapes
+from minirl.core.config import Config
+from minirl.core.networks import QNetwork, update_target
+from minirl.core.run import Run
+from minirl.core.schedules import Linear
+from minirl.core.settings import Count, Fraction, Natural, Positive, Probability, Range, Rate
+from minirl.masking import masked_argmax
+from minirl.replay import Replay, Sample, importance_weights
+
+RESCALING_EPSILON = 1e-3
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQN(Config):
+    """Deep Q-learning: off-policy, from a replay buffer, for Discrete actions."""
+
+    num_envs: Count = 8  # copies of the env that step together
+    rollout_length: Count = 4  # rows that each copy adds between two rounds of updates
+    steps_per_update: Positive = 8.0  # env steps that a learner takes for each gradient step
+    learning_starts: Natural = 1_000  # env steps of random play before the first update
+    minibatch_size: Count = 64  # transitions or sequences in one update
+    lr: Rate = Linear(1e-3, 0.0)  # Adam's learning rate
+    max_grad_norm: Positive | None = 10.0  # longer gradients are scaled down to this length
+    gamma: Fraction = 0.99  # discount
+    epsilon: Probability = Linear(1.0, 0.02, steps=20_000)  # chance of a random legal action
+    n_step: Count = 3  # rewards in a target, before the bootstrap
+    double_q: bool = True  # the online network picks the bootstrap's action
+    dueling: bool = True  # Q = value + advantage
+    loss: Literal["huber", "squared"] = "huber"  # of the TD error
+    value_rescaling: bool = False  # learn a squashed Q, for rewards of any size
+    target_every_steps: Count = 1_000  # env steps between two updates of the target network
+    target_tau: Annotated[float, Range(0, 1, above=True)] = (
+        1.0  # 1 copies; less is Polyak averaging
+    )
+
+    capacity: Count = 100_000  # rows in each learner's replay buffer
+    prioritized: bool = True  # draw by the size of the last TD error, or else uniformly
+    alpha: Fraction = 0.6  # the exponent on priorities
+    beta: Probability = Linear(0.4, 1.0)  # the exponent on importance weights
+    save_replay: bool = False  # checkpoints include the buffer
+
+    sequence_length: Count = 20  # rows of a sequence that are trained on
+    sequence_overlap: Natural | None = None  # of them, shared with the next sequence; none: half
+    burn_in: Natural = 0  # rows before them that only warm up the memory
+    stored_state: bool = True  # a sequence starts from the actor's state, or else from zeros
+    priority_mix: Fraction = 0.9  # a sequence's priority: this much max error, the rest mean (eta)
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        sequence_settings = "sequence_length", "sequence_overlap", "burn_in", "stored_state"
+        yield from self.needs(self.recurrent, "recurrent", *sequence_settings, "priority_mix")
+        yield from self.needs(self.prioritized, "prioritized", "alpha", "beta", "priority_mix")
+        if (self.sequence_overlap or 0) >= self.sequence_length:
+            yield "sequence_overlap must be less than sequence_length"
+
+
+def n_step_targets(
+    rewards: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    n: int,
+) -> Tensor:
+    """Up to n discounted rewards, then the value that follows them. All are [T] or [T, B].
+
+    `next_values[t]` is the value of the state that step t led to, in the same episode. Fewer than
+    n rewards are used where the episode or the tensor ends first.
+    """
+    check_shapes(rewards, next_values, terminated, truncated)
+    if n < 1:
+        raise ValueError(f"n must be at least 1, not {n}")
+    one_step = rewards + gamma * torch.where(terminated.bool(), 0, next_values)
+    stops = torch.logical_or(terminated, truncated)
+    stops[-1] = True
+    targets = one_step
+    for _ in range(n - 1):  # a k-step target is a reward and the next row's (k - 1)-step target
+        targets = torch.where(stops, one_step, rewards + gamma * targets.roll(-1, 0))
+    return targets
+
+
+def rescale(x: Tensor) -> Tensor:
+    """R2D2's h, which grows like a square root."""
+    return x.sign() * ((x.abs() + 1).sqrt() - 1) + RESCALING_EPSILON * x
+
+
+def unrescale(y: Tensor) -> Tensor:
+    """The inverse of h, in a form that does not cancel in float32."""
+    a = y.abs() + 1 + RESCALING_EPSILON
+    return y.sign() * ((2 * a / (1 + (1 + 4 * RESCALING_EPSILON * a).sqrt())).square() - 1)
+
+
+def bootstrap_values(choosing_q: Tensor, target_q: Tensor, mask: Tensor | None) -> Tensor:
+    """The target network's value of the *legal* action that `choosing_q` rates highest."""
+    return target_q.gather(-1, masked_argmax(choosing_q, mask).unsqueeze(-1)).squeeze(-1)
+
+
+def td_errors(
+    network: QNetwork, target: QNetwork, window: Batch, state: Tensor, config: DQN
+) -> Tensor:
+    """Targets minus Q-values, [length, B], from a window of [burn_in + length + n_step, B] rows."""
+    target_state = state
+    if config.burn_in:
+        with torch.no_grad():  # each network warms up its own memory
+            _, target_state = target(window[: config.burn_in], state)
+            _, state = network(window[: config.burn_in], state)
+    window = window[config.burn_in :]
+    steps, length = window[:-1], len(window.valid) - config.n_step
+
+    if config.recurrent:  # the memory has to pass through every row
+        q_values, _ = network(window, state)
+        ahead = window
+    else:  # of a transition's rows, only the first and the one that it bootstraps from matter
+        q_values, _ = network(window[:1], state)
+        goes_on = ~(steps.terminated | steps.truncated)
+        bootstrap_row = 1 + goes_on[:-1].cumprod(0).sum(0, keepdim=True)
+        ahead = window[bootstrap_row, torch.arange(len(state), device=state.device)]
+
+    with torch.no_grad():
+        choosing_q = target_q = target(ahead, target_state)[0]
+        if config.double_q:
+            choosing_q = q_values if config.recurrent else network(ahead, state)[0]
+        values = bootstrap_values(choosing_q, target_q, ahead.mask).expand_as(window.reward)
+        next_values = unrescale(values[1:]) if config.value_rescaling else values[1:]
+        ends = steps.terminated, steps.truncated
+        targets = n_step_targets(steps.reward, next_values, *ends, config.gamma, config.n_step)
+        targets = rescale(targets) if config.value_rescaling else targets
+    taken = q_values[:length].gather(-1, steps.action[:length].unsqueeze(-1)).squeeze(-1)
+    return targets[:length] - taken
+
+
+def loss(errors: Tensor, weights: Tensor, kind: str) -> dict[str, Tensor]:
+    """The loss for each row, from errors [length, B] and importance weights [B]."""
+    if kind == "huber":
+        penalties = torch.nn.functional.huber_loss(errors, torch.zeros_like(errors), "none")
+    else:
+        penalties = 0.5 * errors.square()
+    return dict(loss=weights * penalties, td_error=errors.detach().abs())
+
+
+def priorities(errors: Tensor, valid: Tensor, mix: float) -> Tensor:
+    """[length, B] -> [B]. The mean alone would hide one large error in a long sequence."""
+    sizes = torch.where(valid, errors.detach().abs(), 0)
+    return mix * sizes.amax(0) + (1 - mix) * sizes.sum(0) / valid.sum(0).clamp(min=1)
+
+
+class Learner:
+    def __init__(self, config: DQN, run: Run) -> None:
+        self.config, self.run = config, run
+        self.network = run.build(QNetwork, dueling=config.dueling)
+        self.optimizer = run.build_optimizer()
+        self.target = run.keep("target", copy.deepcopy(self.network).to(run.device))
+
+    def update(self, sample: Sample) -> Tensor:
+        """One gradient step. Returns the items' new priorities."""
+        config, run = self.config, self.run
+        window, state = run.batch(sample.rows), torch.from_numpy(sample.state).to(run.device)
+        if not config.stored_state:
+            state = torch.zeros_like(state)
+        weights = torch.ones(len(state), device=run.device)
+        if config.prioritized:
+            weights = importance_weights(sample.probabilities, run.now(config.beta), run.learners)
+        errors = td_errors(self.network, self.target, window, state, config)
+        valid = window.valid[config.burn_in : -config.n_step]
+        self.optimizer.step(loss(errors, weights, config.loss), valid)
+        return priorities(errors, valid, config.priority_mix)
+
+
+def build_replay(config: DQN, run: Run) -> Replay:
+    length = config.sequence_length if config.recurrent else 1
+    overlap = length // 2 if config.sequence_overlap is None else config.sequence_overlap
+    replay = Replay(
+        run.row_dtype,
+        run.columns,
+        capacity=config.capacity,
+        n_step=config.n_step,
+        length=length,
+        stride=length - overlap,
+        burn_in=config.burn_in,
+        alpha=config.alpha if config.prioritized else 0.0,
+        frame_stack=run.spec.atari["frame_stack"] if run.spec.atari else 1,
+        buffers=run.learners.local_size,
+    )
+    run.require_rows(config.minibatch_size * (config.burn_in + length + config.n_step))
+    return run.keep_replay(replay, save=config.save_replay)
+
+
+def learn(config: DQN, run: Run) -> None:
+    """Algorithm 1 of Mnih et al."""
+    learner, replay = Learner(config, run), build_replay(config, run)
+    learning_starts = config.learning_starts + (0 if replay.ready else run.steps)
+    steps_per_update = config.steps_per_update * run.learners.size
+    for _ in run.iterations():
+        playing_at_random = run.steps < config.learning_starts
+        learner.network.epsilon = 1.0 if playing_at_random else run.now(config.epsilon)
+        run.log(epsilon=learner.network.epsilon)
+        replay.add(run.collect()[:-1])
+        if not run.learners.all(replay.ready):
+            continue
+        for step in run.multiples_passed(steps_per_update, after=learning_starts):
+            sample = replay.sample(config.minibatch_size, run.rng)
+            new_priorities = learner.update(sample)
+            if config.prioritized:
+                replay.update_priorities(sample.keys, new_priorities.cpu().numpy())
+            period = config.target_every_steps
+            if step // period > (step - steps_per_update) // period:
+                update_target(learner.target, learner.network, config.target_tau)

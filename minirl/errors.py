@@ -1,0 +1,45 @@
+"""The errors that minirl raises on purpose. Each names its cause and the fix."""
+
+
+class MinirlError(Exception):
+    """A problem whose message is enough: the command line prints it without a traceback."""
+
+
+class SettingsError(MinirlError, ValueError, TypeError):
+    """Settings or arguments that are unknown, of the wrong type or impossible."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = list(problems)
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n  - ".join([f"{len(self.problems)} problems with the settings:", *self.problems])
+
+
+class EnvError(MinirlError, ValueError):
+    """An environment, observation or mask that breaks its contract."""
+
+
+class CheckpointError(MinirlError, ValueError):
+    """A checkpoint or run folder that cannot be read or written."""
+
+
+class TrainingError(MinirlError, RuntimeError):
+    """A run that cannot go on: a loss that is not finite, or a process that failed."""
+
+
+class LearnerLostError(TrainingError):
+    """Another learner died or stalled. Its own error, if it left one, says more."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended a run early, after it had saved. `policy` is what it had learned."""
+
+    def __init__(self, signal_number: int, policy: object, out: str | None) -> None:
+        saved = (
+            f"saved in {out}: continue with --resume" if out else "not saved: it has no out folder"
+        )
+        super().__init__(f"the run was interrupted, and is {saved}")
+        self.signal_number, self.policy = signal_number, policy

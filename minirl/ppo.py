@@ -1,0 +1,158 @@
+"""Proximal policy optimisation.
+
+Schulman et al. (2017), "Proximal Policy Optimization Algorithms", with the advantages of Schulman
+et al. (2016), "High-Dimensional Continuous Control Using Generalized Advantage Estimation".
+
+Beyond the papers:
+- A truncated episode is bootstrapped from its final observation; only termination counts as zero.
+- Advantages are standardised once per rollout, over all learners, and not per minibatch.
+- The gradient's norm is clipped. Value clipping and a stop on large KL are optional.
+
+Tensors are time-major, [T, B]. `minirl.core.batch` describes the rows.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from minirl.core.batch import Batch, check_shapes, minibatches
+from minirl.core.config import Config
+from minirl.core.networks import ActorCritic
+from minirl.core.run import Run
+from minirl.core.schedules import Clock, Linear
+from minirl.core.settings import Count, Fraction, Positive, Rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPO(Config):
+    """Proximal policy optimisation: on-policy, for any kind of action."""
+
+    num_envs: Count = 8  # copies of the env that step together (the paper's N)
+    rollout_length: Count = 128  # rows that each copy adds in one iteration (T)
+    epochs: Count = 4  # passes over each rollout (K)
+    minibatch_size: Count = 256  # rows in one update, at most (M)
+    lr: Rate = Linear(1e-3, 0.0)  # Adam's learning rate
+    gamma: Fraction = 0.99  # discount
+    lam: Fraction = 0.95  # GAE's lambda: 0 trusts the critic, 1 the rewards
+    clip: Rate = 0.2  # how far the probability ratio is rewarded for moving (epsilon)
+    value_coef: Rate = 0.5  # weight of the squared value error (c1)
+    entropy_coef: Rate = 0.01  # weight of the entropy bonus (c2)
+    value_clip: Rate | None = None  # how far a value is rewarded for moving; none: any distance
+    target_kl: Positive | None = None  # leave a rollout once the KL from its policy exceeds this
+    normalize_advantages: bool = True  # to mean 0 and deviation 1
+    shared_torso: bool | None = None  # for actor and critic; none: on images and your own encoder
+    sequence_length: Count | None = (
+        None  # rows that gradients flow back through; none: all that fit
+    )
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        yield from self.needs(self.recurrent, "recurrent", "sequence_length")
+        if self.sequence_length not in (None, *self.possible_sequence_lengths()):
+            yield "sequence_length must divide rollout_length, and be at most minibatch_size"
+
+    def possible_sequence_lengths(self) -> Iterator[int]:
+        """Longest first."""
+        longest = min(self.rollout_length, self.minibatch_size)
+        return (n for n in range(longest, 0, -1) if self.rollout_length % n == 0)
+
+
+def gae(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    lam: float,
+) -> Tensor:
+    """Generalised advantage estimates (PPO eqs. 11 and 12). All tensors are [T] or [T, B].
+
+    `next_values[t]` is the value of the state that step t led to, in the same episode.
+    """
+    check_shapes(rewards, values, next_values, terminated, truncated)
+    # Termination removes the bootstrap. Either kind of ending stops the sum.
+    deltas = rewards + gamma * torch.where(terminated.bool(), 0, next_values) - values
+    decays = gamma * lam * (~torch.logical_or(terminated, truncated)).to(deltas.dtype)
+    advantages = deltas.clone()
+    for t in reversed(range(len(deltas) - 1)):
+        advantages[t] += decays[t] * advantages[t + 1]
+    return advantages
+
+
+def clipped_objective(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """Eq. 7: no credit for moving a ratio beyond 1 +- clip, and full blame for moving it wrongly."""
+    return torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
+
+
+def value_error(values: Tensor, old_values: Tensor, returns: Tensor, clip: float | None) -> Tensor:
+    """The squared error. With `clip`, the same pessimism as for the policy."""
+    errors = (values - returns).square()
+    if clip is None:
+        return errors
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum(errors, (clipped - returns).square())
+
+
+def loss(
+    network: ActorCritic,
+    batch: Batch,
+    advantages: Tensor,
+    old_values: Tensor,
+    returns: Tensor,
+    config: PPO,
+    now: Clock,
+) -> dict[str, Tensor]:
+    """Eq. 9, negated, for each row, and its parts. The optimizer averages over the valid rows."""
+    policy, values, _ = network(batch, batch.state[0])
+    log_ratios = policy.log_prob(batch.action) - batch.log_prob
+    ratios = log_ratios.exp()
+    policy_loss = -clipped_objective(ratios, advantages, now(config.clip))
+    value_clip = None if config.value_clip is None else now(config.value_clip)
+    value_loss = value_error(values, old_values, returns, value_clip)
+    entropy = policy.entropy()
+    total = policy_loss + now(config.value_coef) * value_loss - now(config.entropy_coef) * entropy
+    with torch.no_grad():
+        kl = ratios - 1 - log_ratios  # estimates KL(old || new), and is never negative
+    return dict(loss=total, policy_loss=policy_loss, value_loss=value_loss, entropy=entropy, kl=kl)
+
+
+class Learner:
+    def __init__(self, config: PPO, run: Run) -> None:
+        self.config, self.run = config, run
+        self.network = run.build(ActorCritic, shared_torso=config.shared_torso)
+        self.optimizer = run.build_optimizer()
+        self.sequence_length = 1  # without memory, single rows are shuffled
+        if config.recurrent:
+            self.sequence_length = config.sequence_length or next(
+                config.possible_sequence_lengths()
+            )
+
+    def update(self, rollout: Batch) -> None:
+        """Learn from [T + 1, B] rows that the current policy has just played."""
+        config, run, batch = self.config, self.run, rollout[:-1]
+        with torch.no_grad():
+            _, all_values, _ = self.network(rollout, rollout.state[0])
+        values, next_values = all_values[:-1], all_values[1:]
+        ends = batch.terminated, batch.truncated
+        advantages = gae(batch.reward, values, next_values, *ends, config.gamma, config.lam)
+        returns = values + advantages
+        if config.normalize_advantages:
+            advantages = run.learners.standardize(advantages, batch.valid)
+
+        for _ in range(config.epochs):
+            for rows in minibatches(batch, config.minibatch_size, self.sequence_length, run.rng):
+                minibatch, estimates = batch[rows], (advantages[rows], values[rows], returns[rows])
+                losses = loss(self.network, minibatch, *estimates, config, run.now)
+                means = self.optimizer.step(losses, minibatch.valid)
+                if config.target_kl is not None and means["kl"] > config.target_kl:
+                    return  # the mean is over all learners, so they all stop here
+
+
+def learn(config: PPO, run: Run) -> None:
+    """Algorithm 1."""
+    learner = Learner(config, run)
+    for _ in run.iterations():
+        learner.update(run.batch(run.collect()))
