@@ -18,7 +18,7 @@ Tensors are time-major, [T, B]. `minirl.core.batch` describes the rows.
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ from minirl.core.config import Config
 from minirl.core.networks import QNetwork, update_target
 from minirl.core.run import Run
 from minirl.core.schedules import Linear
-from minirl.core.settings import Count, Fraction, Natural, Positive, Probability, Range, Rate
+from minirl.core.settings import Count, Fraction, Natural, Positive, Probability, Rate, Share
 from minirl.masking import masked_argmax
 from minirl.replay import Replay, Sample, importance_weights
 
@@ -54,9 +54,7 @@ class DQN(Config):
     loss: Literal["huber", "squared"] = "huber"  # of the TD error
     value_rescaling: bool = False  # learn a squashed Q, for rewards of any size
     target_every_steps: Count = 1_000  # env steps between two updates of the target network
-    target_tau: Annotated[float, Range(0, 1, above=True)] = (
-        1.0  # 1 copies; less is Polyak averaging
-    )
+    target_tau: Share = 1.0  # how far each of them goes: 1 copies, less is Polyak averaging
 
     capacity: Count = 100_000  # rows in each learner's replay buffer
     prioritized: bool = True  # draw by the size of the last TD error, or else uniformly
@@ -150,7 +148,7 @@ def td_errors(
         ends = steps.terminated, steps.truncated
         targets = n_step_targets(steps.reward, next_values, *ends, config.gamma, config.n_step)
         targets = rescale(targets) if config.value_rescaling else targets
-    taken = q_values[:length].gather(-1, steps.action[:length].unsqueeze(-1)).squeeze(-1)
+    taken: Tensor = q_values[:length].gather(-1, steps.action[:length].unsqueeze(-1)).squeeze(-1)
     return targets[:length] - taken
 
 

@@ -55,7 +55,7 @@ def evaluate(
     greedy: bool = True,
     env_kwargs: Mapping[str, Any] | None = None,
 ) -> Evaluation:
-    """Play `episodes` episodes. An Atari id gets the preprocessing that the policy was trained on."""
+    """Play `episodes` episodes. An Atari id gets the preprocessing saved in the policy."""
     checked = _Arguments(episodes=episodes, seed=seed)
     with seeded(checked.seed):
         source = EnvSource(env, env_kwargs or {}, checked.seed, saved_atari=policy.spec.atari)

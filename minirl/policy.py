@@ -3,7 +3,6 @@
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -97,7 +96,7 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy alone, to a `.pt` file or into a folder."""
-        file = _checkpoint_file(path)
+        file = checkpoint.locate(path)
         if file.name == checkpoint.CHECKPOINT and file.with_name(SETTINGS).exists():
             raise CheckpointError(
                 f"{file.parent} holds a run, which could no longer be resumed: save to another path"
@@ -179,12 +178,6 @@ def load(
     path: str | os.PathLike[str], *, encoder: Encoder | None = None, device: str = "cpu"
 ) -> Policy:
     """The policy in a run folder or checkpoint file. `encoder` is your own, if it had one."""
-    file = _checkpoint_file(path)
+    file = checkpoint.locate(path)
     network = checkpoint.unpack_network(checkpoint.read(file).get("policy", {}), encoder, file)
     return Policy(network.to(choose_devices(device, 1)[0]))
-
-
-def _checkpoint_file(path: str | os.PathLike[str]) -> Path:
-    path = Path(path)
-    is_file = path.is_file() or (path.suffix == ".pt" and not path.is_dir())
-    return path if is_file else path / checkpoint.CHECKPOINT

@@ -43,9 +43,7 @@ class PPO(Config):
     target_kl: Positive | None = None  # leave a rollout once the KL from its policy exceeds this
     normalize_advantages: bool = True  # to mean 0 and deviation 1
     shared_torso: bool | None = None  # for actor and critic; none: on images and your own encoder
-    sequence_length: Count | None = (
-        None  # rows that gradients flow back through; none: all that fit
-    )
+    sequence_length: Count | None = None  # rows that gradients flow through; none: all that fit
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
@@ -83,7 +81,7 @@ def gae(
 
 
 def clipped_objective(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """Eq. 7: no credit for moving a ratio beyond 1 +- clip, and full blame for moving it wrongly."""
+    """Eq. 7: no credit for moving a ratio beyond 1 +- clip, but full blame for a wrong move."""
     return torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
 
 

@@ -173,7 +173,8 @@ class Replay:
         Rows before time 0 are the ring's unwritten end: zeros, and so invalid.
         """
         times = keys // self.columns * self.stride + np.arange(start, stop)[:, None]
-        return self.ring.take(times % self.size * self.columns + keys % self.columns)
+        rows: Rows = self.ring.take(times % self.size * self.columns + keys % self.columns)
+        return rows
 
     def sample(self, count: int, rng: np.random.Generator) -> Sample:
         slots = self.tree.draw(count, rng)

@@ -4,13 +4,11 @@ import ctypes
 import os
 import signal
 import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from multiprocessing.connection import wait
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,15 +18,17 @@ from minirl.core.config import Config
 from minirl.core.encoders import Encoder, is_large_image
 from minirl.core.folder import RunFolder
 from minirl.core.job import Job, Options
-from minirl.core.learners import Learners, choose_devices, join_local, join_torchrun, torchrun_size
+from minirl.core.learners import Learners, choose_devices, join_torchrun, torchrun_size
 from minirl.core.memory import PROCESS_BYTES, require_memory
-from minirl.core.processes import CONTEXT, Child, Parent, close_all, handling_stop_signals
+from minirl.core.processes import CONTEXT, handling_stop_signals
 from minirl.core.run import Run
 from minirl.core.seeding import PROBE_STREAM, env_seed, seeded
+from minirl.core.supervisor import supervise
 from minirl.envs.source import EnvLike, EnvSource
-from minirl.errors import Interrupted, LearnerLostError, SettingsError
+from minirl.errors import Interrupted, SettingsError
 from minirl.policy import Policy
 
+ALGORITHMS = ("ppo", "appo", "dqn")
 Loop = Callable[[Any, Run], None]
 
 
@@ -76,7 +76,15 @@ def train(
     probe_seed = env_seed(options.seed, 0, PROBE_STREAM)
     with seeded(probe_seed):
         source = EnvSource(env, env_kwargs or {}, probe_seed)
-    job = Job(config, options, source, env_kwargs or {}, encoder, callback)
+    job = Job(
+        _algorithm_name(type(config).__module__),
+        config,
+        options,
+        source,
+        env_kwargs or {},
+        encoder,
+        callback,
+    )
     _check_together(job)
 
     with _noting_signals() as caught:
@@ -84,7 +92,7 @@ def train(
             with join_torchrun(device, config.timeout_seconds) as group:
                 packed = _learn(loop, job, group, caught)
         elif options.learners > 1:
-            packed = _supervise(loop, job, caught)
+            packed = supervise(partial(_learn, loop), job, caught)
         else:
             packed = _learn(loop, job, Learners(local_device), caught)
     policy = Policy(unpack_network(packed, encoder, Path("the trained policy")))
@@ -100,9 +108,28 @@ def find_loop(config: Config) -> Loop:
         if loop is not None and loop.__module__ == kind.__module__:
             return loop
     raise SettingsError(
-        f"config must be minirl.PPO(), minirl.APPO(), minirl.DQN(), or a config from a file of your "
-        f"own that defines learn(config, run), not {config!r}"
+        "config must be minirl.PPO(), minirl.APPO(), minirl.DQN(), or a config from a file of "
+        f"your own that defines learn(config, run), not {config!r}"
     )
+
+
+def config_class_in(module: ModuleType) -> type[Config]:
+    """The config class that an algorithm file defines."""
+    classes = [item for item in vars(module).values() if isinstance(item, type)]
+    own = {c for c in classes if issubclass(c, Config) and c.__module__ == module.__name__}
+    if len(own) != 1:
+        raise SettingsError(
+            f"{module.__file__} must define one config class, as minirl/ppo.py does with PPO, "
+            f"and it defines {len(own)}"
+        )
+    return own.pop()
+
+
+def _algorithm_name(module_name: str) -> str:
+    """What `minirl train` would be given for the algorithm in this module."""
+    if module_name in (f"minirl.{name}" for name in ALGORITHMS):
+        return module_name.removeprefix("minirl.")
+    return getattr(sys.modules[module_name], "__file__", None) or f"{module_name}.py"
 
 
 def _check_together(job: Job) -> None:
@@ -157,49 +184,3 @@ def _choose_threads(job: Job, learners: Learners) -> int:
         return 1
     helpers = getattr(job.config, "actors", 0) + job.config.env_workers
     return max(1, torch.get_num_threads() // learners.local_size - helpers)
-
-
-def _supervise(loop: Loop, job: Job, caught: Any) -> dict[str, Any]:
-    """Run each learner in a process of its own, and end them all as soon as one fails."""
-    children: list[Child] = []
-    with tempfile.TemporaryDirectory(prefix="minirl-") as folder:
-        try:
-            for rank in range(job.options.learners):
-                work = partial(_learn_in_child, loop, job, os.path.join(folder, "store"), rank)
-                children.append(Child(f"learner {rank}", work, caught))
-            return _await_results(children)
-        finally:
-            close_all(children)
-
-
-def _learn_in_child(
-    loop: Loop, job: Job, store: str, rank: int, parent: Parent, caught: Any
-) -> None:
-    options, timeout = job.options, job.config.timeout_seconds
-    with join_local(store, rank, options.learners, options.device, timeout) as learners:
-        packed = _learn(loop, job, learners, caught)
-    parent.send(packed if rank == 0 else None)
-
-
-def _await_results(children: list[Child]) -> dict[str, Any]:
-    results: dict[Child, Any] = {}
-    lost: list[LearnerLostError] = []
-    deadline = None
-    while waiting := [child for child in children if child not in results]:
-        handles = [h for child in waiting for h in (child.connection, child.process.sentinel)]
-        ready = wait(handles, None if deadline is None else max(0, deadline - time.monotonic()))
-        if not ready:
-            silent = ", ".join(child.name for child in waiting)
-            raise LearnerLostError(f"{silent} stalled for longer than timeout_seconds")
-        for child in waiting:
-            if child.connection in ready or child.process.sentinel in ready:
-                try:
-                    results[child] = child.receive()
-                except LearnerLostError as error:  # a consequence: wait a little for the cause
-                    results[child] = None
-                    lost.append(error)
-                    deadline = deadline or time.monotonic() + 4
-    if lost:
-        raise lost[0]
-    packed: dict[str, Any] = results[children[0]]
-    return packed

@@ -39,7 +39,7 @@ class Order:
 
 
 class Actors:
-    """`count` actors with `num_envs` envs each. With none, orders are filled at once, in process."""
+    """`count` actors with `num_envs` envs each. With none, orders are filled on the spot."""
 
     def __init__(self, run: Run, count: int, minibatch_size: int, max_lag: int | None) -> None:
         self.run, config = run, run.config
@@ -61,7 +61,8 @@ class Actors:
         )
         require_memory(needed, "the actors", "lower actors, max_lag or minibatch_size")
         if count:
-            memory = [CONTEXT.RawArray(ctypes.c_byte, n) for n in (weight_bytes, fragment_bytes)]
+            sizes = weight_bytes, fragment_bytes
+            memory: list[Any] = [CONTEXT.RawArray(ctypes.c_byte, size) for size in sizes]
             self.weights = np.frombuffer(memory[0], _weight_dtype(run.network))
             self.fragments = np.frombuffer(memory[1], run.row_dtype).reshape(shape)
             self._start(count, memory)

@@ -24,6 +24,13 @@ CHECKPOINT = "checkpoint.pt"
 NETWORKS: dict[str, type[Network]] = {"actor_critic": ActorCritic, "q": QNetwork}
 
 
+def locate(path: str | os.PathLike[str]) -> Path:
+    """The checkpoint that a user means by a file or a folder."""
+    path = Path(path)
+    is_file = path.is_file() or (path.suffix == ".pt" and not path.is_dir())
+    return path if is_file else path / CHECKPOINT
+
+
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """The old file stays until the new one is whole and on the disk."""
     partial = path.with_name(path.name + ".partial")

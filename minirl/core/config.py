@@ -46,9 +46,7 @@ class Config(Settings):
     checkpoint_every_steps: Count = 100_000  # there is also one at the start and one at the end
 
     threads: Annotated[int, Range(1, 1024)] | None = None  # none: 1; a share of the CPU for a CNN
-    timeout_seconds: Seconds = (
-        300.0  # a learner, actor or env worker silent for so long ends the run
-    )
+    timeout_seconds: Seconds = 300.0  # a learner, actor or worker that stalls so long ends the run
 
     def problems(self) -> Iterator[str]:
         yield from self.needs(self.recurrent, "recurrent", "recurrent_cell", "recurrent_size")

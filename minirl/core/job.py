@@ -35,6 +35,7 @@ class Options(Settings):
 
 @dataclass(frozen=True)
 class Job:
+    algorithm: str  # ppo, appo, dqn or a file
     config: Config
     options: Options
     source: EnvSource
@@ -45,7 +46,7 @@ class Job:
     def settings(self) -> dict[str, Any]:
         """The resolved settings, in the form that `minirl train --config` reads."""
         options = self.options.to_dict()
-        settings = {"algorithm": type(self.config).__name__, "env": self.source.reference}
+        settings = {"algorithm": self.algorithm, "env": self.source.reference}
         settings |= {name: options[name] for name in ("steps", "seed", "learners", "device")}
         if self.encoder is not None:
             settings["encoder"] = reference_to(self.encoder)

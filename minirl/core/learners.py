@@ -57,7 +57,7 @@ class Learners:
         kept = torch.where(valid, values, 0).double()
         sums = torch.stack([valid.sum().double(), kept.sum(), kept.square().sum()])
         self.sum(sums)
-        mean, mean_square = sums[1:] / sums[0].clamp(min=1)
+        mean, mean_square = (sums[1:] / sums[0].clamp(min=1)).unbind()
         deviation = (mean_square - mean.square()).clamp(min=0).sqrt()
         return ((kept - mean) / (deviation + 1e-8)).to(values.dtype)
 
@@ -145,7 +145,8 @@ def join_local(store: str, rank: int, size: int, device: str, timeout: float) ->
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
     devices = choose_devices(device, size)
-    with _join(dist.FileStore(store, size), rank, size, devices, rank, timeout) as learners:
+    meeting_point = dist.FileStore(store, size)  # type: ignore[attr-defined]
+    with _join(meeting_point, rank, size, devices, rank, timeout) as learners:
         yield learners
 
 

@@ -207,7 +207,7 @@ class QNetwork(Network):
         outputs = self.head(features)
         if not self.architecture.dueling:
             return outputs, state
-        # Wang et al. (2016), eq. 9. Illegal advantages are never trained: keep them out of the mean.
+        # Wang et al. (2016), eq. 9. Illegal advantages are never trained, so the mean skips them.
         value, advantages = outputs.split([1, outputs.shape[-1] - 1], dim=-1)
         return value + advantages - masked_mean(advantages, inputs.mask).unsqueeze(-1), state
 

@@ -52,8 +52,8 @@ class Metrics:
         self.episodes += len(by_age)
         elapsed, self.clock = time.monotonic() - self.clock, time.monotonic()
         self.seconds += elapsed
-        line = {"steps": steps, "updates": updates, "episodes": self.episodes}
-        line = line | {"seconds": self.seconds}
+        line: dict[str, float] = {"steps": steps, "updates": updates, "episodes": self.episodes}
+        line["seconds"] = self.seconds
         line["steps_per_second"] = (steps - self.steps) / max(elapsed, 1e-9)
         if self.recent:
             line["mean_return"], line["mean_length"] = np.mean(self.recent, axis=0).tolist()

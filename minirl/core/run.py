@@ -1,4 +1,4 @@
-"""One learner's view of a training run: all that an algorithm's loop needs and no paper describes."""
+"""One learner's view of a run: all that an algorithm's loop needs and no paper describes."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -128,7 +128,7 @@ class Run:
         return rows
 
     def record(self, rollouts: list[tuple[int, Rows]]) -> None:
-        """Count the steps and episodes in new rollouts, each given with the actor that played it."""
+        """Count the steps and episodes in new rollouts, each given with its actor's number."""
         for actor, rows in rollouts:
             self.metrics.count_episodes(rows, actor)
             self.scale_rewards.observe(rows[:-1], actor, self.learners)
@@ -143,7 +143,7 @@ class Run:
         return batch
 
     def multiples_passed(self, period: float, after: int = 0) -> list[float]:
-        """The multiples of `period`, beyond `after`, that the step count passed in this iteration."""
+        """The multiples of `period`, beyond `after`, that `steps` passed in this iteration."""
         first, last = (
             int(steps / period) for steps in (max(self._steps_before, after), self.steps)
         )

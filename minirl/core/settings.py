@@ -35,6 +35,7 @@ Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
 Positive = Annotated[float, Range(0, above=True)]
 Fraction = Annotated[float, Range(0, 1)]
+Share = Annotated[float, Range(0, 1, above=True)]
 Rate = Annotated[float | Schedule, Range(0)]
 Probability = Annotated[float | Schedule, Range(0, 1)]
 

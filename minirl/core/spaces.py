@@ -119,7 +119,7 @@ class Spec:
         space: Any = self.action_space
         actions = actions.reshape(len(actions), *space.shape)
         if isinstance(space, Box):  # the stored action and its log-probability stay unclipped
-            return np.clip(actions.astype(space.dtype), space.low, space.high)
+            return np.asarray(actions.astype(space.dtype).clip(space.low, space.high))
         return np.asarray(actions + space.start, space.dtype)
 
     def nest(self, leaf_value: Callable[[Leaf], Any]) -> Any:
@@ -177,7 +177,7 @@ def categories(space: Space[Any]) -> tuple[int, ...]:
 
 def _leaves(space: Space[Any], path: KeyPath, skip: str | None = None) -> Iterator[Leaf]:
     if isinstance(space, Dict):
-        for key in sorted(space.keys() - {skip}):  # type: ignore[type-var]
+        for key in sorted(space.keys() - {skip}):
             yield from _leaves(space[key], (*path, key))
     elif isinstance(space, Tuple):
         for index, part in enumerate(space):

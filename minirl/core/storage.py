@@ -45,7 +45,7 @@ class Storage:
             raise CheckpointError(f"{self.path} holds a policy alone, and cannot be resumed")
         with checkpoint.interpreting(self.path):
             saved, ours = content["training"], type(self.job.config).__name__
-            if (theirs := saved["settings"]["algorithm"]) != ours:
+            if (theirs := saved["config_class"]) != ours:
                 raise SettingsError(f"{self.path} is a run of {theirs}, and not of {ours}")
             return {**saved, "steps": int(saved["steps"]), "policy": content["policy"]}
 
@@ -136,6 +136,7 @@ class Storage:
         if self.learners.rank == 0:  # the gather has waited for every shard
             training = {"steps": steps, "settings": self.job.settings(), "kept": content["kept"]}
             training |= {"generators": generators, "replay_shards": len(shards)}
+            training |= {"config_class": type(self.job.config).__name__}
             checkpoint.write(self.path, {"policy": content["policy"], "training": training})
             self.folder.drop_shards(keep=shards)
         self.learners.all(True)  # nobody starts on a newer shard while old ones are being dropped

@@ -41,7 +41,7 @@ class Envs(ABC):
         self._check_observations(row, np.zeros(self.columns, bool))
 
     def step(self, row: Rows, next_row: Rows) -> Rows | None:
-        """Take the actions in `row`. Write what they earned there, and fill the zeroed `next_row`."""
+        """Take the actions in `row`, note there what they earn, and fill the zeroed `next_row`."""
         self.episode_steps += 1
         self.episode_steps *= row["valid"]
         final = self._step(self.spec.env_actions(row["action"]), row, next_row)

@@ -1,0 +1,46 @@
+"""The `minirl` command. Each subcommand is imported when it is used, and so is torch."""
+
+import sys
+from importlib import import_module
+from importlib.metadata import version
+
+from minirl.errors import Interrupted, MinirlError, SettingsError
+
+# name: (module, function, summary)
+COMMANDS = {
+    "check": ("minirl.testing.command", "main", "run the conformance suite on an RL library"),
+    "new-adapter": ("minirl.testing.command", "new_adapter", "start an adapter for your trainer"),
+    "train": ("minirl.cli.train", "main", "train PPO, APPO, DQN, or your own copy of one"),
+    "eval": ("minirl.cli.eval", "main", "play a saved policy, and print its mean return"),
+    "plot": ("minirl.cli.plot", "main", "draw learning curves, with a band over seeds"),
+    "nightly": ("minirl.cli.nightly", "main", "run the slow jobs that assert convergence"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name == "--version":
+        print(f"minirl {version('minirl-conformance')}")
+        return 0
+    if name not in COMMANDS:
+        asked = name in ("-h", "--help")
+        text = _usage() if asked else f"minirl: there is no command {name!r}\n\n{_usage()}"
+        print(text, file=sys.stdout if asked else sys.stderr)
+        return 0 if asked else 2
+    module, function, _ = COMMANDS[name]
+    try:
+        return int(getattr(import_module(module), function)(arguments))
+    except MinirlError as error:
+        print(f"minirl: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, SettingsError) else 1
+    except Interrupted as interruption:
+        print(f"minirl: {interruption}", file=sys.stderr)
+        return 128 + interruption.signal_number
+    except KeyboardInterrupt:
+        return 130
+
+
+def _usage() -> str:
+    lines = [f"  {name:<13}{summary}" for name, (_, _, summary) in COMMANDS.items()]
+    ending = "`minirl COMMAND --help` lists a command's options."
+    return "\n".join(["usage: minirl COMMAND [OPTIONS]", "", *lines, "", ending])

@@ -1,0 +1,37 @@
+"""`minirl nightly`: pytest over the nightly folder."""
+
+import argparse
+from pathlib import Path
+
+import pytest
+
+from minirl.presets import PROFILES
+from minirl.testing.suites import suite_path
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="minirl nightly",
+        description="Run the slow jobs that assert convergence. Run it again with the same --out "
+        "to continue after an interruption.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--profile", choices=PROFILES, default="cpu", help="which jobs [cpu]")
+    parser.add_argument("-k", metavar="EXPR", help="select jobs by name, as in pytest")
+    parser.add_argument("--out", type=Path, default="runs/nightly", help="[runs/nightly]")
+    parser.add_argument(
+        "--smoke",
+        action="store_true",
+        help="a few steps of each job on the CPU: proves no learning",
+    )
+    parser.add_argument("--list", action="store_true", help="name the jobs, and run none")
+    given = parser.parse_args(argv)
+
+    suite, out = suite_path("nightly"), given.out.resolve()
+    # The suite's own settings and root keep the user's project and its conftest.py out of the run.
+    arguments = [str(suite), f"--config-file={suite / 'pytest.ini'}", f"--confcutdir={suite}"]
+    arguments += [f"--profile={given.profile}", f"--out={out}"]
+    arguments += ["--collect-only", "-q"] if given.list else ["-v", f"--junitxml={out}/junit.xml"]
+    arguments += ["--smoke"] if given.smoke else []
+    arguments += ["-k", given.k] if given.k else []
+    return int(pytest.main(arguments))
