@@ -101,13 +101,18 @@ def test_mask_in_evaluation(lab):
     quick=only(MASKED, "dqn"),
 )
 def test_masked_bootstrap():
-    """A Q target takes the best of the legal next actions."""
+    """A Q target takes the best of the legal next actions.
+
+    The action that is illegal in X/shut pays well in X/open. Both have the same mean over their
+    legal actions, so a dueling head can fit them even if its network is not shown the mask.
+    """
     return Mdp(
         {
             "A": [go("X/shut")],
             "X/shut": [finish(-1, action=0)],
-            "X/open": [finish(-1, action=0), finish(1, action=1)],
+            "X/open": [finish(-1, action=0), finish(1, action=1), finish(-3, action=2)],
         },
         starts=["A", "X/open"],
         reads=["A"],
+        actions=3,
     )

@@ -26,10 +26,10 @@ def constant(lr):
     return {"lr": lr, "final_lr": lr}
 
 
-def rate_for(speed, read):
-    """The learning rate at which one update moves `read(lr)` by `speed`, whatever the network."""
-    trial = 1e-4
-    return min(0.01, trial * speed / max(abs(read(trial) - read(0.0)), 1e-9))
+def slowest_rate(gets_there):
+    """The lowest learning rate on a ladder that is enough, since networks differ in speed."""
+    ladder = 2e-4 * 2.0 ** np.arange(8)
+    return next((lr for lr in ladder.tolist() if gets_there(lr)), ladder[-1].item())
 
 
 UNCLIPPED = Fault(
@@ -55,15 +55,17 @@ def test_ratio_clipping(lab):
     has fallen by the clip range. The steps are small, so that Adam's momentum adds little.
     """
 
-    def good_action(lr, epochs=1):
-        agent = lab.train(LEVER, **ONE_ROLLOUT, **constant(lr), epochs=epochs, clip=0.3)
+    def good_action(lr, epochs, clip):
+        agent = lab.train(LEVER, **ONE_ROLLOUT, **constant(lr), epochs=epochs, clip=clip)
         return agent.probabilities()[0]
 
-    before = good_action(0.0)
-    after = good_action(rate_for(0.002, good_action), epochs=200)
+    before = good_action(0.0, epochs=1, clip=0.3)
+    brisk = slowest_rate(lambda lr: good_action(lr, epochs=10, clip=0.95) > 0.85)
+    epochs = 250 * 2**lab.attempt
+    after = good_action(brisk * 10 / epochs, epochs, clip=0.3)
     limit = max(1.3 * before, 1 - 0.7 * (1 - before))
     # Without clipping there is no resting point: the policy is wherever the last epoch left it.
-    wrong = {UNCLIPPED: {"p": max(after, 0.92)}, NO_REUSE: {"p": before}}
+    wrong = {UNCLIPPED: {"p": max(after, 0.88)}, NO_REUSE: {"p": before}}
     if lab.case.masked:
         # Unmasked, the never-legal action takes as much probability as the bad one.
         wrong[UNMASKED_LOSS] = {"p": limit / (limit + (1 - limit) / 2)}
@@ -80,14 +82,17 @@ VALUE_UNCLIPPED = Fault(
 def test_value_clipping(lab):
     """With value clipping, each rollout moves a value only as far as the clip range.
 
-    Every step pays 5, and two rollouts get 100 small updates each, with a range of 0.5.
+    Every step pays 5, and two rollouts get many small updates each, with a range of 0.5.
     """
 
-    def value(lr, epochs=1, steps=64):
-        settings = ONE_ROLLOUT | constant(lr) | {"steps": steps, "epochs": epochs}
-        return lab.train(SALARY, **settings, value_clip=0.5).value()
+    def value(lr, epochs, rollouts=1, value_clip=0.5):
+        settings = ONE_ROLLOUT | constant(lr) | {"steps": 64 * rollouts, "epochs": epochs}
+        return lab.train(SALARY, **settings, value_clip=value_clip).value()
 
-    moved = value(rate_for(0.008, value), epochs=100, steps=128) - value(0.0)
+    before = value(0.0, epochs=1)
+    brisk = slowest_rate(lambda lr: value(lr, epochs=10, value_clip=100) > before + 0.8)
+    epochs = 150 * 2**lab.attempt
+    moved = value(brisk * 10 / epochs, epochs, rollouts=2) - before
     holds = 0.9 < moved < 1.4
     lab.require(holds, "V moves by 1", f"V moved by {moved:.2f}", VALUE_UNCLIPPED, final=False)
 
@@ -174,9 +179,12 @@ def test_off_policy_correction(lab):
     The actors keep their first weights while the learner comes to prefer the action that pays 0.5
     to the one that pays -0.5. The value is that of the policy proportional to min(pi, mu).
     """
-    agent = lab.train(COIN, policy_lag=1000, clip=0.9, target_period=1, effort=1.5)
+    lag = 100 * 2**lab.attempt  # rollouts: more than the run has
+    agent = lab.train(COIN, policy_lag=lag, clip=0.9, target_period=1, effort=1.5)
     rewards = np.array([0.5, -0.5])
-    share = fmean(step.action == 0 for step in agent.journal.last(1 / 2))
+    # Actors may have played further, but only the first steps were trained on.
+    each = agent.task.steps // len(agent.journal.copies)
+    share = fmean(step.action == 0 for steps in agent.journal.copies for step in steps[:each])
     behaviour = np.array([share, 1 - share])
     weights = np.minimum(agent.probabilities(), behaviour)
     corrected, uncorrected = np.average(rewards, weights=weights), behaviour @ rewards

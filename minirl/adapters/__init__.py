@@ -8,24 +8,20 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-CONFIG_NAMES = ("PPO", "APPO", "DQN")
-
 
 def load(name: str) -> object:
     """The adapter called `name`: a built-in one, or the path of a Python file.
 
-    The file is either an adapter or an edited copy of one of minirl's algorithm files.
+    The file is either an adapter or an edited copy of one of minirl's algorithm files. A module
+    is itself the adapter, unless it holds an object called `adapter`.
     """
-    if not name.endswith(".py"):
-        return _load_built_in(name)
-    module = _load_file(Path(name))
-    for config_name in CONFIG_NAMES:
-        config = getattr(module, config_name, None)
-        if isinstance(config, type) and config.__module__ == module.__name__:
-            from minirl.adapters.reference import Reference
+    module = _load_file(Path(name)) if name.endswith(".py") else _load_built_in(name)
+    if hasattr(module, "learn") and not hasattr(module, "train"):
+        from minirl.adapters.reference import Reference  # only now: it imports torch
+        from minirl.training import config_class_in
 
-            return module if hasattr(module, "unsupported") else Reference.of_copy(config)
-    return module
+        return Reference.of_copy(config_class_in(module))
+    return getattr(module, "adapter", module)
 
 
 def _load_built_in(name: str) -> ModuleType:
