@@ -14,6 +14,7 @@ Deviations:
 - A truncated episode is bootstrapped from its final observation, and its trace is cut there.
 - The circular buffer uses each batch exactly `epochs` times, at evenly spread ages, instead of
   drawing at random and dropping what is left. All learners then take the same number of steps.
+- Rewards are scaled, so that one set of defaults suits envs that pay in ones or in thousands.
 - The actors wait rather than run further than `max_lag` ahead.
 
 Tensors are time-major, [T, B]. `minirl.core.batch` describes the rows.
@@ -63,6 +64,7 @@ class APPO(Config):
     target_kl: Positive | None = None  # adds a penalty that steers KL(target || online) to this
     kl_coef: Positive = 1.0  # that penalty's first weight
     normalize_advantages: bool = False  # to mean 0 and deviation 1, in each batch
+    normalize_rewards: bool = True  # divide by the typical size of the discounted return
     shared_torso: bool | None = None  # for actor and critic; none: on images and your own encoder
 
     def problems(self) -> Iterator[str]:

@@ -24,13 +24,13 @@ from minirl.masking import has_legal_action, read_mask
 
 @dataclass(frozen=True)
 class Outputs:
-    """What the network makes of one observation, in the units that it was trained in."""
+    """What the network makes of one observation. Values are in the env's units of reward."""
 
     probabilities: NDArray[np.float32] | None = None  # discrete actions; parts lie side by side
     mean: NDArray[np.float32] | None = None  # continuous actions, before clipping
     std: NDArray[np.float32] | None = None
     value: float | None = None  # PPO and APPO
-    q_values: NDArray[np.float32] | None = None  # DQN; those of illegal actions mean nothing
+    q_values: NDArray[np.float32] | None = None  # DQN; still squashed after value_rescaling
 
 
 class Policy:
@@ -88,10 +88,10 @@ class Policy:
             parts = [policy] if isinstance(policy, Categorical) else policy.parts
             found = {"probabilities": torch.cat([part.log_probs.exp() for part in parts], -1)}
         if isinstance(self.network, QNetwork):
-            found["q_values"] = self.network(inputs, state)[0]
+            found["q_values"] = self.network(inputs, state)[0] * self.network.reward_scale
         outputs: dict[str, Any] = {name: x[0, 0].cpu().numpy() for name, x in found.items()}
         if isinstance(self.network, ActorCritic):
-            outputs["value"] = float(self.network(inputs, state)[1])
+            outputs["value"] = float(self.network(inputs, state)[1]) * self.network.reward_scale
         return Outputs(**outputs), next_state[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -6,6 +6,7 @@ et al. (2016), "High-Dimensional Continuous Control Using Generalized Advantage 
 Beyond the papers:
 - A truncated episode is bootstrapped from its final observation; only termination counts as zero.
 - Advantages are standardised once per rollout, over all learners, and not per minibatch.
+- Rewards are scaled, so that one set of defaults suits envs that pay in ones or in thousands.
 - The gradient's norm is clipped. Value clipping and a stop on large KL are optional.
 
 Tensors are time-major, [T, B]. `minirl.core.batch` describes the rows.
@@ -42,6 +43,7 @@ class PPO(Config):
     value_clip: Rate | None = None  # how far a value is rewarded for moving; none: any distance
     target_kl: Positive | None = None  # leave a rollout once the KL from its policy exceeds this
     normalize_advantages: bool = True  # to mean 0 and deviation 1
+    normalize_rewards: bool = True  # divide by the typical size of the discounted return
     shared_torso: bool | None = None  # for actor and critic; none: on images and your own encoder
     sequence_length: Count | None = None  # rows that gradients flow through; none: all that fit
 

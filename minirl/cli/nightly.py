@@ -1,6 +1,7 @@
 """`minirl nightly`: pytest over the nightly folder."""
 
 import argparse
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--profile", choices=PROFILES, default="cpu", help="which jobs [cpu]")
     parser.add_argument("-k", metavar="EXPR", help="select jobs by name, as in pytest")
-    parser.add_argument("--out", type=Path, default="runs/nightly", help="[runs/nightly]")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="[runs/nightly/PROFILE-DATE]")
     parser.add_argument(
         "--smoke",
         action="store_true",
@@ -27,7 +28,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--list", action="store_true", help="name the jobs, and run none")
     given = parser.parse_args(argv)
 
-    suite, out = suite_path("nightly"), given.out.resolve()
+    name = f"{given.profile}-{date.today()}" + ("-smoke" if given.smoke else "")
+    suite, out = suite_path("nightly"), (given.out or Path("runs", "nightly", name)).resolve()
     # The suite's own settings and root keep the user's project and its conftest.py out of the run.
     arguments = [str(suite), f"--config-file={suite / 'pytest.ini'}", f"--confcutdir={suite}"]
     arguments += [f"--profile={given.profile}", f"--out={out}"]

@@ -93,13 +93,15 @@ def pack_network(network: Network) -> dict[str, Any]:
         "spec": network.spec.to_dict(),
         "architecture": dataclasses.asdict(network.architecture),
         "weights": on_cpu(network.state_dict()),
+        "reward_scale": network.reward_scale,
         "epsilon": getattr(network, "epsilon", None),
     }
 
 
 def unpack_network(packed: dict[str, Any], encoder: Encoder | None, path: Path) -> Network:
     with interpreting(path):
-        kind, weights, epsilon = NETWORKS[packed["kind"]], packed["weights"], packed["epsilon"]
+        kind, weights = NETWORKS[packed["kind"]], packed["weights"]
+        reward_scale, epsilon = packed["reward_scale"], packed["epsilon"]
         spec, architecture = Spec.from_dict(packed["spec"]), Architecture(**packed["architecture"])
     if architecture.own_encoder and encoder is None:
         raise CheckpointError(
@@ -111,6 +113,7 @@ def unpack_network(packed: dict[str, Any], encoder: Encoder | None, path: Path) 
     with torch.random.fork_rng([], device_type="cuda"):  # initial weights use up random numbers
         network = kind(spec, architecture, encoder)
     load_weights(network, weights, path)
+    network.reward_scale = reward_scale
     if isinstance(network, QNetwork):
         network.epsilon = epsilon
     return network

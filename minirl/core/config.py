@@ -37,7 +37,7 @@ class Config(Settings):
     recurrent_size: Count = 64  # its number of units
 
     normalize_observations: bool = False  # standardise inputs by their running mean and deviation
-    normalize_rewards: bool = False  # divide by the running deviation of the discounted return
+    normalize_rewards: bool = False  # divide by the typical size of the discounted return
     clip_rewards: bool | None = None  # learn from rewards cut to [-1, 1]; none: on Atari only
 
     log_every_steps: Count = 2_000  # period of the metrics

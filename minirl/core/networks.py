@@ -130,6 +130,7 @@ class Network(nn.Module):
         self.preprocess = Preprocessor(spec, architecture.normalize_observations)
         self.torso = Torso(spec, architecture, encoder)
         self.state_size = self.torso.state_size
+        self.reward_scale = 1.0  # turns its values back into the env's rewards
 
     @property
     def device(self) -> torch.device:

@@ -62,7 +62,11 @@ class Standardizer(Moments):
 
 
 class RewardScaler(Moments):
-    """Clips rewards, divides them by the deviation of the discounted return, both or neither."""
+    """Clips rewards, divides them by the size of the discounted return, both or neither.
+
+    The size is a root mean square. The more usual deviation is zero for a constant return, and
+    then needs a second clip, which changes what is optimal.
+    """
 
     def __init__(self, gamma: float, clip: bool, normalize: bool) -> None:
         super().__init__()
@@ -73,17 +77,20 @@ class RewardScaler(Moments):
         if not self.normalize:
             return
         rewards = steps["reward"].clip(-1, 1) if self.clip else steps["reward"]
-        returns = np.zeros(steps.shape)
+        decays = self.gamma * (steps["valid"] & ~steps["terminated"] & ~steps["truncated"])
+        returns = rewards.astype(np.float64)
         running = self.returns.get(actor, np.zeros(steps.shape[1]))
-        for t, step in enumerate(steps):
-            returns[t] = self.gamma * running + rewards[t]
-            running = returns[t] * (step["valid"] & ~step["terminated"] & ~step["truncated"])
+        for row, decay in zip(returns, decays, strict=True):
+            row += running
+            running = row * decay
         self.returns[actor] = running
         self.update(torch.from_numpy(returns[steps["valid"]]), learners)
+
+    @property
+    def scale(self) -> float:
+        return float(self.variance + self.mean.square()) ** 0.5 or 1.0  # 1 until a reward is seen
 
     def forward(self, rewards: Tensor) -> Tensor:
         if self.clip:
             rewards = rewards.clamp(-1, 1)
-        if self.normalize:
-            rewards = (rewards / (float(self.variance) + 1e-8) ** 0.5).clamp(-10, 10)
-        return rewards
+        return rewards / self.scale if self.normalize else rewards

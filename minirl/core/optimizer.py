@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from minirl.core.batch import check_shapes
 from minirl.core.config import Config
@@ -16,16 +17,21 @@ class Optimizer:
     def __init__(
         self, network: nn.Module, config: Config, learners: Learners, lr: Callable[[], float]
     ) -> None:
-        self.max_grad_norm, self.learners, self.lr = config.max_grad_norm, learners, lr
-        parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        fused = learners.device.type in ("cpu", "cuda")
-        self.adam = torch.optim.Adam(parameters, eps=config.adam_eps, fused=fused)
+        self.config, self.learners, self.lr = config, learners, lr
+        self.parameters: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
         # Every .grad is a view of one vector, so reducing and clipping take one operation each.
-        self.gradient = torch.zeros(sum(p.numel() for p in parameters), device=learners.device)
-        offset = 0
-        for parameter in parameters:
+        self.gradient = torch.zeros(sum(p.numel() for p in self.parameters), device=learners.device)
+        self.gradients, offset = [], 0
+        for parameter in self.parameters:
             parameter.grad = self.gradient.as_strided(parameter.shape, parameter.stride(), offset)
+            self.gradients.append(parameter.grad)
             offset += parameter.numel()
+        # Adam's function is used without its class, which costs more than a small network's step.
+        self.fused = learners.device.type in ("cpu", "cuda")
+        self.means = [torch.zeros_like(parameter) for parameter in self.parameters]
+        self.mean_squares = [torch.zeros_like(parameter) for parameter in self.parameters]
+        counter_device = learners.device if self.fused else "cpu"
+        self.counters = [torch.zeros((), device=counter_device) for _ in self.parameters]
         # A user's batch norm gathers statistics from this learner's data alone.
         encoders = [module for module in network.modules() if isinstance(module, UserEncoder)]
         self.statistics = [b for e in encoders for b in e.buffers() if b.is_floating_point()]
@@ -39,10 +45,25 @@ class Optimizer:
         """
         means = self.backward(losses, valid)
         means["grad_norm"] = torch.linalg.vector_norm(self.gradient)
-        if self.max_grad_norm is not None:
-            self.gradient *= (self.max_grad_norm / (means["grad_norm"] + 1e-6)).clamp(max=1)
-        self.adam.param_groups[0]["lr"] = self.lr()
-        self.adam.step()
+        if self.config.max_grad_norm is not None:
+            self.gradient *= (self.config.max_grad_norm / (means["grad_norm"] + 1e-6)).clamp(max=1)
+        with torch.no_grad():
+            adam(
+                self.parameters,
+                self.gradients,
+                self.means,
+                self.mean_squares,
+                [],
+                self.counters,
+                fused=self.fused,
+                lr=self.lr(),
+                eps=self.config.adam_eps,
+                beta1=0.9,
+                beta2=0.999,
+                weight_decay=0.0,
+                amsgrad=False,
+                maximize=False,
+            )
         self.updates += 1
         self.history.append(means)
         return means
@@ -66,12 +87,14 @@ class Optimizer:
             return dict(zip(losses, (sums[1:] / count).unbind(), strict=True))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"moments": self.adam.state_dict()["state"], "updates": self.updates}
+        moments = {"means": self.means, "mean_squares": self.mean_squares}
+        return {name: dict(enumerate(moments[name])) for name in moments} | {
+            "updates": self.updates
+        }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        # The settings stay those of this run's config and device.
-        self.adam.load_state_dict({**self.adam.state_dict(), "state": saved["moments"]})
-        for parameter, moments in self.adam.state.items():
-            for name in ("exp_avg", "exp_avg_sq"):  # fused Adam needs the parameter's memory order
-                moments[name] = torch.empty_like(parameter).copy_(moments[name])
         self.updates = saved["updates"]
+        for index, counter in enumerate(self.counters):
+            counter.fill_(self.updates)
+            self.means[index].copy_(saved["means"][index])
+            self.mean_squares[index].copy_(saved["mean_squares"][index])

@@ -73,6 +73,7 @@ class Run:
         network = self.network = kind(self.spec, shape, self.job.encoder)
         self.storage.keep_network(network)
         network.to(self.device)
+        network.reward_scale = self.scale_rewards.scale
         self.learners.broadcast_weights(network)
         self.row_dtype = row_dtype(self.spec, network.state_size)
         self.require_rows((self.config.rollout_length + 1) * self.columns)
@@ -134,6 +135,8 @@ class Run:
             self.scale_rewards.observe(rows[:-1], actor, self.learners)
             if self.config.normalize_observations:
                 self._unobserved.append(rows[:-1][rows["valid"][:-1]])
+        if self.config.normalize_rewards:
+            self.network.reward_scale = self.scale_rewards.scale
         self.steps += self.learners.count(sum(rows["valid"][:-1].sum() for _, rows in rollouts))
 
     def batch(self, rows: Rows) -> Batch:
