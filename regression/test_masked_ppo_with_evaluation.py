@@ -1,0 +1,69 @@
+"""Symptom: masked PPO crashes while it computes values, or evaluation takes illegal actions.
+
+It was seen with 100 actions, the mask in a dict beside five floats, four envs, an evaluation after
+every iteration and a checkpoint after every fifth. The value network was handed the whole dict.
+"""
+
+import json
+import math
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete
+
+import minirl
+
+EPISODE_STEPS, ROLLOUT_LENGTH, ENVS = 7, 32, 4
+STEPS_PER_ITERATION = ENVS * ROLLOUT_LENGTH * EPISODE_STEPS // (EPISODE_STEPS + 1)
+
+
+class FewLegalActions(gymnasium.Env):
+    """Pays for illegal actions, so that a policy which can take them soon will."""
+
+    action_space = Discrete(100)
+    observation_space = Dict(observations=Box(-1, 1, (5,)), action_mask=Box(0, 1, (100,)))
+
+    def __init__(self, was_legal):
+        self.was_legal = was_legal
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.was_legal.append(bool(self.mask[action]))
+        reward, self.time = 1 - self.mask[action], self.time + 1
+        return self.observe(), reward, False, self.time == EPISODE_STEPS, {}
+
+    def observe(self):
+        self.mask = (self.np_random.permutation(100) < 10).astype(np.float32)
+        floats = self.np_random.uniform(-1, 1, 5).astype(np.float32)
+        return {"observations": floats, "action_mask": self.mask}
+
+
+def test_it_trains_evaluates_and_saves_without_one_illegal_action(tmp_path):
+    was_legal, checkpoints = [], []
+    config = minirl.PPO(
+        num_envs=ENVS,
+        rollout_length=ROLLOUT_LENGTH,
+        eval_every_steps=STEPS_PER_ITERATION,
+        eval_episodes=2,
+        checkpoint_every_steps=5 * STEPS_PER_ITERATION,
+    )
+    minirl.train(
+        config,
+        lambda: FewLegalActions(was_legal),
+        steps=12 * STEPS_PER_ITERATION,
+        out=tmp_path,
+        callback=lambda run: checkpoints.append((tmp_path / "checkpoint.pt").read_bytes()),
+    )
+    for greedy in (True, False):
+        policy = minirl.load(tmp_path)
+        minirl.evaluate(policy, lambda: FewLegalActions(was_legal), episodes=5, greedy=greedy)
+
+    assert was_legal == [True] * (12 * STEPS_PER_ITERATION + (12 * 2 + 2 * 5) * EPISODE_STEPS)
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [line["eval_return"] for line in lines] == [0] * 12
+    assert all(math.isfinite(line["value_loss"]) for line in lines)
+    assert [i for i in range(1, 12) if checkpoints[i] != checkpoints[i - 1]] == [5, 10]
