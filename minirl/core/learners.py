@@ -47,7 +47,7 @@ class Learners:
 
     def count(self, number: int) -> int:
         """The sum of a whole number over all learners."""
-        return int(number if self.size == 1 else self._reduce(torch.tensor([number]), "SUM"))
+        return int(number if self.size == 1 else self._reduce(torch.tensor([int(number)]), "SUM"))
 
     def all(self, condition: bool) -> bool:
         return self.count(condition) == self.size
