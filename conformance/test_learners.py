@@ -35,6 +35,7 @@ def require_agreement(lab, agent, fault):
     count = lab.case.learners
     lab.require(len(learners) == count, f"{count} learners", f"{len(learners)} learners", None)
     first, *others = (snapshots[-1] for snapshots in learners)
+    lab.require(first.updates > 0, "some updates", "none", None)
     for other in others:
         expected, observed = f"{first.updates} updates each", f"{other.updates} on another learner"
         lab.require(first.updates == other.updates, expected, observed, DRIFT)
@@ -60,7 +61,7 @@ def test_replicas_agree(lab):
 def test_every_learner_counts(lab):
     """Every learner's data is trained on alike.
 
-    Each learner has one env. The two look the same, but pay 0.1 and 0.9. The value is the mean.
+    Each learner has one env. The two look the same, but pay 1.1 and 1.9. The value is the mean.
     """
     agent = train_on_wages(lab)
     value = agent.value()

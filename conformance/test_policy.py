@@ -211,7 +211,7 @@ ONE_ENV_ONLY = Fault(
 def test_every_env_counts(lab):
     """Data from every copy of the env is trained on alike.
 
-    Two copies look the same, but pay 0.1 and 0.9. The value learned is the mean.
+    Two copies look the same, but pay 1.1 and 1.9. The value learned is the mean.
     """
     agent = lab.train(Wages, num_envs=2, rollout_length=32, minibatch_size=32, effort=0.75)
     value = agent.value()

@@ -7,7 +7,7 @@ import numpy as np
 from minirl.testing.cases import ACTORS, APPO, DQN, EACH_FEATURE, TWO_LEARNERS, only
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
-from minirl.testing.mdp import Mdp, go
+from minirl.testing.mdp import Mdp, cut, go
 
 WITH_TARGET = only(EACH_FEATURE + TWO_LEARNERS, "appo", "dqn") + ACTORS
 
@@ -38,6 +38,8 @@ UNUSED = Fault(
 
 LEVER = Mdp({"A": [go("A", 1, action=0), go("A", -1, action=1)]}, starts=["A"])
 SALARY = Mdp({"A": [go("A", 1)]}, starts=["A"], actions=1)
+# A recurrent agent is read at an episode's start, so it has to see many of those.
+SALARY_WITH_CUTS = Mdp({"A": [go("A", 1), cut("A", 1)]}, starts=["A"], actions=1)
 PERIOD, NEVER = 8, 10**6
 
 
@@ -57,6 +59,9 @@ def watch_learners(lab):
     having = sum(all(s.target is not None for s in snapshots) for snapshots in learners)
     expected = f"a target network on {lab.case.learners} of {lab.case.learners} learners"
     lab.require(having == lab.case.learners, expected, f"on {having} of {len(learners)}", MISSING)
+    first, *_, last = learners[0]
+    observed = f"no change in {last.updates} updates"
+    lab.require(gap(first.online, last.online) > 0, "an online network that learns", observed, None)
     return learners
 
 
@@ -141,9 +146,10 @@ def test_target_paces_values(lab):
     """
     period = 64 * 2**lab.attempt  # updates: enough to fit each new target
     settings = {"gamma": 0.8, "target_period": period, "sequence_length": 1}
-    start = lab.train(SALARY, steps=128, lr=0.0, **settings).value()
+    probe = SALARY_WITH_CUTS if lab.case.recurrent else SALARY
+    start = lab.train(probe, steps=128, lr=0.0, **settings).value()
     steps = (3 * period - 8) * 16  # 16 steps to an update
-    agent = lab.train(SALARY, steps=steps, lr=0.01, final_lr=0.005, **settings)
+    agent = lab.train(probe, steps=steps, lr=0.01, final_lr=0.005, **settings)
 
     def after(backups):
         return {"Q": 5 + 0.8**backups * (start - 5)}

@@ -29,6 +29,12 @@ def test_reward():
     return Mdp({"A": [finish(-2)], "B": [finish(0.5)], "C": [finish(2)]}, starts=["A", "B", "C"])
 
 
+@value_check(PPO + APPO, faults.REWARDS_CENTRED, normalize_rewards=True)
+def test_reward_normalization():
+    """Normalising rewards only scales them: in units of reward, the values stay the same."""
+    return Mdp({"A": [go("B", 0.5)], "B": [finish(2)], "C": [finish(-1)]}, starts=["A", "C"])
+
+
 @value_check(
     EACH_FEATURE + N_STEP + having(N_STEP, recurrent=True),
     faults.NO_DISCOUNT,

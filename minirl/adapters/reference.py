@@ -20,12 +20,13 @@ from minirl.core.run import Run
 from minirl.core.runfiles import read_metrics
 from minirl.policy import Outputs, Player, Policy
 from minirl.testing import Case, History, ReplaySpec, Snapshot, Task, Unsupported
+from minirl.testing.protocol import EXTRAS
 
 HIDDEN = 32
 
 
 class Reference:
-    extras = frozenset({"normalize_observations", "value_clip", "policy_lag", "watch"})
+    extras = EXTRAS
 
     def __init__(self, configs: Mapping[str, type[Config]]) -> None:
         self.configs = configs
@@ -100,6 +101,7 @@ def _shared_settings(task: Task) -> dict[str, Any]:
         "lr": minirl.Linear(task.lr, task.final_lr),
         "hidden_sizes": (HIDDEN,),
         "normalize_observations": task.normalize_observations,
+        "normalize_rewards": task.normalize_rewards,
         "threads": 1,
         **({"recurrent": True, "recurrent_size": HIDDEN} if task.case.recurrent else {}),
     }

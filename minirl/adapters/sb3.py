@@ -24,7 +24,7 @@ from minirl.testing.views import Flags, Floats
 
 HIDDEN = 32
 
-extras = {"normalize_observations", "value_clip", "watch"}
+extras = {"normalize_observations", "normalize_rewards", "value_clip", "watch"}
 
 
 def unsupported(case: Case) -> str | None:
@@ -41,8 +41,9 @@ def unsupported(case: Case) -> str | None:
 
 def train(task: Task) -> "Agent":
     env = make_vec_env(task.make_env, task.num_envs)
-    if task.normalize_observations:
-        env = VecNormalize(env, norm_reward=False)
+    if task.normalize_observations or task.normalize_rewards:
+        observations, rewards = task.normalize_observations, task.normalize_rewards
+        env = VecNormalize(env, norm_obs=observations, norm_reward=rewards, gamma=task.gamma)
     settings = _dqn_settings(task) if task.case.algorithm == "dqn" else _ppo_settings(task)
     model = _algorithm(task.case)(
         _policy_name(env, task.case),
@@ -61,7 +62,7 @@ def train(task: Task) -> "Agent":
 
 def load(task: Task, folder: Path) -> "Agent":
     env = make_vec_env(task.make_env, task.num_envs)
-    if task.normalize_observations:
+    if task.normalize_observations or task.normalize_rewards:
         env = VecNormalize.load(str(folder / "normalizer.pkl"), env)
     return Agent(_algorithm(task.case).load(folder / "model.zip", env, task.device), task)
 
@@ -146,7 +147,8 @@ class Agent:
         memory = (
             (self._states_after(history[:-1]).vf, self._no_reset()) if self.case.recurrent else ()
         )
-        return float(self.model.policy.predict_values(self._tensor(history[-1]), *memory))
+        value = self.model.policy.predict_values(self._tensor(history[-1]), *memory).item()
+        return float(self.normalizer.unnormalize_reward(value) if self.normalizer else value)
 
     @torch.no_grad()
     def q_values(self, history: History) -> torch.Tensor:

@@ -60,7 +60,7 @@ def as_text(checks: Sequence[Check]) -> str:
             100, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
         )
         blocks.append("\n".join([check.name, *(wrapper.fill(p) for p in paragraphs if p)]))
-    return "\n\n".join(blocks) or "No check's name contains that."
+    return "\n\n".join(blocks)
 
 
 def as_markdown(checks: Sequence[Check]) -> str:

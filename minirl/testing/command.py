@@ -21,9 +21,7 @@ def main(argv: list[str]) -> int:
     parser = _parser()
     given = parser.parse_args(argv)
     if given.list:
-        checks = [check for check in all_checks() if check.quick or not given.quick]
-        print(catalogue.as_text([check for check in checks if (given.k or "") in check.name]))
-        return 0
+        return _list(parser, given)
     try:
         Options.parse(given)
     except ValueError as error:
@@ -34,6 +32,21 @@ def main(argv: list[str]) -> int:
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
         print(f"No check matches -k {given.k!r}. See `minirl check --list`.", file=sys.stderr)
     return int(status)
+
+
+def _list(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
+    for name, value in vars(given).items():
+        if name not in ("list", "quick", "k") and value != parser.get_default(name):
+            flag = "--" + name.removesuffix("_results").replace("_", "-")
+            parser.error(
+                f"With --list, {'ADAPTER' if name == 'adapter' else flag} would do nothing."
+            )
+    checks = [check for check in all_checks() if check.quick or not given.quick]
+    checks = [check for check in checks if (given.k or "") in check.name]
+    if not checks:
+        parser.error(f"With --list, -k takes a part of a check's name, and none has {given.k!r}.")
+    print(catalogue.as_text(checks))
+    return 0
 
 
 def _parser() -> argparse.ArgumentParser:

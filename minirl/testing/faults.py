@@ -47,6 +47,11 @@ REWARDS_CLIPPED = _modelled(
     "Clip rewards only when asked to.",
     reward_limit=1.0,
 )
+REWARDS_CENTRED = _modelled(
+    "rewards shifted by their mean",
+    "Only divide rewards. Subtracting a constant changes what ending an episode is worth.",
+    centres_rewards=True,
+)
 NO_DISCOUNT = _modelled(
     "discount not applied",
     "Multiply the next value by the gamma that was asked for, not by 1 or a default.",

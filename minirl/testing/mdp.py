@@ -1,7 +1,7 @@
 """Tabular probes: tiny MDPs that are both an env to train on and a problem to solve exactly."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
@@ -91,9 +91,6 @@ class Mdp:
             onward = {move.to for move in self.states[path[-1]] if not move.ends}
             paths.extend([*path, to] for to in sorted(onward) if to not in path)
         raise ValueError(f"No episode reaches {state!r}.")
-
-    def with_states(self, states: Mapping[str, Sequence[Move]]) -> "Mdp":
-        return replace(self, states=states)
 
     def __str__(self) -> str:
         lines = [f"start in {' or '.join(self.starts)}"]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from minirl.testing import report, terminal
+from minirl.testing import page, report, terminal
 from minirl.testing.bench import Bench, BrokenAdapter
 from minirl.testing.checks import Check, run
 from minirl.testing.known import Known, reason_for
@@ -141,7 +141,7 @@ class Collector:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         self.results = report.in_suite_order(self.results)
         self._write(self.options.json, report.as_json)
-        self._write(self.options.html, report.as_html)
+        self._write(self.options.html, page.render)
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

@@ -49,7 +49,7 @@ class Aim(OneState):
 class Wages(OneState):
     """Copies of this env look the same, but every other one pays a higher wage."""
 
-    LOW, HIGH = 0.1, 0.9  # less than 1 apart, where a Huber loss is still quadratic
+    LOW, HIGH = 1.1, 1.9  # less than 1 apart, where a Huber loss is still quadratic
     copy_number: int  # set by the witness before the first step
 
     def reward(self, action: Any) -> float:

@@ -94,6 +94,7 @@ class Task:
 
     # Extras. Each stays off unless the adapter names it in its own `extras`.
     normalize_observations: bool = False  # by their running mean and variance
+    normalize_rewards: bool = False  # by the running deviation of returns; value() scales it back
     value_clip: float | None = None  # PPO: how far a value may move on one rollout
     policy_lag: int | None = None  # APPO: rollouts by which the actors' weights trail
     watch: tuple[History, ...] = ()  # record outputs on these for `snapshots()`
@@ -113,7 +114,7 @@ class Task:
         return self.epochs * max(1, self.rollout_steps // self.minibatch_size)
 
 
-EXTRAS = ("normalize_observations", "value_clip", "policy_lag", "watch")
+EXTRAS = ("normalize_observations", "normalize_rewards", "value_clip", "policy_lag", "watch")
 
 
 class PolicyAgent(Protocol):

@@ -1,4 +1,4 @@
-"""Results for people and programs: the terminal's table and diagnoses, JSON, and one web page."""
+"""What the terminal and the web page both say about results, and the results as JSON."""
 
 import json
 import platform
@@ -6,9 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import metadata
-from pathlib import Path
-
-import jinja2
 
 from minirl.testing.checks import all_checks
 from minirl.testing.faults import Readings
@@ -127,20 +124,3 @@ def as_json(results: Sequence[Result], options: Options) -> str:
         "results": [asdict(result) for result in results],
     }
     return json.dumps(document, indent=1) + "\n"
-
-
-def as_html(results: Sequence[Result], options: Options) -> str:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
-    template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")
-    cases, rows = matrix(results)
-    return template.render(
-        options=options,
-        tally=tally(results),
-        cases=cases,
-        rows=rows,
-        problems=problems(results),
-        unsupported=unsupported(results),
-        versions=versions(),
-        explain=explain,
-        marks={verdict: mark for verdict, (mark, _) in STYLES.items()},
-    )

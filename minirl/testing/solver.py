@@ -46,6 +46,7 @@ class Rule:
     masks_bootstrap: bool = True
     trains_reset_rows: bool = False
     reward_limit: float = np.inf
+    centres_rewards: bool = False
     pools_states: bool = False  # every value is pulled to the mean of all targets
 
     @classmethod
@@ -63,6 +64,8 @@ def solve(mdp: Mdp, rule: Rule) -> Table | None:
     if rule.trains_reset_rows:
         mdp = _with_reset_rows(mdp)
     visits = _visit_frequencies(mdp)
+    if rule.centres_rewards:
+        mdp = _with_centred_rewards(mdp, visits)
     groups = _indistinguishable(mdp, rule)
     table = dict.fromkeys(visits, 0.0)
     for _ in range(MAX_SWEEPS):
@@ -174,6 +177,16 @@ def _indistinguishable(mdp: Mdp, rule: Rule) -> list[list[tuple[str, int]]]:
     return list(groups.values())
 
 
+def _with_centred_rewards(mdp: Mdp, visits: Table) -> Mdp:
+    rewards = [fmean(move.reward for move in mdp.moves(*pair)) for pair in visits]
+    mean = fmean(rewards, list(visits.values()))
+    states = {
+        state: [replace(move, reward=move.reward - mean) for move in moves]
+        for state, moves in mdp.states.items()
+    }
+    return replace(mdp, states=states)
+
+
 def _with_reset_rows(mdp: Mdp) -> Mdp:
     """Add the row that next-step autoreset puts between episodes, as though it were a real step."""
     rows: dict[str, list[Move]] = {}
@@ -186,4 +199,4 @@ def _with_reset_rows(mdp: Mdp) -> Mdp:
         return replace(move, restart=row)
 
     states = {state: [reroute(move) for move in moves] for state, moves in mdp.states.items()}
-    return mdp.with_states(states | rows)
+    return replace(mdp, states=states | rows)

@@ -3,6 +3,7 @@
 import io
 import textwrap
 from collections.abc import Sequence
+from itertools import groupby
 
 from rich.console import Console
 from rich.padding import Padding
@@ -12,9 +13,15 @@ from rich.text import Text
 from minirl.testing import report
 from minirl.testing.verdicts import Result
 
-# Column headings stack these under the algorithm's name, to fit 80 columns.
-SHORT = {"masked": "mask", "recurrent": "rnn", "prioritized": "per", "2learners": "x2"}
-SHORT |= {"3step": "n=3", "2actors": "async"}
+COLUMN_WIDTH = 6
+# A column's heading stacks these under the algorithm's name.
+SHORT = {
+    "masked": "mask",
+    "recurrent": "rnn",
+    "prioritized": "prio",
+    "2learners": "x2",
+    "2actors": "async",
+}
 
 
 def render(results: Sequence[Result], width: int, colour: bool) -> str:
@@ -25,6 +32,9 @@ def render(results: Sequence[Result], width: int, colour: bool) -> str:
     )
     for table in _tables(results, width):
         console.print(table, "")
+    shown = {word for case in report.matrix(results)[0] for word in case.split("-")}
+    if legend := [f"{short} = {word}" for word, short in SHORT.items() if word in shown]:
+        console.print(", ".join(legend), style="dim")
     for reason, count in report.unsupported(results).items():
         console.print(f"unsupported ({count}): {reason}", style="dim")
     for result in results:
@@ -41,14 +51,14 @@ def _name(result: Result) -> str:
 
 
 def _tables(results: Sequence[Result], width: int) -> list[Table]:
-    """One table, or one for each algorithm where the terminal is too narrow."""
+    """One table if it fits. Otherwise one for each algorithm, or more."""
     cases, rows = report.matrix(results)
-    if not cases:
-        return []
-    if max(map(len, rows)) + 6 * len(cases) <= width:
-        return [_table(results)]
-    algorithms = dict.fromkeys(case.split("-")[0] for case in cases)
-    return [_table([r for r in results if r.case.split("-")[0] == a]) for a in algorithms]
+    fit = max(1, (width - max(map(len, rows), default=0) - 1) // COLUMN_WIDTH)
+    parts = [cases] if cases else []
+    if len(cases) > fit:
+        by_algorithm = [list(same) for _, same in groupby(cases, lambda case: case.split("-")[0])]
+        parts = [same[i : i + fit] for same in by_algorithm for i in range(0, len(same), fit)]
+    return [_table([result for result in results if result.case in part]) for part in parts]
 
 
 def _table(results: Sequence[Result]) -> Table:
@@ -57,7 +67,9 @@ def _table(results: Sequence[Result]) -> Table:
     depth = max(case.count("-") for case in cases) + 1
     for case in cases:
         words = [SHORT.get(word, word) for word in case.split("-")]
-        table.add_column("\n".join(words + [" "] * (depth - len(words))), min_width=4)
+        table.add_column(
+            "\n".join(words + [" "] * (depth - len(words))), min_width=COLUMN_WIDTH - 1
+        )
     for check, row in rows.items():
         marks = [report.STYLES[row[case].verdict] if case in row else ("", "") for case in cases]
         table.add_row(check, *(Text(*mark) for mark in marks))

@@ -1,0 +1,35 @@
+"""SB3 as the control, and a user's edited copy of an algorithm file."""
+
+from pathlib import Path
+
+import pytest
+
+import minirl
+from tests.suite.running import minirl_check
+
+
+def test_sb3_fails_only_where_it_is_wrong(tmp_path):
+    known = Path(__file__).with_name("sb3_known.txt")
+    outcome = minirl_check(tmp_path, "sb3", "--quick", "--known", known)
+    assert outcome.code == 0, outcome.output
+    assert (
+        outcome.cells["shifted_discrete_actions[ppo]"]["diagnosis"] == "Discrete.start is ignored"
+    )
+    passed = {cell["case"] for cell in outcome.cells.values() if cell["verdict"] == "pass"}
+    assert passed == {"ppo", "ppo-masked", "ppo-recurrent", "dqn", "dqn-3step"}
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "appo", "dqn"])
+def test_an_edited_copy_is_checked_without_an_adapter(tmp_path, algorithm):
+    source = Path(minirl.__file__).with_name(f"{algorithm}.py").read_text(encoding="utf-8")
+    edited = source.replace(
+        "torch.where(terminated.bool(), 0,", "torch.where(terminated | truncated, 0,"
+    )
+    assert edited != source
+    (tmp_path / "mine.py").write_text(edited, encoding="utf-8")
+    cells = [
+        f"test_{check}[{a}]" for check in ("reward", "truncation") for a in ("ppo", "appo", "dqn")
+    ]
+    outcome = minirl_check(tmp_path, "mine.py", "-k", " or ".join(cells))
+    assert outcome.verdicts == {f"reward[{algorithm}]": "pass", f"truncation[{algorithm}]": "fail"}
+    assert "truncation treated as termination" in outcome.output

@@ -1,0 +1,36 @@
+"""Every check has a planted fault. A sample of them runs here, and nightly/ runs them all."""
+
+import pytest
+
+from minirl.testing.checks import all_checks
+from tests.suite.planted import CELLS, FAULTS
+from tests.suite.running import minirl_check
+
+
+def test_every_check_has_a_planted_fault():
+    covered = {CELLS[cell][0].name for fault in FAULTS for cell in fault.caught}
+    assert covered == {check.name for check in all_checks()}
+
+
+def test_every_diagnosis_has_a_planted_fault():
+    planted = {diagnosis for fault in FAULTS for diagnosis in fault.caught.values()}
+    assert planted == {fault.name for check in all_checks() for fault in check.faults}
+
+
+def test_every_patch_applies():
+    for fault in FAULTS:
+        assert compile(fault.patched_source(), fault.file, "exec")
+
+
+@pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault.ci], ids=str)
+def test_fault_is_caught_and_named(fault, tmp_path):
+    found = {cell: (r.verdict, r.diagnosis) for cell, r in fault.results(tmp_path).items()}
+    assert found == {cell: ("fail", diagnosis) for cell, diagnosis in fault.caught.items()}
+
+
+def test_sb3_without_its_time_limit_bootstrap_is_diagnosed_in_the_terminal(tmp_path):
+    fault = next(fault for fault in FAULTS if fault.name == "no-time-limit-bootstrap")
+    site = fault.plant(tmp_path / "site")
+    outcome = minirl_check(tmp_path, "sb3", "-k", "test_truncation[ppo]", site=site)
+    assert outcome.code == 1
+    assert "diagnosis    truncation treated as termination" in outcome.output
