@@ -191,6 +191,7 @@ class Learner:
 def learn(config: APPO, run: Run) -> None:
     learner = Learner(config, run)
     actors = Actors(run, config.actors, config.minibatch_size, config.max_lag)
+    run.require_rows(config.buffer_batches * config.minibatch_size)
     buffer: deque[Batch] = deque(maxlen=config.buffer_batches)  # newest first
     ages = np.linspace(0, config.buffer_batches - 1, config.epochs).round().astype(int)
     for _ in run.iterations():

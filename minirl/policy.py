@@ -72,7 +72,8 @@ class Policy:
         drawn = policy.mode() if greedy else policy.sample()
         actions = self.spec.env_actions(drawn[0].cpu().numpy())
         is_discrete = isinstance(self.action_space, Discrete)
-        return actions.tolist() if is_discrete else list(actions), list(state.unbind())
+        unstacked = actions.tolist() if is_discrete else list(map(np.asarray, actions))
+        return unstacked, list(state.unbind())
 
     @torch.no_grad()
     def inspect(

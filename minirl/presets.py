@@ -20,6 +20,7 @@ class NightlyJob:
     source: str  # where the threshold comes from
     measured: str | None = None  # the hardware on which it was met; None: it is provisional
     misses_allowed: int = 0  # of the seeds
+    must_miss: bool = False  # a control, which lacks something that the task needs
     stop_early: bool = False  # once recent training episodes average the threshold
     episodes: int = 20  # in that average, and in the saved policy's evaluation
 
@@ -30,11 +31,9 @@ def nightly_jobs() -> dict[str, NightlyJob]:
     jobs = {}
     for name, job in data["jobs"].items():
         settings: dict[str, Any] = {}
-        for part in [
-            *(data["recipes"][recipe] for recipe in job.pop("recipes", [])),
-            job.pop("settings"),
-        ]:
-            settings |= part
+        for recipe in job.pop("recipes", []):
+            settings |= data["recipes"][recipe]
+        settings |= job.pop("settings", {})
         jobs[name] = NightlyJob(name=name, settings=settings, **job)
     return jobs
 

@@ -4,12 +4,10 @@ import copy
 import dataclasses
 import itertools
 import sys
-import time
 from contextlib import ExitStack, contextmanager
 
 import gymnasium
 import numpy as np
-import psutil
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
@@ -88,21 +86,6 @@ def gradient(learner, data):
     learner.run.rng = np.random.default_rng(0)
     learner.update(learner.run.batch(data) if isinstance(data, np.ndarray) else copy.copy(data))
     return found[0]
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-    return result
-
-
-def is_running(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 class Wander(gymnasium.Env):

@@ -11,6 +11,7 @@ dying actor could take with it. Nothing depends on timing either, so a run can b
 import copy
 import ctypes
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
@@ -53,7 +54,7 @@ class Actors:
         self.children: list[Child] = []
 
         shape = ((self.max_lag + 1) * self.round_size, config.rollout_length + 1, run.columns)
-        fragment_bytes = int(np.prod(shape, dtype=float)) * run.row_dtype.itemsize
+        fragment_bytes = math.prod(shape) * run.row_dtype.itemsize
         weight_bytes = (self.max_lag + 1) * _weight_dtype(run.network).itemsize if count else 0
         processes = count * (1 + config.env_workers)
         needed = run.learners.local_size * (

@@ -20,6 +20,7 @@ from minirl.core.spaces import Spec
 from minirl.errors import CheckpointError
 
 FORMAT = 1
+VERSION = version("minirl-conformance")
 CHECKPOINT = "checkpoint.pt"
 NETWORKS: dict[str, type[Network]] = {"actor_critic": ActorCritic, "q": QNetwork}
 
@@ -51,7 +52,7 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
 
 
 def write(path: Path, content: Mapping[str, Any]) -> None:
-    header = {"minirl": version("minirl-conformance"), "format": FORMAT}
+    header = {"minirl": VERSION, "format": FORMAT}
     write_atomically(path, lambda file: torch.save(header | on_cpu(content), file))
 
 

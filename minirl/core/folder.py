@@ -21,6 +21,8 @@ from minirl.core.runfiles import METRICS, SETTINGS, read_metrics
 from minirl.errors import CheckpointError
 
 EVENTS, SHARDS = "events.out.tfevents.*.minirl", "replay-*-*.pt*"
+VERSIONS = {name: version(name) for name in ("minirl-conformance", "torch", "gymnasium", "numpy")}
+VERSIONS["python"] = platform.python_version()
 
 
 class RunFolder:
@@ -63,9 +65,7 @@ class RunFolder:
 
     def begin(self, settings: Mapping[str, Any], resumed_at: int | None) -> None:
         """Write the settings, and drop the metrics that the checkpoint does not account for."""
-        versions = {name: version(name) for name in ("minirl-conformance", "torch", "gymnasium")}
-        versions |= {"numpy": version("numpy"), "python": platform.python_version()}
-        text = tomli_w.dumps({**settings, "versions": versions})
+        text = tomli_w.dumps({**settings, "versions": VERSIONS})
         write_atomically(self.path / SETTINGS, lambda file: file.write(text.encode()))
 
         kept = []

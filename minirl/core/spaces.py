@@ -193,7 +193,7 @@ def _space_to_dict(space: Any) -> dict[str, Any]:
     if isinstance(space, Tuple):
         return {"type": "Tuple", "parts": [_space_to_dict(part) for part in space]}
     if isinstance(space, MultiBinary):
-        return {"type": "MultiBinary", "shape": list(map(int, space.shape))}
+        return {"type": "MultiBinary", "n": np.array(space.n).tolist()}
     dtype = np.dtype(space.dtype).name
     if isinstance(space, Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
@@ -214,7 +214,7 @@ def _space_from_dict(saved: dict[str, Any]) -> Space[Any]:
         case "Tuple":
             return Tuple([_space_from_dict(part) for part in saved["parts"]])
         case "MultiBinary":
-            return MultiBinary(saved["shape"])
+            return MultiBinary(saved["n"])
         case "Discrete":
             return Discrete(saved["n"], start=saved["start"], dtype=saved["dtype"])
         case "MultiDiscrete":

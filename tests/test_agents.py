@@ -1,0 +1,134 @@
+"""Several agents, one policy."""
+
+import warnings
+
+import numpy as np
+import pettingzoo
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+from pettingzoo.test import parallel_api_test
+
+import minirl
+from minirl.errors import EnvError
+from tests.helpers import ALGORITHMS, learner_for, small, train
+
+# agent: (the step at which it joins, the step at which it leaves)
+SHIFTS = {"early": (0, 2), "whole": (0, 5), "late": (1, 4)}
+
+
+class Shifts(pettingzoo.ParallelEnv):
+    """Each agent is shown its own cue when it joins, and is paid for naming it as it leaves."""
+
+    def __init__(self):
+        self.metadata, self.possible_agents = {}, list(SHIFTS)
+        self.spaces = Dict(observation=Box(-1, 1, (2,)), action_mask=Box(0, 1, (3,))), Discrete(3)
+
+    def observation_space(self, agent):
+        return self.spaces[0]
+
+    def action_space(self, agent):
+        return self.spaces[1]
+
+    def reset(self, seed=None, options=None):
+        self.rng = self.rng if seed is None else np.random.default_rng(seed)
+        self.cues = {agent: int(self.rng.integers(2)) for agent in SHIFTS}
+        self.time, self.agents = 0, ["early", "whole"]
+        return {a: self.show(a) for a in self.agents}, {a: {} for a in self.agents}
+
+    def step(self, actions):
+        assert set(actions) == set(self.agents)
+        assert 2 not in actions.values(), "illegal action"
+        self.time += 1
+        present = [a for a, (start, stop) in SHIFTS.items() if start <= self.time <= stop]
+        self.agents = [a for a in present if self.time < SHIFTS[a][1]]
+        left = {a: a not in self.agents for a in present}
+        rewards = {a: float(left[a] and actions[a] == self.cues[a]) for a in present}
+        never = dict.fromkeys(present, False)
+        return {a: self.show(a) for a in present}, rewards, left, never, {a: {} for a in present}
+
+    def show(self, agent):
+        start, stop = SHIFTS[agent]
+        cue = (2 * self.cues[agent] - 1) * (self.time == start)
+        return {
+            "observation": np.float32([cue, self.time == stop - 1]),
+            "action_mask": np.int8([1, 1, 0]),
+        }
+
+
+def play(policy, env, seed):
+    """Each agent's return in one episode."""
+    player, returns = minirl.Player(policy), dict.fromkeys(env.possible_agents, 0.0)
+    observations, _ = env.reset(seed=seed)
+    while env.agents:
+        actions = player.act_many({agent: observations[agent] for agent in env.agents})
+        observations, rewards, *_ = env.step(actions)
+        for agent, reward in rewards.items():
+            returns[agent] += reward
+    return list(returns.values())
+
+
+def test_agents_that_join_late_or_leave_early_get_episodes_of_their_own():
+    parallel_api_test(Shifts())
+    with learner_for(small("ppo", num_envs=1, rollout_length=7), Shifts) as learner:
+        rows = learner.run.collect()
+    assert rows["valid"].T.tolist() == [
+        [1, 1, 0, 0, 0, 0, 1, 1],
+        [1, 1, 1, 1, 1, 0, 1, 1],
+        [0, 1, 1, 1, 0, 0, 0, 1],
+    ]
+    assert np.argwhere(rows["first"]).tolist() == [[0, 0], [0, 1], [1, 2], [6, 0], [6, 1], [7, 2]]
+    assert np.argwhere(rows["terminated"]).tolist() == [[1, 0], [3, 2], [4, 1]]
+    assert learner.run.steps == 12
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_each_agent_learns_to_remember_its_own_cue(algorithm, tmp_path):
+    settings = {"recurrent": True, "recurrent_size": 16, "lr": 0.01, "gamma": 0.9}
+    settings |= (
+        {"minibatch_size": 32, "steps_per_update": 32}
+        if algorithm == "dqn"
+        else {"minibatch_size": 96}
+    )
+    train(small(algorithm, **settings), Shifts, steps=4_000, out=tmp_path)
+    policy, passes = minirl.load(tmp_path), []
+    assert minirl.evaluate(policy, Shifts, 20).mean_return == 1
+    policy.network.torso.register_forward_hook(lambda *_: passes.append(1))
+    assert [play(policy, Shifts(), seed) for seed in range(10)] == [[1, 1, 1]] * 10
+    assert len(passes) == 10 * 5  # one for each step, however many agents act
+
+
+def zombies():
+    """A game that PettingZoo ships, in which agents die one by one."""
+    with warnings.catch_warnings(action="ignore"):
+        from pettingzoo.butterfly.knights_archers_zombies.knights_archers_zombies import (
+            parallel_env,
+        )
+    return parallel_env(max_cycles=40, spawn_delay=2)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_real_pettingzoo_game_trains_and_is_played_from_its_checkpoint(algorithm, tmp_path):
+    train(small(algorithm, recurrent=True, num_envs=1), zombies, out=tmp_path)
+    policy = minirl.load(tmp_path)
+    assert minirl.evaluate(policy, zombies, 1).mean_return == np.mean(play(policy, zombies(), 0))
+
+
+def test_agents_with_different_spaces_are_refused():
+    class Mixed(Shifts):
+        def action_space(self, agent):
+            return Discrete(len(agent))
+
+    with pytest.raises(EnvError, match="'early' and 'late' have different spaces"):
+        train(small("ppo"), Mixed)
+
+
+def test_resetting_one_agent_leaves_the_others_memory():
+    policy = train(small("ppo", recurrent=True), "Pendulum-v1", steps=1)
+    player, both = minirl.Player(policy), {"red": np.ones(3), "blue": np.ones(3)}
+    first, second = (player.act_many(both)["red"] for _ in range(2))
+    player.reset("red")
+    third = player.act_many(both)
+    assert third["red"] == first != second
+    assert third["blue"] not in (first, second)
+    player.reset()
+    assert player.act_many(both) == {"red": first, "blue": first}

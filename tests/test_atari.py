@@ -1,0 +1,117 @@
+"""The Atari pipeline, against Gymnasium's wrappers and the game itself."""
+
+import sys
+from contextlib import closing
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+
+import minirl
+from minirl.core.batch import row_dtype
+from minirl.core.progress import Metrics
+from minirl.envs.source import EnvSource
+from minirl.errors import SettingsError
+from minirl.replay import Replay
+from tests.helpers import small, train
+
+PLAIN = {"noop_max": 0, "fire_on_reset": False, "sticky_actions": 0}
+
+
+def play(env_id, steps, **options):
+    """Rows [steps + 1, 1] of seeded random play, and the last info."""
+    source = EnvSource(env_id, options, seed=0)
+    rows = np.zeros((steps + 1, 1), row_dtype(source.spec))
+    rows["action"] = np.random.default_rng(0).integers(4, size=rows.shape)
+    with closing(source.open(1)) as envs:
+        envs.reset(rows[0], seed=0)
+        for t in range(steps):
+            envs.step(rows[t], rows[t + 1])
+    return rows, envs.info
+
+
+def wrapped(game, size=84, stack=4):
+    env = gymnasium.make(f"ale_py:{game}NoFrameskip-v4")
+    env = AtariPreprocessing(env, noop_max=0, screen_size=size)
+    return FrameStackObservation(env, stack, padding_type="zero")
+
+
+@pytest.mark.parametrize(
+    ("env_id", "game", "size", "stack"),
+    [
+        ("ALE/Pong-v5", "Pong", 84, 4),
+        ("PongNoFrameskip-v4", "Pong", 84, 4),
+        ("ale_py:Breakout-v4", "Breakout", 42, 2),
+    ],
+)
+def test_frames_equal_gymnasiums_pixel_for_pixel(env_id, game, size, stack):
+    rows, info = play(env_id, 100, frame_size=size, frame_stack=stack, **PLAIN)
+    env = wrapped(game, size, stack)
+    frames = [env.reset(seed=0)[0], *(env.step(action)[0] for action in rows["action"][:-1, 0])]
+    assert np.array_equal(rows["obs"][:, 0], frames)
+    assert info["episode_frame_number"] == 4 * 100
+
+
+@pytest.mark.parametrize("life_loss", [False, True])
+def test_the_score_is_the_raw_score_of_a_whole_game(life_loss):
+    rows, _ = play("ALE/SpaceInvaders-v5", 1_000, life_loss=life_loss, **PLAIN)
+    env, score, steps, over = wrapped("SpaceInvaders"), 0, 0, False
+    env.reset(seed=0)
+    while not over:
+        _, reward, over, _, _ = env.step(rows["action"][steps, 0])
+        score, steps = score + reward, steps + 1
+    metrics = Metrics()
+    metrics.count_episodes(rows, actor=0)
+    assert metrics.finished[0] == [score, steps]
+    assert rows["reward"].max() > 1
+    assert rows["terminated"][:steps].sum() == (3 if life_loss else 1)
+    assert rows["valid"][: steps + 2, 0].tolist() == [True] * steps + [False, True]
+
+
+def test_replay_rebuilds_every_stack_from_single_frames():
+    rows, _ = play("BreakoutNoFrameskip-v4", 400, life_loss=True, max_frames=600)
+    rows["log_prob"] = np.arange(401)[:, None]  # a tag
+    replay = Replay(rows.dtype, 1, capacity=300, frame_stack=4)
+    replay.add(rows)
+    sample = replay.sample(1_500, np.random.default_rng(0)).rows
+    assert sample["first"].any()
+    assert not sample["valid"].all()
+    assert np.array_equal(sample["obs"], rows["obs"][sample["log_prob"].astype(int), 0])
+    assert replay.ring.itemsize < 84 * 84 + 32
+
+
+def test_each_option_changes_the_game_and_the_id_sets_stickiness():
+    def frames(env_id="BreakoutNoFrameskip-v4", **options):
+        rows, info = play(env_id, 30, **PLAIN | options)
+        return hash(rows["obs"].tobytes()), info["episode_frame_number"].item()
+
+    changes = [{}, {"sticky_actions": 0.25}, {"noop_max": 30}, {"fire_on_reset": True}]
+    assert len({frames(**change) for change in changes}) == 4
+    assert frames(sticky_actions=None) == frames()
+    assert frames("ALE/Breakout-v5", sticky_actions=None) == frames(sticky_actions=0.25)
+
+
+def test_the_learner_clips_rewards_and_the_checkpoint_keeps_the_preprocessing(tmp_path):
+    options, clipped = {"frame_size": 20, "frame_stack": 2, "max_frames": 80}, []
+
+    def scale_a_reward(run):
+        rows = np.zeros((1, 1), run.row_dtype)
+        rows["reward"] = 30
+        clipped.append(run.batch(rows).reward.item())
+
+    config = small("dqn", num_envs=1)
+    train(config, "ALE/Pong-v5", 8, env_kwargs=options, out=tmp_path, callback=scale_a_reward)
+    assert clipped == [1]
+    policy = minirl.load(tmp_path)
+    assert policy.observation_space.shape == (2, 20, 20)
+    assert minirl.evaluate(policy, "ALE/Pong-v5", 1).lengths[0] <= 20
+
+
+def test_an_unknown_option_and_a_missing_extra_say_what_to_do(monkeypatch):
+    with pytest.raises(SettingsError, match="nearest is 'frame_stack'"):
+        EnvSource("ALE/Pong-v5", {"framestack": 2}, seed=0)
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    monkeypatch.delitem(gymnasium.registry, "ALE/Pong-v5")
+    with pytest.raises(SettingsError, match="needs the atari extra"):
+        EnvSource("ALE/Pong-v5", {}, seed=0)
