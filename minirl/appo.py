@@ -128,9 +128,9 @@ def loss(
 ) -> dict[str, Tensor]:
     """The loss for each step of [T + 1, B] rows, and its parts, each [T, B]."""
     batch = fragments[:-1]
-    policy, all_values, _ = network(fragments, fragments.state[0])
+    policy, all_values = network(fragments, fragments.state[0])
     with torch.no_grad():
-        target_policy, _ = target.policy(fragments, fragments.state[0])
+        target_policy = target.policy(fragments, fragments.state[0])
     log_probs = policy.log_prob(fragments.action)[:-1]
     target_log_probs = target_policy.log_prob(fragments.action)[:-1]
 
@@ -172,7 +172,7 @@ class Learner:
         self.network = run.build(ActorCritic, shared_torso=config.shared_torso)
         self.optimizer = run.build_optimizer()
         self.target = run.keep("target", copy.deepcopy(self.network).to(run.device))
-        self.kl_coef = run.keep("kl_coef", torch.tensor(config.kl_coef, device=run.device))
+        self.kl_coef = run.keep("kl_coef", torch.tensor(config.kl_coef).to(run.device))
 
     def update(self, fragments: Batch) -> None:
         """One gradient step on [T + 1, B] rows."""

@@ -23,7 +23,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from minirl.core.batch import Batch, check_shapes
+from minirl.core.batch import Batch, Inputs, check_shapes
 from minirl.core.config import Config
 from minirl.core.networks import QNetwork, update_target
 from minirl.core.run import Run
@@ -118,6 +118,15 @@ def bootstrap_values(choosing_q: Tensor, target_q: Tensor, mask: Tensor | None) 
     return target_q.gather(-1, masked_argmax(choosing_q, mask).unsqueeze(-1)).squeeze(-1)
 
 
+def bootstrap_row(inputs: Inputs, terminated: Tensor, truncated: Tensor) -> Inputs:
+    """Of [n + 1, B] rows, the last or else the episode's final one: [1, B]."""
+    if len(terminated) == 1:
+        return inputs[1:]
+    goes_on = ~(terminated | truncated)[:-1]
+    steps = 1 + goes_on.cumprod(0).sum(0, keepdim=True)
+    return inputs[steps, torch.arange(steps.shape[1], device=steps.device)]
+
+
 def td_errors(
     network: QNetwork, target: QNetwork, window: Batch, state: Tensor, config: DQN
 ) -> Tensor:
@@ -125,31 +134,29 @@ def td_errors(
     target_state = state
     if config.burn_in:
         with torch.no_grad():  # each network warms up its own memory
-            _, target_state = target(window[: config.burn_in], state)
-            _, state = network(window[: config.burn_in], state)
-    window = window[config.burn_in :]
-    steps, length = window[:-1], len(window.valid) - config.n_step
+            _, target_state = target.advance(window[: config.burn_in], state)
+            _, state = network.advance(window[: config.burn_in], state)
+        window = window[config.burn_in :]
+    inputs, length = window.inputs, len(window.valid) - config.n_step
+    rewards, ends = window.reward[:-1], (window.terminated[:-1], window.truncated[:-1])
 
     if config.recurrent:  # the memory has to pass through every row
-        q_values, _ = network(window, state)
-        ahead = window
+        all_q_values = network(inputs, state)
+        q_values, ahead = all_q_values[:length], inputs
     else:  # of a transition's rows, only the first and the one that it bootstraps from matter
-        q_values, _ = network(window[:1], state)
-        goes_on = ~(steps.terminated | steps.truncated)
-        bootstrap_row = 1 + goes_on[:-1].cumprod(0).sum(0, keepdim=True)
-        ahead = window[bootstrap_row, torch.arange(len(state), device=state.device)]
+        q_values, ahead = network(inputs[:1], state), bootstrap_row(inputs, *ends)
 
     with torch.no_grad():
-        choosing_q = target_q = target(ahead, target_state)[0]
+        choosing_q = target_q = target(ahead, target_state)
         if config.double_q:
-            choosing_q = q_values if config.recurrent else network(ahead, state)[0]
-        values = bootstrap_values(choosing_q, target_q, ahead.mask).expand_as(window.reward)
-        next_values = unrescale(values[1:]) if config.value_rescaling else values[1:]
-        ends = steps.terminated, steps.truncated
-        targets = n_step_targets(steps.reward, next_values, *ends, config.gamma, config.n_step)
+            choosing_q = all_q_values if config.recurrent else network(ahead, state)
+        values = bootstrap_values(choosing_q, target_q, ahead.mask)
+        next_values = values[1:] if config.recurrent else values.expand_as(rewards)
+        next_values = unrescale(next_values) if config.value_rescaling else next_values
+        targets = n_step_targets(rewards, next_values, *ends, config.gamma, config.n_step)[:length]
         targets = rescale(targets) if config.value_rescaling else targets
-    taken: Tensor = q_values[:length].gather(-1, steps.action[:length].unsqueeze(-1)).squeeze(-1)
-    return targets[:length] - taken
+    taken: Tensor = q_values.gather(-1, window.action[:length, :, None]).squeeze(-1)
+    return targets - taken
 
 
 def loss(errors: Tensor, weights: Tensor, kind: str) -> dict[str, Tensor]:
@@ -164,6 +171,8 @@ def loss(errors: Tensor, weights: Tensor, kind: str) -> dict[str, Tensor]:
 def priorities(errors: Tensor, valid: Tensor, mix: float) -> Tensor:
     """[length, B] -> [B]. The mean alone would hide one large error in a long sequence."""
     sizes = torch.where(valid, errors.detach().abs(), 0)
+    if len(sizes) == 1:
+        return sizes[0]
     return mix * sizes.amax(0) + (1 - mix) * sizes.sum(0) / valid.sum(0).clamp(min=1)
 
 
@@ -174,8 +183,8 @@ class Learner:
         self.optimizer = run.build_optimizer()
         self.target = run.keep("target", copy.deepcopy(self.network).to(run.device))
 
-    def update(self, sample: Sample) -> Tensor:
-        """One gradient step. Returns the items' new priorities."""
+    def update(self, sample: Sample) -> tuple[Tensor, Tensor]:
+        """One gradient step. Returns the TD errors, and which of them are valid: [length, B]."""
         config, run = self.config, self.run
         window, state = run.batch(sample.rows), torch.from_numpy(sample.state).to(run.device)
         if not config.stored_state:
@@ -186,7 +195,7 @@ class Learner:
         errors = td_errors(self.network, self.target, window, state, config)
         valid = window.valid[config.burn_in : -config.n_step]
         self.optimizer.step(loss(errors, weights, config.loss), valid)
-        return priorities(errors, valid, config.priority_mix)
+        return errors, valid
 
 
 def build_replay(config: DQN, run: Run) -> Replay:
@@ -222,8 +231,9 @@ def learn(config: DQN, run: Run) -> None:
             continue
         for step in run.multiples_passed(steps_per_update, after=learning_starts):
             sample = replay.sample(config.minibatch_size, run.rng)
-            new_priorities = learner.update(sample)
+            errors, valid = learner.update(sample)
             if config.prioritized:
+                new_priorities = priorities(errors, valid, config.priority_mix)
                 replay.update_priorities(sample.keys, new_priorities.cpu().numpy())
             period = config.target_every_steps
             if step // period > (step - steps_per_update) // period:

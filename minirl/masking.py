@@ -81,8 +81,8 @@ def masked_argmax(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 def masked_sample(log_probs: Tensor, mask: Tensor | None) -> Tensor:
     """Draw from softmax(log_probs) by the Gumbel-max trick, which needs no normalisation."""
-    gumbel_noise = -torch.empty_like(log_probs).exponential_().log()
-    return masked_argmax(log_probs + gumbel_noise, mask)
+    negated_gumbel_noise = torch.empty_like(log_probs).exponential_().log_()
+    return masked_argmax(log_probs - negated_gumbel_noise, mask)
 
 
 def masked_expectation(log_probs: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:

@@ -68,9 +68,9 @@ class Policy:
         """`act` for several observations, each with its own state, in one pass."""
         state = self._stack(states)
         inputs = self._inputs(observations, [None] * len(states) if masks is None else masks)
-        policy, state = self.network.policy(inputs, state)
+        policy, state = self.network.advance(inputs, state)
         drawn = policy.mode() if greedy else policy.sample()
-        actions = self.spec.env_actions(drawn[0].cpu().numpy())
+        actions = self.spec.env_actions(drawn.cpu().numpy())
         is_discrete = isinstance(self.action_space, Discrete)
         unstacked = actions.tolist() if is_discrete else list(map(np.asarray, actions))
         return unstacked, list(state.unbind())
@@ -81,7 +81,7 @@ class Policy:
     ) -> tuple[Outputs, Tensor]:
         """-> the probabilities and values behind `act`, and the next state."""
         state, inputs = self._stack([state]), self._inputs([obs], [mask])
-        policy, next_state = self.network.policy(inputs, state)
+        policy, next_state = self.network.advance(inputs, state)
         found: dict[str, Tensor] = {}
         if isinstance(policy, Gaussian):
             found = {"mean": policy.mean, "std": policy.std}
@@ -90,7 +90,7 @@ class Policy:
             found = {"probabilities": torch.cat([part.log_probs.exp() for part in parts], -1)}
         if isinstance(self.network, QNetwork):
             found["q_values"] = self.network(inputs, state)[0] * self.network.reward_scale
-        outputs: dict[str, Any] = {name: x[0, 0].cpu().numpy() for name, x in found.items()}
+        outputs: dict[str, Any] = {name: x[0].cpu().numpy() for name, x in found.items()}
         if isinstance(self.network, ActorCritic):
             outputs["value"] = float(self.network(inputs, state)[1]) * self.network.reward_scale
         return Outputs(**outputs), next_state[0]

@@ -106,7 +106,7 @@ def loss(
     now: Clock,
 ) -> dict[str, Tensor]:
     """Eq. 9, negated, for each row, and its parts. The optimizer averages over the valid rows."""
-    policy, values, _ = network(batch, batch.state[0])
+    policy, values = network(batch, batch.state[0])
     log_ratios = policy.log_prob(batch.action) - batch.log_prob
     ratios = log_ratios.exp()
     policy_loss = -clipped_objective(ratios, advantages, now(config.clip))
@@ -134,7 +134,7 @@ class Learner:
         """Learn from [T + 1, B] rows that the current policy has just played."""
         config, run, batch = self.config, self.run, rollout[:-1]
         with torch.no_grad():
-            _, all_values, _ = self.network(rollout, rollout.state[0])
+            _, all_values = self.network(rollout, rollout.state[0])
         values, next_values = all_values[:-1], all_values[1:]
         ends = batch.terminated, batch.truncated
         advantages = gae(batch.reward, values, next_values, *ends, config.gamma, config.lam)

@@ -34,36 +34,40 @@ MIN_PRIORITY = 1e-6  # so that an item whose error was once zero can be drawn ag
 class SumTree:
     """Draws leaves in proportion to their weights, a whole batch at a time.
 
-    With 32 children to a node, a million leaves are four numpy steps deep, not twenty.
+    The tree is wide and has no top: a million leaves are three numpy steps deep, not twenty.
     """
 
-    FAN_OUT = 32
+    FAN_OUT, MAX_ROOTS = 16, 4096
 
     def __init__(self, size: int) -> None:
-        self.levels: list[NDArray[np.float64]] = []  # leaves first; each is [nodes above, FAN_OUT]
-        while size > 1 or not self.levels:
+        self.levels: list[NDArray[np.float64]] = []  # leaves first; each is [parents, FAN_OUT]
+        while size > self.MAX_ROOTS:
             size = -(-size // self.FAN_OUT)
             self.levels.append(np.zeros((size, self.FAN_OUT)))
-        self.weights = self.levels[0].reshape(-1)
+        self.roots = np.zeros(size)
+        self.weights = self.levels[0].reshape(-1) if self.levels else self.roots
 
     @property
     def total(self) -> float:
-        return float(self.levels[-1].sum())
+        return float(self.roots.sum())
 
     def set(self, leaves: NDArray[np.int64], weights: NDArray[Any] | float) -> None:
         nodes = leaves
         for level in self.levels:
-            level.reshape(-1)[nodes] = weights
+            level.put(nodes, weights)
             nodes = nodes // self.FAN_OUT
-            weights = level[nodes].sum(1)  # summed afresh: adding differences would drift
+            # Summed afresh: adding differences would drift.
+            weights = np.einsum("nc->n", level.take(nodes, axis=0))
+        self.roots[nodes] = weights
 
     def draw(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
-        nodes = np.zeros(count, np.int64)
-        for level in reversed(self.levels):
-            sums = level[nodes].cumsum(1)
-            # The first child to reach a point in (0, sum] never has weight zero, rounding or not.
-            points = (1 - rng.random((count, 1))) * sums[:, -1:]
-            nodes = nodes * self.FAN_OUT + (sums >= points).argmax(1)
+        # The first node to reach a point in (0, sum] never has weight zero, rounding or not.
+        first_shares, *later_shares = 1 - rng.random((1 + len(self.levels), count))
+        sums = self.roots.cumsum()
+        nodes: NDArray[np.int64] = sums.searchsorted(first_shares * sums[-1])
+        for level, shares in zip(reversed(self.levels), later_shares, strict=True):
+            sums = level.take(nodes, axis=0).cumsum(1)
+            nodes = nodes * self.FAN_OUT + (sums >= (shares * sums[:, -1])[:, None]).argmax(1)
         return nodes
 
 

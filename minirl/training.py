@@ -24,6 +24,7 @@ from minirl.core.processes import CONTEXT, handling_stop_signals
 from minirl.core.run import Run
 from minirl.core.seeding import PROBE_STREAM, env_seed, seeded
 from minirl.core.supervisor import supervise
+from minirl.core.usercode import import_module
 from minirl.envs.source import EnvLike, EnvSource
 from minirl.errors import Interrupted, SettingsError
 from minirl.policy import Policy
@@ -111,6 +112,17 @@ def find_loop(config: Config) -> Loop:
         "config must be minirl.PPO(), minirl.APPO(), minirl.DQN(), or a config from a file of "
         f"your own that defines learn(config, run), not {config!r}"
     )
+
+
+def find_config_class(algorithm: str) -> type[Config]:
+    """From "ppo", "appo", "dqn" or the path of a copy of one of their files."""
+    if algorithm.lower() in ALGORITHMS:
+        return config_class_in(import_module(f"minirl.{algorithm.lower()}"))
+    if not algorithm.endswith(".py"):
+        raise SettingsError(
+            f"the algorithm must be ppo, appo, dqn or a .py file, not {algorithm!r}"
+        )
+    return config_class_in(import_module(algorithm))
 
 
 def config_class_in(module: ModuleType) -> type[Config]:

@@ -1,7 +1,7 @@
 """Symptom: APPO cannot be built on several GPUs, because each GPU's copy of the policy lacks its
 target model. That user had also passed another algorithm's settings, and was not told.
 
-This runs two learners. The nightly job `appo-pong-4-learners-8-actors` runs the full size.
+This runs two learners. nightly/test_many_processes.py runs four, with eight actors.
 """
 
 import pytest
@@ -11,6 +11,10 @@ import minirl
 
 
 def test_every_learner_has_its_target_and_they_agree(tmp_path):
+    train_and_compare(learners=2, tmp_path=tmp_path)
+
+
+def train_and_compare(learners, tmp_path):
     pytest.importorskip("ale_py", reason="needs the atari extra")
     snapshots = str(tmp_path)
 
@@ -19,18 +23,21 @@ def test_every_learner_has_its_target_and_they_agree(tmp_path):
         torch.save(networks, f"{snapshots}/{run.learners.rank}-{run.optimizer.updates}.pt")
 
     config = minirl.APPO(
-        actors=2,
+        actors=2,  # for each learner
         num_envs=5,
         rollout_length=50,
         minibatch_size=500,
         epochs=1,
         target_every_updates=2,
     )
-    minirl.train(config, "PongNoFrameskip-v4", steps=2_000, learners=2, callback=snapshot)
+    minirl.train(
+        config, "PongNoFrameskip-v4", 1_000 * learners, learners=learners, callback=snapshot
+    )
 
     for update, refreshed in [(1, False), (2, True)]:
-        first, second = (torch.load(tmp_path / f"{rank}-{update}.pt", "cpu") for rank in (0, 1))
-        torch.testing.assert_close(first, second, rtol=0, atol=0)
+        first, *others = (torch.load(tmp_path / f"{k}-{update}.pt", "cpu") for k in range(learners))
+        for other in others:
+            torch.testing.assert_close(first, other, rtol=0, atol=0)
         online, target = first["online"], first["target"]
         assert all(torch.equal(online[name], target[name]) for name in online) == refreshed
 

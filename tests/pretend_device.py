@@ -26,6 +26,11 @@ class OnDevice(torch.Tensor):
         tensor.values_on_cpu = values
         return tensor
 
+    def __deepcopy__(self, memo):  # torch's own would read the storage, and there is none
+        twin = self.detach().clone()
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(twin, self.requires_grad) if is_parameter else twin
+
     def tolist(self):
         return self.values_on_cpu.tolist()
 

@@ -1,5 +1,6 @@
 """Actor processes and env workers: their lag, and how their failures end a run."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -75,9 +76,11 @@ def failing(how):
             return super().step(action)
 
     def the_guilty_line():
-        {"raises": lambda: 1 / 0, "dies": lambda: os._exit(7), "stalls": lambda: time.sleep(600)}[
-            how
-        ]()
+        if how == "raises":
+            raise ZeroDivisionError
+        if how == "dies":
+            os._exit(7)
+        time.sleep(600)
 
     return Failing
 
@@ -92,11 +95,10 @@ def failing(how):
     ],
 )
 def test_a_failing_process_ends_the_run_and_none_is_left(algorithm, processes, how, message):
-    started, before = set(), set(psutil.Process().children())
+    started = set()
 
     def note_processes(run):
-        children = set(psutil.Process().children()) - before
-        started.update(child for child in children if "spawn_main" in " ".join(child.cmdline()))
+        started.update(psutil.Process(child.pid) for child in multiprocessing.active_children())
 
     config = small(algorithm, timeout_seconds=3, **{processes: 1})
     with pytest.raises(TrainingError, match=f"(?s){message}"):

@@ -67,7 +67,5 @@ def run_on_the_pretend_device(algorithm):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_it_runs_there_and_learns_what_it_does_on_the_cpu(algorithm):
     script = f"import tests.test_devices as t; t.run_on_the_pretend_device({algorithm!r})"
-    assert (
-        subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1]).returncode
-        == 0
-    )
+    command = [sys.executable, "-X", "faulthandler", "-c", script]
+    assert subprocess.call(command, cwd=Path(__file__).parents[1]) == 0

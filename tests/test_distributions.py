@@ -78,16 +78,21 @@ def test_masked_entropy_has_finite_gradients_under_any_weight(dtype):
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
-@pytest.mark.parametrize("chance_of_a_start", [0.0, 0.2, 1.0])
-def test_the_core_runs_each_episode_as_torch_would_alone(cell, chance_of_a_start):
+@pytest.mark.parametrize("chances", [[0] * 4, [0.2] * 4, [1] * 4, [0, 1, 1, 0.5]], ids=str)
+def test_the_core_runs_each_episode_as_torch_would_alone(cell, chances):
+    """`chances` of a start, for each column. The last mix is run in groups."""
+    torch.manual_seed(0)
     core, inputs = RecurrentCore(cell, 3, 5), torch.randn(12, 4, 3, requires_grad=True)
-    first, state = torch.rand(12, 4) < chance_of_a_start, torch.randn(4, core.state_size)
-    outputs, final = core(inputs, first, state)
-    expected = torch.zeros_like(outputs)
+    first, state = torch.rand(12, 4) < torch.tensor(chances), torch.randn(4, core.state_size)
+    outputs = core(inputs.flatten(0, 1), first, state).view(12, 4, 5)
+    expected, stepped, final = torch.zeros_like(outputs), torch.zeros_like(outputs), state
+    for t in range(12):
+        stepped[t], final = core.step(inputs[t], first[t], final)
     for b in range(4):
         hidden = state[None, b].chunk(2, -1) if cell == "lstm" else state[None, b]
         for t in range(12):
             expected[t, b], hidden = core.rnn(inputs[t, None, b], None if first[t, b] else hidden)
         torch.testing.assert_close(final[b], torch.cat(tuple(hidden), -1).flatten())
     torch.testing.assert_close(outputs, expected)
+    torch.testing.assert_close(stepped, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), inputs) for x in (outputs, expected)))

@@ -75,12 +75,11 @@ def gradients(algorithm, memory, learners):
         data = experience(alone)
         drift(alone)
         found = {"whole": gradient(alone, data)}
-    with learner_for(config, ENV, learners) as learner:
-        drift(learner)
-        for name, cuts in CUTS[learners.size].items():
-            found[name] = gradient(
-                learner, shard(data, np.split(np.arange(12), cuts)[learners.rank])
-            )
+    for name, cuts in CUTS[learners.size].items():
+        with learner_for(config, ENV, learners) as learner:
+            drift(learner)
+            columns = np.split(np.arange(12), cuts)[learners.rank]
+            found[name] = gradient(learner, shard(data, columns))
     return found
 
 

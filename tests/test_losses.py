@@ -51,7 +51,8 @@ def test_the_learner_sees_what_the_actor_saw(env, memory):
         learner.network.policy_head.weight.data *= 100  # so that the state matters
         learner.run.collect()
         batch = learner.run.batch(learner.run.collect())
-        policy, _, state = learner.network(batch[:-1], batch.state[0])
+        policy, _ = learner.network(batch[:-1], batch.state[0])
+        _, state = learner.network.advance(batch[:-1], batch.state[0])
     torch.testing.assert_close(policy.log_prob(batch.action[:-1]), batch.log_prob[:-1])
     torch.testing.assert_close(state, batch.state[-1])
 
@@ -82,7 +83,7 @@ def test_the_kl_penalty_adapts(kl, expected):
 def naive_td_errors(network, target, window, state, config):
     """Row by row, as the papers state it."""
     with torch.no_grad():
-        q, target_q = network(window, state)[0].double(), target(window, state)[0].double()
+        q, target_q = network(window, state).double(), target(window, state).double()
     h, inverse = (dqn.rescale, dqn.unrescale) if config.value_rescaling else (lambda x: x,) * 2
     errors = {}
     for t, b in window.valid[: -config.n_step].nonzero().tolist():
@@ -169,7 +170,7 @@ def test_the_optimizer_is_torchs_adam_with_clipping_on_the_mean_of_valid_rows():
     adam = torch.optim.Adam(twin.parameters(), lr=0.01, eps=1e-5)
 
     def losses(network):
-        policy, values, _ = network(batch, batch.state[0])
+        policy, values = network(batch, batch.state[0])
         return (values - batch.reward).square() - policy.log_prob(batch.action)
 
     for _ in range(3):

@@ -107,7 +107,7 @@ TestReplayAgainstAList = ReplayAgainstAList.TestCase
 TestReplayAgainstAList.settings = settings(max_examples=80, stateful_step_count=20)
 
 
-@given(size=st.sampled_from([1, 3, 32, 33, 1500]), seed=st.integers(0, 100))
+@given(size=st.sampled_from([1, 3, 4096, 4097, 70_000]), seed=st.integers(0, 100))
 def test_the_tree_draws_in_proportion_and_never_an_empty_leaf(size, seed):
     rng, tree, draws = np.random.default_rng(seed), SumTree(size), 5_000
     leaves = np.unique([0, size - 1, *rng.integers(size, size=4)])

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 
 import minirl
+from minirl.adapters._hooks import first_convolution_input
+from minirl.adapters._reference_atari import AtariView
 from minirl.adapters._reference_replay import ReplayView
 from minirl.core.config import Config
 from minirl.core.run import Run
@@ -54,6 +56,9 @@ class Reference:
 
     def replay(self, spec: ReplaySpec) -> ReplayView:
         return ReplayView(spec)
+
+    def atari(self, game: str, life_loss: bool) -> AtariView:
+        return AtariView(game, life_loss)
 
     def gae(self, *args: Any) -> Any:
         return self._apply("ppo", "gae", args)
@@ -205,11 +210,7 @@ class Agent:
         return [_unpickle_all(path) for path in sorted(self.folder.glob("snapshots-*.pickle"))]
 
     def first_layer_input(self, observation: Any) -> torch.Tensor:
-        first = next(m for m in self.policy.network.modules() if isinstance(m, torch.nn.Conv2d))
-        inputs: list[torch.Tensor] = []
-        with first.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
-            self.act([observation], greedy=True)
-        return inputs[0][0]
+        return first_convolution_input(self.policy.network, lambda: self.act([observation], True))
 
     def reported_return(self) -> Any:
         return read_metrics(self.folder / "run")[-1]["mean_return"]

@@ -1,6 +1,7 @@
 """Stable-Baselines3 and sb3-contrib: PPO, MaskablePPO, RecurrentPPO and DQN."""
 
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,16 @@ from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import LinearSchedule, safe_mean
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
+from minirl.adapters._hooks import first_convolution_input
 from minirl.testing import Case, Draw, History, ReplaySpec, Snapshot, Step, Task, Unsupported
-from minirl.testing.views import Flags, Floats
+from minirl.testing.views import AtariStep, Flags, Floats
 
 HIDDEN = 32
 
@@ -119,6 +122,7 @@ def _dqn_settings(task: Task) -> dict[str, Any]:
 class Agent:
     def __init__(self, model: Any, task: Task) -> None:
         self.model, self.task, self.case = model, task, task.case
+        model.set_logger(Logger(None, []))  # its own would leave a temporary folder behind
         self.normalizer: VecNormalize | None = model.get_vec_normalize_env()
         self.recorded: list[Snapshot] = []
 
@@ -165,11 +169,7 @@ class Agent:
         return [self.recorded]
 
     def first_layer_input(self, observation: Any) -> torch.Tensor:
-        first = next(m for m in self.model.policy.modules() if isinstance(m, torch.nn.Conv2d))
-        inputs: list[torch.Tensor] = []
-        with first.register_forward_pre_hook(lambda _, args: inputs.append(args[0])):
-            self.act([observation], greedy=True)
-        return inputs[0][0].cpu()
+        return first_convolution_input(self.model.policy, lambda: self.act([observation], True))
 
     def reported_return(self) -> float:
         return safe_mean([episode["r"] for episode in self.model.ep_info_buffer])
@@ -283,3 +283,26 @@ class _Replay:
 
 def replay(spec: ReplaySpec) -> _Replay:
     return _Replay(spec)
+
+
+class _Atari:
+    def __init__(self, game: str, life_loss: bool) -> None:
+        options = {"terminal_on_life_loss": life_loss}
+        games = make_atari_env(f"ale_py:{game}NoFrameskip-v4", seed=0, wrapper_kwargs=options)
+        self.model: Any = PPO("CnnPolicy", VecFrameStack(games, 4), n_steps=64, device="cpu")
+        self.observations = self.model.env.reset()
+
+    def step(self, action: int) -> AtariStep:
+        self.observations, _, [done], [info] = self.model.env.step(np.array([action]))
+        terminated = bool(done) and not info["TimeLimit.truncated"]
+        return AtariStep(terminated=terminated, score=info.get("episode", {}).get("r"))
+
+    def first_layer_input(self) -> torch.Tensor:
+        model = self.model
+        return first_convolution_input(model.policy, lambda: model.predict(self.observations))
+
+
+def atari(game: str, life_loss: bool) -> _Atari:
+    if find_spec("cv2") is None:
+        raise Unsupported("SB3's Atari wrappers need opencv-python-headless")
+    return _Atari(game, life_loss)

@@ -1,5 +1,6 @@
 """The `minirl` command. Each subcommand is imported when it is used, and so is torch."""
 
+import os
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -38,6 +39,9 @@ def main(argv: list[str] | None = None) -> int:
         return 128 + interruption.signal_number
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as after `| head`; Python would meet it again in its last flush
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
 
 
 def _usage() -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from minirl.presets import PROFILES
+from minirl.nightly.jobs import PROFILES
 from minirl.testing.suites import suite_path
 
 

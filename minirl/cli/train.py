@@ -10,10 +10,9 @@ from minirl.core.config import Config
 from minirl.core.job import Options
 from minirl.core.runfiles import SETTINGS, read_settings
 from minirl.core.settings import unknown_setting
-from minirl.core.usercode import import_module
 from minirl.errors import SettingsError
-from minirl.presets import preset_settings
-from minirl.training import ALGORITHMS, config_class_in, train
+from minirl.nightly.jobs import preset_settings
+from minirl.training import find_config_class, train
 
 EPILOG = """A switch is turned off as --no-NAME. Rates and coefficients take a number,
 linear:START,END[,STEPS] or piecewise:STEP=VALUE,STEP=VALUE,... Defaults are in brackets."""
@@ -30,7 +29,7 @@ def main(argv: list[str]) -> int:
         raise SettingsError(
             "say what to train: minirl train ppo|appo|dqn|FILE.py --env ID --steps N"
         )
-    kind = _config_class(str(settings["algorithm"]))
+    kind = find_config_class(str(settings["algorithm"]))
     given = flags.parse(_parser(kind), argv)
     kwargs = flags.env_kwargs(settings.get("env_kwargs", {}), given.get("env_kwargs", []))
     settings |= {name: given[name] for name in given if name not in ("config", "preset")}
@@ -82,16 +81,6 @@ def _stored_settings(given: dict[str, Any]) -> dict[str, Any]:
 def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     kwargs = [flags.env_kwargs(settings.get("env_kwargs", {}), []) for settings in (old, new)]
     return old | new | {"env_kwargs": kwargs[0] | kwargs[1]}
-
-
-def _config_class(algorithm: str) -> type[Config]:
-    if algorithm.lower() in ALGORITHMS:
-        return config_class_in(import_module(f"minirl.{algorithm.lower()}"))
-    if not algorithm.endswith(".py"):
-        raise SettingsError(
-            f"the algorithm must be ppo, appo, dqn or a .py file, not {algorithm!r}"
-        )
-    return config_class_in(import_module(algorithm))
 
 
 def _check(kind: type[Config], settings: dict[str, Any]) -> tuple[Config, Options]:

@@ -41,7 +41,7 @@ def row_dtype(spec: Spec, state_size: int = 0) -> np.dtype[np.void]:
 
 @dataclass(slots=True)
 class Inputs:
-    """What a network reads."""
+    """What a network reads. Index it like one of its tensors."""
 
     obs: dict[str, Tensor]  # [T, B, ...] for each leaf of the observation
     mask: Tensor | None  # [T, B, actions]
@@ -57,10 +57,20 @@ class Inputs:
         mask = tensor("mask") if "mask" in names else None
         return cls(obs, mask, *map(tensor, cls.__match_args__[2:]))
 
+    def __getitem__(self, index: Any) -> Self:
+        obs = {name: leaf[index] for name, leaf in self.obs.items()}
+        mask = None if self.mask is None else self.mask[index]
+        others = (getattr(self, name)[index] for name in self.__match_args__[2:])
+        return type(self)(obs, mask, *others)
+
+    @property
+    def last_mask(self) -> Tensor | None:
+        return None if self.mask is None else self.mask[-1]
+
 
 @dataclass(slots=True)
 class Batch(Inputs):
-    """What a learner reads. Index it like one of its tensors."""
+    """What a learner reads."""
 
     valid: Tensor  # [T, B], true where the env really took the action
     action: Tensor  # [T, B, ...] as drawn: counted from zero, or unclipped
@@ -70,10 +80,9 @@ class Batch(Inputs):
     truncated: Tensor  # [T, B]: the episode was cut after this step, but its future has a value
     state: Tensor  # [T, B, state size], the actor's recurrent state before the row
 
-    def __getitem__(self, index: Any) -> "Batch":
-        obs = {name: leaf[index] for name, leaf in self.obs.items()}
-        mask = None if self.mask is None else self.mask[index]
-        return Batch(obs, mask, *(getattr(self, name)[index] for name in self.__match_args__[2:]))
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.obs, self.mask, self.first)
 
 
 def minibatches(

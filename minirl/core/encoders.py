@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,14 @@ from minirl.errors import SettingsError
 
 # A module, a function or class that builds one, or "file.py:name" or "module:name" of either.
 Encoder = nn.Module | Callable[[], nn.Module] | str
+
+# In place, which saves memory and makes ELU's gradient much cheaper.
+Activation = Callable[[Tensor], Tensor]
+ACTIVATIONS: dict[str, Activation] = {
+    "tanh": Tensor.tanh_,
+    "relu": Tensor.relu_,
+    "elu": partial(nn.functional.elu, inplace=True),
+}
 
 NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al., 2015
 NATURE_CNN_MIN_SIDE = 36
@@ -83,16 +92,16 @@ class DefaultEncoder(nn.Module):
     """Convolutions on each image, and everything flattened side by side."""
 
     def __init__(
-        self, spec: Spec, layers: ConvLayers | None, activation: type[nn.Module], scaled: bool
+        self, spec: Spec, layers: ConvLayers | None, activation: Activation, scaled: bool
     ) -> None:
         super().__init__()
-        self.leaves, self.scaled = spec.leaves, scaled
+        self.leaves, self.activation, self.scaled = spec.leaves, activation, scaled
         self.convolutions = nn.ModuleDict()
         self.size = 0
         for i, leaf in enumerate(self.leaves):
             shape = _float_shape(leaf)
             if leaf.is_image:
-                self.convolutions[str(i)], shape = _convolutions(leaf, layers, activation)
+                self.convolutions[str(i)], shape = _convolutions(leaf, layers)
             self.size += math.prod(shape)
 
     def forward(self, leaves: list[Tensor]) -> Tensor:
@@ -102,27 +111,26 @@ class DefaultEncoder(nn.Module):
                 values = values / 255
             if leaf.is_image:  # channels_last changes the memory order alone, and is faster
                 values = values.contiguous(memory_format=torch.channels_last)
-                values = self.convolutions[str(i)](values)
+                for convolution in self.convolutions[str(i)].children():
+                    values = self.activation(convolution(values))
             features.append(values if values.dim() == 2 else values.reshape(len(values), -1))
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 
 
-def _convolutions(
-    leaf: Leaf, layers: ConvLayers | None, activation: type[nn.Module]
-) -> tuple[nn.Module, tuple[int, ...]]:
+def _convolutions(leaf: Leaf, layers: ConvLayers | None) -> tuple[nn.Module, tuple[int, ...]]:
     channels, height, width = leaf.shape
     if layers is None:
         side = min(height, width)
         small = ((16, min(3, side), 1 if side < 12 else 2),)
         layers = NATURE_CNN if is_large_image(leaf) else small
-    stack = nn.Sequential()
+    stack = nn.ModuleList()
     for outputs, kernel, stride in layers:
         if kernel > min(height, width):
             raise SettingsError(
                 f"conv_layers shrink {leaf.name} {leaf.shape} to {height}x{width}, which is less "
                 f"than the next kernel ({kernel}): use fewer layers, or smaller kernels or strides"
             )
-        stack.append(initialize(nn.Conv2d(channels, outputs, kernel, stride))).append(activation())
+        stack.append(initialize(nn.Conv2d(channels, outputs, kernel, stride)))
         channels, height, width = outputs, *((n - kernel) // stride + 1 for n in (height, width))
     stack.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return stack, (channels, height, width)

@@ -1,6 +1,7 @@
 """The two networks: an actor-critic and a Q-network.
 
-Both map `[T, B]` inputs and a `[B, state_size]` state to `[T, B]` outputs and the next state.
+Called as the learner does, both map `[T, B]` inputs and the `[B, state_size]` state before them to
+`[T, B]` outputs. `advance` is the actor's way in, and gives the next state too.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ from minirl.core.distributions import (
     MultiCategorical,
 )
 from minirl.core.encoders import (
+    ACTIVATIONS,
     DefaultEncoder,
     Encoder,
     Preprocessor,
@@ -34,8 +36,6 @@ from minirl.core.spaces import Spec
 from minirl.errors import SettingsError
 from minirl.masking import masked_mean
 from minirl.recurrent import RecurrentCore
-
-ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
 
 
 @dataclass(frozen=True)
@@ -91,9 +91,9 @@ class Torso(nn.Module):
 
     def __init__(self, spec: Spec, shape: Architecture, encoder: Encoder | None) -> None:
         super().__init__()
-        activation = ACTIVATIONS[shape.activation]
+        self.activation = ACTIVATIONS[shape.activation]
         self.encoder = (
-            DefaultEncoder(spec, shape.conv_layers, activation, shape.normalize_observations)
+            DefaultEncoder(spec, shape.conv_layers, self.activation, shape.normalize_observations)
             if encoder is None
             else UserEncoder(spec, encoder)
         )
@@ -102,20 +102,33 @@ class Torso(nn.Module):
         weights = sum(a * b for a, b in pairwise(sizes)) + 4 * memory * (sizes[-1] + memory)
         # In float32, with a gradient and Adam's two moments for each.
         require_memory(16 * weights, "the network", "lower hidden_sizes or recurrent_size")
-        self.hidden = nn.Sequential()
-        for inputs, outputs in pairwise(sizes):
-            self.hidden.append(initialize(nn.Linear(inputs, outputs))).append(activation())
+        self.hidden = nn.ModuleList(initialize(nn.Linear(*pair)) for pair in pairwise(sizes))
         self.core = None
         if shape.recurrent_cell:
             self.core = RecurrentCore(shape.recurrent_cell, sizes[-1], memory)
         self.size = memory or sizes[-1]
         self.state_size = self.core.state_size if self.core else 0
 
-    def forward(self, leaves: list[Tensor], first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.hidden(self.encoder(leaves)).unflatten(0, first.shape)  # [T, B, F]
-        if self.core is not None:
-            features, state = self.core(features, first, state)
+    def forward(self, leaves: list[Tensor], first: Tensor, state: Tensor) -> Tensor:
+        """-> features [T * B, size]."""
+        features = self._encode(leaves)
+        return features if self.core is None else self.core.forward(features, first, state)
+
+    def advance(self, leaves: list[Tensor], first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """-> the last row's features [B, size], and the state after it."""
+        features = self._encode(leaves)
+        if self.core is None:
+            return features[-first.shape[1] :], state
+        for row, starts in zip(features.split(first.shape[1]), first, strict=True):
+            features, state = self.core.step(row, starts, state)
         return features, state
+
+    def _encode(self, leaves: list[Tensor]) -> Tensor:
+        # Here and below, `forward` is called by name: a module's call costs as much as a layer.
+        features = self.encoder.forward(leaves)
+        for layer in self.hidden:
+            features = self.activation(layer.forward(features))
+        return features
 
 
 class Network(nn.Module):
@@ -123,6 +136,7 @@ class Network(nn.Module):
 
     default_activation: ClassVar[str]
     bootstraps_with_mask: ClassVar[bool]  # whether a state's value depends on what is legal there
+    needs_log_probs: ClassVar[bool]  # of the actions that were played
 
     def __init__(self, spec: Spec, architecture: Architecture, encoder: Encoder | None) -> None:
         super().__init__()
@@ -136,14 +150,14 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def policy(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
-        """How to act, computing no more than that needs."""
+    def advance(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
+        """Read the rows one by one. -> how to act on the last, [B], and the state after it."""
         raise NotImplementedError
 
 
 class ActorCritic(Network):
     default_activation = "tanh"
-    bootstraps_with_mask = False
+    bootstraps_with_mask, needs_log_probs = False, True
 
     def __init__(self, spec: Spec, architecture: Architecture, encoder: Encoder | None) -> None:
         super().__init__(spec, architecture, encoder)
@@ -157,29 +171,37 @@ class ActorCritic(Network):
         self.value_head = initialize(nn.Linear(self.torso.size, 1), gain=1.0)
         self.log_std = None if spec.action_sizes else nn.Parameter(torch.zeros(outputs))
 
-    def forward(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor, Tensor]:
-        """-> the policy, values [T, B], the next state."""
-        leaves = self.preprocess(inputs.obs)
-        if self.value_torso is None:
-            features, state = self.torso(leaves, inputs.first, state)
-            value_features = features
-        else:
-            policy_state, value_state = state.tensor_split(2, dim=1)
-            features, policy_state = self.torso(leaves, inputs.first, policy_state)
-            value_features, value_state = self.value_torso(leaves, inputs.first, value_state)
-            state = torch.cat([policy_state, value_state], dim=1)
-        values = self.value_head(value_features).squeeze(-1)
-        return self._distribution(features, inputs.mask), values, state
+    def forward(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
+        """-> the policy and the values, [T, B]."""
+        leaves, first = self.preprocess.forward(inputs.obs), inputs.first
+        features = value_features = self.torso.forward(leaves, first, self._actor_part(state))
+        if self.value_torso is not None:
+            value_features = self.value_torso.forward(leaves, first, self._critic_part(state))
+        outputs = self.policy_head.forward(features).view(*first.shape, -1)
+        values = self.value_head.forward(value_features).view(first.shape)
+        return self._distribution(outputs, inputs.mask), values
 
-    def policy(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
-        if self.state_size > self.torso.state_size:  # the critic's memory must see every row too
-            policy, _, state = self(inputs, state)
-            return policy, state
-        features, state = self.torso(self.preprocess(inputs.obs), inputs.first, state)
-        return self._distribution(features, inputs.mask), state
+    def policy(self, inputs: Inputs, state: Tensor) -> Distribution:
+        """The first half of `forward`."""
+        leaves, first = self.preprocess.forward(inputs.obs), inputs.first
+        outputs = self.policy_head(self.torso(leaves, first, self._actor_part(state)))
+        return self._distribution(outputs.view(*first.shape, -1), inputs.mask)
 
-    def _distribution(self, features: Tensor, mask: Tensor | None) -> Distribution:
-        outputs = self.policy_head(features)
+    def advance(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
+        leaves, first = self.preprocess.forward(inputs.obs), inputs.first
+        features, next_state = self.torso.advance(leaves, first, self._actor_part(state))
+        if self.state_size and self.value_torso is not None:  # its memory must see every row too
+            _, critic_state = self.value_torso.advance(leaves, first, self._critic_part(state))
+            next_state = torch.cat([next_state, critic_state], dim=1)
+        return self._distribution(self.policy_head.forward(features), inputs.last_mask), next_state
+
+    def _actor_part(self, state: Tensor) -> Tensor:
+        return state[:, : self.torso.state_size] if self.state_size else state
+
+    def _critic_part(self, state: Tensor) -> Tensor:
+        return state[:, self.torso.state_size :] if self.state_size else state
+
+    def _distribution(self, outputs: Tensor, mask: Tensor | None) -> Distribution:
         if self.log_std is not None:
             return Gaussian(outputs, self.log_std)
         if self.spec.action_shape:
@@ -189,7 +211,7 @@ class ActorCritic(Network):
 
 class QNetwork(Network):
     default_activation = "relu"
-    bootstraps_with_mask = True
+    bootstraps_with_mask, needs_log_probs = True, False
 
     def __init__(self, spec: Spec, architecture: Architecture, encoder: Encoder | None) -> None:
         if not isinstance(spec.action_space, Discrete):
@@ -200,21 +222,26 @@ class QNetwork(Network):
         super().__init__(spec, architecture, encoder)
         outputs = spec.action_sizes[0] + architecture.dueling
         self.head = initialize(nn.Linear(self.torso.size, outputs), gain=0.1)
-        self.epsilon = 0.0  # how often `policy` explores
+        self.epsilon = 0.0  # how often `advance` explores
 
-    def forward(self, inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:
-        """-> Q-values [T, B, actions], the next state. Those of illegal actions mean nothing."""
-        features, state = self.torso(self.preprocess(inputs.obs), inputs.first, state)
-        outputs = self.head(features)
+    def forward(self, inputs: Inputs, state: Tensor) -> Tensor:
+        """-> Q-values [T, B, actions]. Those of illegal actions mean nothing."""
+        features = self.torso.forward(self.preprocess.forward(inputs.obs), inputs.first, state)
+        outputs = self.head.forward(features).view(*inputs.first.shape, -1)
+        return self._q_values(outputs, inputs.mask)
+
+    def advance(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
+        leaves, mask = self.preprocess.forward(inputs.obs), inputs.last_mask
+        features, state = self.torso.advance(leaves, inputs.first, state)
+        q_values = self._q_values(self.head.forward(features), mask)
+        return EpsilonGreedy(q_values, mask, self.epsilon), state
+
+    def _q_values(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         if not self.architecture.dueling:
-            return outputs, state
+            return outputs
         # Wang et al. (2016), eq. 9. Illegal advantages are never trained, so the mean skips them.
         value, advantages = outputs.split([1, outputs.shape[-1] - 1], dim=-1)
-        return value + advantages - masked_mean(advantages, inputs.mask).unsqueeze(-1), state
-
-    def policy(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
-        q_values, state = self(inputs, state)
-        return EpsilonGreedy(q_values, inputs.mask, self.epsilon), state
+        return value + advantages - masked_mean(advantages, mask).unsqueeze(-1)
 
 
 @torch.no_grad()

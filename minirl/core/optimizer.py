@@ -46,7 +46,7 @@ class Optimizer:
         means = self.backward(losses, valid)
         means["grad_norm"] = torch.linalg.vector_norm(self.gradient)
         if self.config.max_grad_norm is not None:
-            self.gradient *= (self.config.max_grad_norm / (means["grad_norm"] + 1e-6)).clamp(max=1)
+            self.gradient /= (means["grad_norm"] / self.config.max_grad_norm).clamp_(min=1)
         with torch.no_grad():
             adam(
                 self.parameters,

@@ -136,9 +136,8 @@ def _without_main_module() -> Iterator[None]:
 
 
 def _main(work: bytes, connection: Any, stack_path: str, *shared: Any) -> None:
-    for (
-        number
-    ) in STOP_SIGNALS:  # they reach the whole process group; the parent saves, then ends us
+    # Stop signals reach the whole process group. The parent saves, and then ends its children.
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, args=(stack_path,), daemon=True).start()
     with open(stack_path, "w") as stack_file:

@@ -26,6 +26,7 @@ class Metrics:
         self.recent: deque[list[float]] = deque(maxlen=RECENT_EPISODES)  # of all learners
         self.episodes = 0
         self.numbers: defaultdict[str, list[float]] = defaultdict(list)
+        self.latest: dict[str, float] = {}  # numbers that are logged as they are, not averaged
         self.seconds, self.steps = 0.0, 0  # at the last line
         self.clock = time.monotonic()
 
@@ -60,7 +61,7 @@ class Metrics:
         line |= {name: sum(values) / len(values) for name, values in self.numbers.items()}
         self.steps, self.finished = steps, []
         self.numbers.clear()
-        return line
+        return line | self.latest
 
     def state_dict(self) -> dict[str, Any]:
         seconds = self.seconds + time.monotonic() - self.clock

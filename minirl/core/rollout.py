@@ -23,7 +23,7 @@ class Collector:
         self.backlog: list[list[np.void]] = [[] for _ in range(envs.columns)]
         envs.reset(self.pending, seed)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def collect(self, length: int) -> Rows:
         """-> [length + 1, B]. The last row comes again as the first of the next rollout."""
         rows = np.zeros((length + 1, self.envs.columns), self.dtype)
@@ -38,10 +38,11 @@ class Collector:
     def play(self, row: Rows, next_row: Rows) -> Rows | None:
         """Act on `row` [B], and fill the zeroed `next_row`."""
         inputs = Inputs.from_rows(row[None], self.device)
-        policy, self.state = self.network.policy(inputs, self.state)
+        policy, self.state = self.network.advance(inputs, self.state)
         action = policy.mode() if self.greedy else policy.sample()
-        row["action"] = action.cpu().numpy()[0]
-        row["log_prob"] = policy.log_prob(action).cpu().numpy()[0]
+        row["action"] = action.cpu().numpy()
+        if self.network.needs_log_probs:
+            row["log_prob"] = policy.log_prob(action).cpu().numpy()
         if self.network.state_size:
             next_row["state"] = self.state.cpu().numpy()
         return self.envs.step(row, next_row)

@@ -121,6 +121,24 @@ class Replay(Protocol):
         """Where the library takes the largest importance weight, by which it divides the rest."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class AtariStep:
+    """What one step of an Atari game means to the library."""
+
+    terminated: bool  # as the learner sees it
+    score: float | None = None  # the episode return that it reports at this step, if any
+
+
+class AtariGame(Protocol):
+    """One game, behind all of the preprocessing that the library trains with."""
+
+    def step(self, action: int) -> AtariStep:
+        """Take one step, after resetting as training would if the last one ended an episode."""
+
+    def first_layer_input(self) -> ArrayLike:
+        """[frames, height, width]: what the first convolution receives for the latest step."""
+
+
 class AdapterViews(Protocol):
     """Optional members of the adapter module.
 
@@ -138,6 +156,9 @@ class AdapterViews(Protocol):
 
     def replay(self, spec: ReplaySpec) -> Replay:
         """An empty replay buffer."""
+
+    def atari(self, game: str, life_loss: bool) -> AtariGame:
+        """A new game, such as "MsPacman". With `life_loss`, each lost life is a termination."""
 
     def gae(
         self,

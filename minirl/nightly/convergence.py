@@ -1,0 +1,154 @@
+"""One seed of a job: train it to its threshold, then play the saved policy on fresh seeds."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from minirl.atari import is_atari
+from minirl.core.checkpoint import CHECKPOINT, write_atomically
+from minirl.core.run import Run
+from minirl.core.runfiles import read_metrics
+from minirl.errors import SettingsError, TrainingError
+from minirl.evaluation import evaluate
+from minirl.nightly.jobs import NightlyJob
+from minirl.policy import load
+from minirl.training import find_config_class, train
+
+OUTCOME = "outcome.json"
+EVALUATION_SEED = 10**9
+SMOKE_LIMITS = {
+    "steps": 96,
+    "learners": 2,
+    "actors": 1,
+    "num_envs": 2,
+    "rollout_length": 8,
+    "minibatch_size": 8,
+    "sequence_length": 4,
+    "burn_in": 2,
+    "learning_starts": 32,
+    "capacity": 1_000,
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    job: str
+    seed: int
+    settings: dict[str, Any]
+    steps: int
+    updates: int
+    minutes: float  # of training
+    hardware: str
+    training_score: float | None  # the mean of recent episodes at the end, if there were enough
+    score: float  # of the saved policy
+
+    def __str__(self) -> str:
+        training = "too few episodes" if self.training_score is None else f"{self.training_score:g}"
+        return (
+            f"seed {self.seed}: {training} in training after {self.steps:,} steps, "
+            f"and {self.score:g} from the saved policy"
+        )
+
+    def meets(self, job: NightlyJob) -> bool:
+        trained = self.training_score is not None and self.training_score >= job.threshold
+        return self.score >= job.threshold and (trained or not job.stop_early)
+
+
+def run_seed(job: NightlyJob, seed: int, out: Path) -> Outcome:
+    """Whatever an earlier call left under `out` is continued, or reused if it is complete."""
+    folder = out / job.name / f"seed-{seed}"
+    if (folder / OUTCOME).exists():
+        outcome = Outcome(**json.loads((folder / OUTCOME).read_text(encoding="utf-8")))
+        if outcome.settings != job.settings:
+            raise SettingsError(f"{folder} was run with other settings: choose another --out")
+        return outcome
+
+    config, options = _split(job.settings)
+    resume, callback = (folder / CHECKPOINT).exists(), partial(_watch, job)
+    train(config, **options, seed=seed, out=folder, resume=resume, callback=callback)
+    played = evaluate(
+        load(folder, device=options["device"]),
+        options["env"],
+        job.episodes,
+        seed=EVALUATION_SEED,
+        greedy=job.greedy,
+        env_kwargs=options.get("env_kwargs"),
+    )
+    last = read_metrics(folder)[-1]
+    outcome = Outcome(
+        job.name,
+        seed,
+        job.settings,
+        int(last["steps"]),
+        int(last["updates"]),
+        last["seconds"] / 60,
+        hardware(job.gpus),
+        last.get("recent_return"),
+        played.mean_return,
+    )
+    text = json.dumps(dataclasses.asdict(outcome), indent=1)
+    write_atomically(folder / OUTCOME, lambda file: file.write(text.encode()))
+    return outcome
+
+
+def as_smoke_test(job: NightlyJob) -> NightlyJob:
+    """The job with one seed, on the CPU, and just large enough for a few updates."""
+    config, options = _split(job.settings)  # the real settings must be valid too
+    real = config.to_dict() | options
+    smaller = {name: limit for name, limit in SMOKE_LIMITS.items() if (real.get(name) or 0) > limit}
+    if not config.recurrent:
+        smaller.pop("sequence_length", None)
+    if is_atari(options["env"]):
+        smaller["env_kwargs"] = options.get("env_kwargs", {}) | {"max_frames": 200}
+    settings = job.settings | smaller | {"device": "cpu", "threads": 1}
+    return dataclasses.replace(job, profile="cpu", settings=settings, seeds=[0], episodes=1)
+
+
+def hardware(gpus: int) -> str:
+    processor = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):  # Linux leaves the processor's name out of `platform`
+        described = Path("/proc/cpuinfo").read_text().split("model name")[1]
+        processor = described.splitlines()[0].partition(":")[2].strip()
+    cards = f", {gpus} x {torch.cuda.get_device_name()}" if gpus else ""
+    return f"{os.cpu_count()} cores of {processor}{cards}"
+
+
+def _split(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """-> the config, and the other arguments of `train`."""
+    fields = {"device": "cpu"} | settings
+    kind = find_config_class(fields.pop("algorithm"))
+    names = [
+        name for name in ("env", "env_kwargs", "steps", "learners", "device") if name in fields
+    ]
+    options = {name: fields.pop(name) for name in names}
+    return kind(**fields), options
+
+
+def _watch(job: NightlyJob, run: Run) -> None:
+    """Runs on every learner. They all see the same recent episodes, and so stop together."""
+    returns = [episode[0] for episode in run.metrics.recent][-job.recent_episodes :]
+    reached = False
+    if len(returns) == job.recent_episodes:
+        run.metrics.latest["recent_return"] = mean = float(np.mean(returns))
+        reached = job.stop_early and mean >= job.threshold
+    if reached or run.steps >= job.settings["steps"]:
+        run.stop()
+        _compare_replicas(run)
+
+
+def _compare_replicas(run: Run) -> None:
+    for name, network in {"online": run.network, "target": run.kept.get("target")}.items():
+        tensors = network.state_dict().values() if network is not None else []
+        digest = hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors))
+        if len(set(run.learners.gather(digest.digest()))) > 1:
+            raise TrainingError(f"the learners' {name} networks differ at step {run.steps:,}")

@@ -1,0 +1,110 @@
+"""`minirl nightly`: its profiles, its verdicts, and continuing after an interruption."""
+
+import dataclasses
+import json
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from minirl.core.runfiles import read_metrics
+from minirl.errors import SettingsError, TrainingError
+from minirl.nightly import convergence
+from minirl.nightly.jobs import PROFILES, NightlyJob, nightly_jobs
+from minirl.nightly.report import write_report
+from tests.helpers import MINIRL
+
+SETTINGS = {"algorithm": "ppo", "env": "CartPole-v1", "steps": 600, "rollout_length": 8}
+JOB = NightlyJob(
+    name="job",
+    profile="cpu",
+    settings=SETTINGS | {"log_every_steps": 1},
+    seeds=[0],
+    threshold=5,  # no CartPole episode is shorter
+    source="<b>text</b>",
+    recent_episodes=3,
+    episodes=2,
+)
+
+
+def nightly(*arguments):
+    return subprocess.run([*MINIRL, "nightly", *arguments], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_every_job_runs_in_smoke_and_is_labelled_so(profile, tmp_path):
+    # tests/test_kills.py and regression/ have run what the other two would.
+    selection = "not test_kills and not 8_actors"
+    done = nightly("--smoke", f"--profile={profile}", f"--out={tmp_path}", "-k", selection)
+    assert done.returncode == 0, done.stdout
+    assert "proves no convergence" in done.stdout
+    assert "proves no convergence" in (tmp_path / "report.html").read_text()
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    jobs = [job for job in nightly_jobs().values() if job.profile == profile]
+    assert {f"test_job[{job.name}]" for job in jobs} <= results.keys()
+    assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//testcase")) == len(results)
+    assert all("scaling" in results[f"test_job[{job.name}]"] for job in jobs if job.scales)
+
+    refused = nightly(f"--profile={profile}", f"--out={tmp_path}")
+    assert "holds a smoke run" in refused.stderr
+
+
+@pytest.mark.skipif(torch.cuda.device_count() >= 4, reason="this machine has the GPUs")
+def test_a_profile_without_its_gpus_fails_at_once(tmp_path):
+    done = nightly("--profile=multi-gpu", f"--out={tmp_path}")
+    assert done.returncode == 1
+    assert f"needs 4 GPU(s), and {torch.cuda.device_count()} found" in done.stdout
+
+
+def test_a_job_stops_at_its_threshold_and_one_out_of_reach_is_missed(tmp_path):
+    easy = convergence.run_seed(JOB, 0, tmp_path)
+    assert easy.meets(JOB)
+    assert easy.steps < 600
+    hard = dataclasses.replace(JOB, name="hard", threshold=501)
+    missed = convergence.run_seed(hard, 0, tmp_path)
+    assert missed.steps >= 600
+    assert not missed.meets(hard)
+    assert not dataclasses.replace(missed, score=501).meets(hard)  # it takes both
+    assert not dataclasses.replace(missed, training_score=501).meets(hard)
+
+
+def test_an_interrupted_job_continues_and_a_finished_one_is_kept(tmp_path, monkeypatch, capsys):
+    settings = JOB.settings | {"checkpoint_every_steps": 1}
+    job = dataclasses.replace(JOB, settings=settings, stop_early=False)
+
+    def crash(job, run):
+        if run.steps > 300:
+            raise MemoryError
+
+    monkeypatch.setattr(convergence, "_watch", crash)
+    with pytest.raises(MemoryError):
+        convergence.run_seed(job, 0, tmp_path)
+    monkeypatch.undo()
+    early = read_metrics(tmp_path / "job/seed-0")
+    outcome = convergence.run_seed(job, 0, tmp_path)
+    assert f"resuming at step {early[-1]['steps']}" in capsys.readouterr().err
+    assert convergence.run_seed(job, 0, tmp_path) == outcome
+    assert capsys.readouterr().err == ""
+    with pytest.raises(SettingsError, match="other settings"):
+        convergence.run_seed(dataclasses.replace(job, settings=SETTINGS), 0, tmp_path)
+
+
+def test_replicas_that_differ_fail_a_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "minirl.core.learners.Learners.gather", lambda _, mine: [mine, type(mine)()]
+    )
+    with pytest.raises(TrainingError, match="online networks differ"):
+        convergence.run_seed(JOB, 0, tmp_path)
+
+
+def test_the_report_draws_each_seed_and_keeps_text_as_text(tmp_path):
+    outcome = convergence.run_seed(JOB, 0, tmp_path)
+    result = {"job": dataclasses.asdict(JOB), "outcomes": [dataclasses.asdict(outcome)]}
+    write_report(tmp_path, False, {"first": result | {"verdict": "passed"}})
+    write_report(tmp_path, False, {"second": {"verdict": "failed", "message": "<script>"}})
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("<polyline") == 1
+    assert "1 of 2 passed" in page
+    assert "&lt;script&gt;" in page
+    assert "<b>" not in page

@@ -1,0 +1,62 @@
+"""The wheel, installed in a new environment and used in an empty folder."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.xdist_group("wheel")
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The new environment's scripts. It borrows the dependencies from this one, and no more."""
+    folder = tmp_path_factory.mktemp("wheel")
+    build = [sys.executable, "-m", "build", "--no-isolation", f"--outdir={folder}", ROOT]
+    subprocess.run(build, check=True, capture_output=True)  # the sdist, and the wheel from that
+    venv.create(folder / "env")
+    paths = sysconfig.get_paths("venv", {"base": folder / "env", "platbase": folder / "env"})
+    pip = [sys.executable, "-m", "pip", f"--python={folder / 'env'}", "install", "--no-deps"]
+    subprocess.run([*pip, "--no-index", *folder.glob("*.whl")], check=True, capture_output=True)
+    # A folder named in a .pth file has its own .pth files, such as the checkout's, left unread.
+    Path(paths["purelib"], "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return Path(paths["scripts"])
+
+
+@pytest.fixture
+def run(installed, tmp_path):
+    # The user's own pytest settings must not reach the suites.
+    (tmp_path / "conftest.py").write_text("raise RuntimeError")
+    clean = {name: value for name, value in os.environ.items() if "PYT" not in name}
+
+    def run(program, *arguments):
+        command = [installed / program, *arguments]
+        done = subprocess.run(command, cwd=tmp_path, env=clean, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_it_is_the_wheel_that_runs(run):
+    assert str(ROOT / "minirl") not in run("python", "-c", "import minirl; print(minirl.__file__)")
+
+
+def test_check(run):
+    assert "1 pass" in run("minirl", "check", "-k", "test_truncation[ppo]")
+
+
+def test_train_and_eval(run):
+    run("minirl", "train", "--preset=appo-cartpole", "--steps=500", "--out=a")
+    assert json.loads(run("minirl", "eval", "a"))["mean_return"] > 0
+
+
+def test_nightly(run, tmp_path):
+    assert "1 passed" in run("minirl", "nightly", "--smoke", "-k", "dqn-cartpole", "--out=n")
+    assert (tmp_path / "n" / "report.html").exists()
