@@ -6,6 +6,7 @@ A library may refuse a space at set-up, with a message. The case is then unsuppo
 import numpy as np
 from gymnasium import spaces
 
+from minirl.testing import Unsupported
 from minirl.testing.cases import DQN, PLAIN, PPO
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
@@ -143,10 +144,17 @@ def test_observes_image(lab):
 
 
 def first_layer_inputs(lab):
-    """For each layout, what the first convolution gets when shown `picture(1, 1)`."""
+    """For each layout that the library takes, what the first convolution gets for state D."""
+    refusals = []
     for layout, probe in {"first": CHANNELS_FIRST, "last": CHANNELS_LAST}.items():
-        agent = lab.train_unless_refused(probe, steps=64, epochs=1, gradient_steps=1)
-        yield layout, agent.numbers("first_layer_input", agent.history("D")[-1], shape=None)
+        try:
+            agent = lab.train_unless_refused(probe, steps=64, epochs=1, gradient_steps=1)
+        except Unsupported as refusal:
+            refusals.append(refusal)
+        else:
+            yield layout, agent.numbers("first_layer_input", agent.history("D")[-1], shape=None)
+    if len(refusals) == 2:
+        raise refusals[0]
 
 
 SCRAMBLED = Fault(

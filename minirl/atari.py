@@ -14,14 +14,18 @@ its frame stack and the network's memory go on.
 """
 
 import importlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import gymnasium
+import numpy as np
+from gymnasium.spaces import Box
+from gymnasium.wrappers.vector import TransformObservation
 from numpy.typing import NDArray
 
 from minirl.core.batch import Rows
-from minirl.core.settings import Count, Fraction, Range, Settings
+from minirl.core.settings import Count, Fraction, Natural, Range, Settings
 from minirl.core.spaces import Spec
 from minirl.envs.vector import AnyVectorEnv, VectorEnvs
 from minirl.errors import SettingsError
@@ -34,12 +38,17 @@ class Atari(Settings):
     """The `env_kwargs` of an Atari id. A checkpoint keeps them, and evaluation reuses them."""
 
     frame_size: Annotated[int, Range(8, 210)] = 84  # height and width of a frame
+    crop_rows: tuple[Natural, Natural] = (0, 0)  # cut from a resized frame's top and bottom
     frame_stack: Annotated[int, Range(1, 32)] = 4  # frames in one observation
     sticky_actions: Fraction | None = None  # chance that a frame repeats the last; none: the id's
     life_loss: bool = False  # learn as though each lost life ended the episode
     fire_on_reset: bool = True  # press FIRE to start a game
     noop_max: Annotated[int, Range(0, 1000)] = 30  # a game starts with fewer idle frames than this
     max_frames: Count = 108_000  # a longer game is truncated
+
+    def problems(self) -> Iterator[str]:
+        if self.frame_size - sum(self.crop_rows) < 8:
+            yield f"crop_rows {self.crop_rows} must leave at least 8 of {self.frame_size} rows"
 
 
 def is_atari(env_id: str) -> bool:
@@ -65,7 +74,7 @@ def make_games(env_id: str, options: Atari, copies: int, threads: int) -> AnyVec
     sticky = options.sticky_actions
     if sticky is None:
         sticky = registered["repeat_action_probability"]
-    return AtariVectorEnv(
+    games = AtariVectorEnv(
         registered["game"],
         copies,
         num_threads=min(threads, copies),
@@ -81,6 +90,9 @@ def make_games(env_id: str, options: Atari, copies: int, threads: int) -> AnyVec
         episodic_life=False,
         life_loss_info=False,
     )
+    rows = slice(options.crop_rows[0], options.frame_size - options.crop_rows[1])
+    space = Box(0, 255, (options.frame_stack, rows.stop - rows.start, options.frame_size), np.uint8)
+    return TransformObservation(games, lambda obs: obs[:, :, rows], single_observation_space=space)
 
 
 class AtariEnvs(VectorEnvs):

@@ -69,7 +69,6 @@ def evaluate(
     )
 
 
-@torch.no_grad()
 def play_episodes(
     network: Network, source: EnvSource, episodes: int, seed: int, greedy: bool
 ) -> tuple[list[float], list[int]]:

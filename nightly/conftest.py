@@ -58,6 +58,11 @@ def pytest_runtest_makereport(item, call):
 
 
 def pytest_terminal_summary(terminalreporter, config):
+    for report in terminalreporter.stats.get("passed", []):
+        if figures := [(k, x) for k, x in report.user_properties if k not in ("job", "outcomes")]:
+            terminalreporter.line(report.head_line, bold=True)
+            for name, value in figures:
+                terminalreporter.line(f"  {name}: {value}")
     if (config.option.out / "report.html").exists() and not config.option.collectonly:
         terminalreporter.line(f"report: {config.option.out / 'report.html'}")
     if config.option.smoke:

@@ -115,3 +115,11 @@ def test_an_unknown_option_and_a_missing_extra_say_what_to_do(monkeypatch):
     monkeypatch.delitem(gymnasium.registry, "ALE/Pong-v5")
     with pytest.raises(SettingsError, match="needs the atari extra"):
         EnvSource("ALE/Pong-v5", {}, seed=0)
+
+
+def test_cropping_cuts_rows_from_every_frame():
+    whole, _ = play("ALE/Pong-v5", 5, frame_size=42, **PLAIN)
+    cropped, _ = play("ALE/Pong-v5", 5, frame_size=42, crop_rows=(6, 2), **PLAIN)
+    assert np.array_equal(cropped["obs"], whole["obs"][..., 6:40, :])
+    with pytest.raises(SettingsError, match="must leave at least 8"):
+        play("ALE/Pong-v5", 1, crop_rows=(80, 0))

@@ -169,7 +169,7 @@ def _take_snapshot(watch: tuple[History, ...], folder: Path, run: Run) -> None:
     """Runs in each learner's own process, so the snapshots come back through files."""
 
     def read(network: Any) -> Any:
-        outputs = [_inspect(Policy(network), history) for history in watch]
+        outputs: list[Any] = [_inspect(Policy(network), history) for history in watch]
         return [
             np.append(o.probabilities, o.value) if o.q_values is None else o.q_values
             for o in outputs

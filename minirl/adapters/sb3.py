@@ -289,11 +289,12 @@ class _Atari:
     def __init__(self, game: str, life_loss: bool) -> None:
         options = {"terminal_on_life_loss": life_loss}
         games = make_atari_env(f"ale_py:{game}NoFrameskip-v4", seed=0, wrapper_kwargs=options)
-        self.model: Any = PPO("CnnPolicy", VecFrameStack(games, 4), n_steps=64, device="cpu")
-        self.observations = self.model.env.reset()
+        self.model = PPO("CnnPolicy", VecFrameStack(games, 4), n_steps=64, device="cpu")
+        self.env: Any = self.model.get_env()  # with the wrappers that the model has added
+        self.observations = self.env.reset()
 
     def step(self, action: int) -> AtariStep:
-        self.observations, _, [done], [info] = self.model.env.step(np.array([action]))
+        self.observations, _, [done], [info] = self.env.step(np.array([action]))
         terminated = bool(done) and not info["TimeLimit.truncated"]
         return AtariStep(terminated=terminated, score=info.get("episode", {}).get("r"))
 

@@ -69,8 +69,8 @@ def add_env_flags(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="KEY=VALUE",
-        help="arguments for the env. Atari takes frame_size, frame_stack, sticky_actions, "
-        "life_loss, fire_on_reset, noop_max and max_frames",
+        help="arguments for the env. Atari takes frame_size, crop_rows, frame_stack, "
+        "sticky_actions, life_loss, fire_on_reset, noop_max and max_frames",
         **optional,
     )
     parser.add_argument("--encoder", help="your own, as module:Class or file.py:Class", **optional)

@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
     suite, out = suite_path("nightly"), (given.out or Path("runs", "nightly", name)).resolve()
     # The suite's own settings and root keep the user's project and its conftest.py out of the run.
     arguments = [str(suite), f"--config-file={suite / 'pytest.ini'}", f"--confcutdir={suite}"]
-    arguments += [f"--profile={given.profile}", f"--out={out}"]
+    arguments += [f"--profile={given.profile}", f"--out={out}", "--capture=tee-sys"]
     arguments += ["--collect-only", "-q"] if given.list else ["-v", f"--junitxml={out}/junit.xml"]
     arguments += ["--smoke"] if given.smoke else []
     arguments += ["-k", given.k] if given.k else []

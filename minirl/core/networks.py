@@ -240,7 +240,7 @@ class QNetwork(Network):
         if not self.architecture.dueling:
             return outputs
         # Wang et al. (2016), eq. 9. Illegal advantages are never trained, so the mean skips them.
-        value, advantages = outputs.split([1, outputs.shape[-1] - 1], dim=-1)
+        value, advantages = torch.split(outputs, [1, outputs.shape[-1] - 1], dim=-1)
         return value + advantages - masked_mean(advantages, mask).unsqueeze(-1)
 
 

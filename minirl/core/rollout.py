@@ -17,13 +17,15 @@ class Collector:
     def __init__(self, envs: Envs, network: Network, seed: int, greedy: bool = False) -> None:
         self.envs, self.network, self.greedy = envs, network, greedy
         self.device = network.device
+        # Inference mode is faster, but would spoil any tensor that a user's encoder keeps.
+        own_encoder = network.architecture.own_encoder
+        self.no_gradients = torch.no_grad if own_encoder else torch.inference_mode
         self.dtype = row_dtype(envs.spec, network.state_size)
         self.state: Tensor = torch.zeros(envs.columns, network.state_size, device=self.device)
         self.pending = np.zeros(envs.columns, self.dtype)  # observed, and not yet acted on
         self.backlog: list[list[np.void]] = [[] for _ in range(envs.columns)]
         envs.reset(self.pending, seed)
 
-    @torch.inference_mode()
     def collect(self, length: int) -> Rows:
         """-> [length + 1, B]. The last row comes again as the first of the next rollout."""
         rows = np.zeros((length + 1, self.envs.columns), self.dtype)
@@ -38,11 +40,12 @@ class Collector:
     def play(self, row: Rows, next_row: Rows) -> Rows | None:
         """Act on `row` [B], and fill the zeroed `next_row`."""
         inputs = Inputs.from_rows(row[None], self.device)
-        policy, self.state = self.network.advance(inputs, self.state)
-        action = policy.mode() if self.greedy else policy.sample()
+        with self.no_gradients():
+            policy, self.state = self.network.advance(inputs, self.state)
+            action = policy.mode() if self.greedy else policy.sample()
+            if self.network.needs_log_probs:
+                row["log_prob"] = policy.log_prob(action).cpu().numpy()
         row["action"] = action.cpu().numpy()
-        if self.network.needs_log_probs:
-            row["log_prob"] = policy.log_prob(action).cpu().numpy()
         if self.network.state_size:
             next_row["state"] = self.state.cpu().numpy()
         return self.envs.step(row, next_row)

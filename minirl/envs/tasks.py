@@ -59,4 +59,4 @@ class SparseChain(gymnasium.Env[NDArray[np.float32], int]):
         return self._observe(), float(arrived), arrived or not right, False, {}
 
     def _observe(self) -> NDArray[np.float32]:
-        return (np.arange(self.length) == self.position).astype(np.float32)
+        return np.array(np.arange(self.length) == self.position, np.float32)

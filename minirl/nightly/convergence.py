@@ -26,6 +26,7 @@ from minirl.training import find_config_class, train
 
 OUTCOME = "outcome.json"
 EVALUATION_SEED = 10**9
+TRAIN_ARGUMENTS = ("env", "env_kwargs", "steps", "learners", "device")
 SMOKE_LIMITS = {
     "steps": 96,
     "learners": 2,
@@ -104,7 +105,7 @@ def run_seed(job: NightlyJob, seed: int, out: Path) -> Outcome:
 def as_smoke_test(job: NightlyJob) -> NightlyJob:
     """The job with one seed, on the CPU, and just large enough for a few updates."""
     config, options = _split(job.settings)  # the real settings must be valid too
-    real = config.to_dict() | options
+    real = vars(config) | options
     smaller = {name: limit for name, limit in SMOKE_LIMITS.items() if (real.get(name) or 0) > limit}
     if not config.recurrent:
         smaller.pop("sequence_length", None)
@@ -125,12 +126,10 @@ def hardware(gpus: int) -> str:
 
 def _split(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """-> the config, and the other arguments of `train`."""
-    fields = {"device": "cpu"} | settings
+    fields = dict(settings)
+    fields.setdefault("device", "cpu")
     kind = find_config_class(fields.pop("algorithm"))
-    names = [
-        name for name in ("env", "env_kwargs", "steps", "learners", "device") if name in fields
-    ]
-    options = {name: fields.pop(name) for name in names}
+    options = {name: fields.pop(name) for name in list(fields) if name in TRAIN_ARGUMENTS}
     return kind(**fields), options
 
 

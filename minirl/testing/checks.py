@@ -4,7 +4,7 @@ import inspect
 import runpy
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,7 @@ def value_check(
             lab.expect_values(lab.train(values.probe, effort=effort, **settings), within)
 
         declared = _declare(make_probe, cases, faults, quick)
-        return _as_test(Check(**vars(declared) | {"body": body, "values": values}))
+        return _as_test(replace(declared, body=body, values=values))
 
     return decorate
 

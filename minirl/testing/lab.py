@@ -153,7 +153,8 @@ class Lab:
             raise Unsupported(f"the adapter's `extras` lacks {', '.join(sorted(missing))}")
         make_env = self.witnessed(probe)
         watch = tuple(history(make_env, state) for state in settings.get("watch", ()))
-        return Task(make_env=make_env, device=self.bench.device, **settings | {"watch": watch})
+        settings = settings | {"watch": watch}
+        return Task(make_env=make_env, device=self.bench.device, **settings)
 
 
 def planned_task(case: Case, probe: Probe, **settings: Any) -> Task:

@@ -91,7 +91,8 @@ def _expected_targets(mdp: Mdp, rule: Rule, table: Table) -> Table:
         values = [table[state, action] for action in mdp.legal(state)]
         if not rule.masks_bootstrap:
             values = [by_look.get((look_of(state), a), -np.inf) for a in range(mdp.actions)]
-        return float({"max": np.max, "mean": np.mean, "min": np.min}[rule.backup](values))
+        backups = {"max": max(values), "mean": sum(values) / len(values), "min": min(values)}
+        return float(backups[rule.backup])
 
     def bootstrap(state: str, move: Move) -> float:
         match _bootstrap_kind(rule, move):

@@ -10,8 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cached_property
 from pathlib import Path
+from statistics import median
 
+import numpy as np
 import psutil
 
 from nightly.speed.workloads import WORKLOADS
@@ -21,20 +24,23 @@ OWN_ENVIRONMENT = ("rllib", "tianshou")  # these need other versions of the shar
 
 
 class Side:
-    def __init__(self, side, workload):
+    def __init__(self, name, workload):
+        self.name, self.workload, self.runs = name, workload, []
+
+    @cached_property
+    def process(self):  # starts with the first run, so that two start-ups never overlap
         python = sys.executable
-        if side in OWN_ENVIRONMENT:
-            python = Path(os.environ.get("MINIRL_PEERS", ".venv-peers"), side, "bin", "python")
+        if self.name in OWN_ENVIRONMENT:
+            python = Path(os.environ.get("MINIRL_PEERS", ".venv-peers"), self.name, "bin", "python")
             assert python.exists(), f"{python} is missing: `make bench` builds it"
-        threads = {"OMP_NUM_THREADS": str(workload.threads), "PYTHONPATH": str(ROOT)}
-        self.process = subprocess.Popen(
-            [python, "-m", __name__, side, workload.name],
-            env=os.environ | threads,
+        changes = {"OMP_NUM_THREADS": str(self.workload.threads), "PYTHONPATH": str(ROOT)}
+        return subprocess.Popen(
+            [python, "-m", "nightly.speed.sides", self.name, self.workload.name],
+            env=os.environ | changes,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
-        self.name, self.runs = side, []
 
     def run(self):
         print(file=self.process.stdin, flush=True)
@@ -42,31 +48,40 @@ class Side:
         assert answer, f"the {self.name} side ended with exit code {self.process.wait()}"
         self.runs.append(json.loads(answer))
 
+    def each(self, name):
+        return [run[name] for run in self.runs]
+
+    def summary(self):
+        return {
+            "steps_per_second": round(median(self.each("steps_per_second"))),
+            "updates_per_1000_steps": round(1000 * median(self.each("updates_per_step")), 1),
+            "startup_seconds": round(self.runs[0]["startup_seconds"], 1),
+            "peak_megabytes": round(max(self.each("peak_bytes")) / 1e6),
+        }
+
     def close(self):
-        self.process.communicate()
+        if "process" in vars(self):
+            self.process.communicate()
 
 
 def measure(run, workload):
     """Speed counts from the first round of updates on. All before it is start-up."""
-    ticks, me = [], psutil.Process()
-    others = [0]
+    me, ticks, children_bytes = psutil.Process(), [], []
 
     def tick(steps, updates):
-        if updates and len(ticks) == 0:
-            others[0] = sum(child.memory_full_info().uss for child in me.children(recursive=True))
+        if updates and not ticks:  # reading this takes time, so only before the clock starts
+            children_bytes.extend(c.memory_full_info().uss for c in me.children(recursive=True))
         if updates:
             ticks.append((time.time(), steps, updates))
 
     with tempfile.TemporaryDirectory() as folder:
         run(workload, Path(folder), tick)
-    seconds, steps, updates = (
-        last - first for first, last in zip(ticks[0], ticks[-1], strict=True)
-    )
+    seconds, steps, updates = np.subtract(ticks[-1], ticks[0]).tolist()
     return {
         "steps_per_second": steps / seconds,
         "updates_per_step": updates / steps,
         "startup_seconds": ticks[0][0] - me.create_time(),  # means something on the first run only
-        "peak_bytes": peak_bytes() + others[0],
+        "peak_bytes": peak_bytes() + sum(children_bytes),
     }
 
 

@@ -43,7 +43,13 @@ class Rounds(BaseCallback):
     _on_training_end = _on_rollout_start
 
 
-def build(name, seed=0):
+def build(name, folder, seed=0):
+    model = _model(name, seed)
+    model.set_logger(configure(str(folder), ["json", "tensorboard"]))
+    return model
+
+
+def _model(name, seed):
     shared = {"learning_rate": 3e-4, "device": "cpu", "seed": seed}
     if name == "ppo-pong":
         gymnasium.register_envs(ale_py)
@@ -72,8 +78,7 @@ def build(name, seed=0):
 
 
 def run(workload, folder, tick):
-    model = build(workload.name)
-    model.set_logger(configure(str(folder), ["json", "tensorboard"]))
+    model = build(workload.name, folder)
     is_dqn = isinstance(model, DQN)
     steps_per_count = 1 if is_dqn else 4  # PPO counts epochs, of four minibatches each
     rounds = Rounds(lambda model: tick(model.num_timesteps, model._n_updates * steps_per_count))

@@ -11,6 +11,8 @@ from functools import partial
 import gymnasium
 import numpy as np
 
+import minirl  # loads torch only when it is used, so the peers' processes can import this file
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -53,8 +55,6 @@ class MaskedCartPole(gymnasium.Wrapper):
 
 
 def config_and_env(name, **changes):
-    import minirl  # only now: the peers' processes import this file too
-
     shared = {"lr": 3e-4, "normalize_rewards": False, "log_every_steps": LOG_EVERY_STEPS}
     ppo = partial(minirl.PPO, num_envs=8, rollout_length=128, epochs=4, minibatch_size=256)
     dqn = partial(
@@ -74,8 +74,6 @@ def config_and_env(name, **changes):
 
 
 def run(workload, folder, tick):
-    import minirl
-
     if workload.name == "replay":
         return run_replay(workload, tick)
     config, env = config_and_env(workload.name, threads=workload.threads)
@@ -91,21 +89,27 @@ def run(workload, folder, tick):
     return None
 
 
+def full_replay(items):
+    from minirl.core.batch import row_dtype
+    from minirl.core.spaces import Spec
+    from minirl.replay import Replay
+
+    env = gymnasium.make("CartPole-v1")
+    rows = np.zeros((1_250, 8), row_dtype(Spec(env.observation_space, env.action_space)))
+    rows["valid"] = True
+    replay = Replay(rows.dtype, 8, capacity=items, alpha=0.6)
+    for _ in range(items // rows.size):
+        replay.add(rows)
+    return replay
+
+
 def run_replay(workload, tick):
     import torch
 
-    from minirl.core.batch import row_dtype
     from minirl.core.learners import Learners
-    from minirl.core.spaces import Spec
-    from minirl.replay import Replay, importance_weights
+    from minirl.replay import importance_weights
 
-    env, rng = gymnasium.make("CartPole-v1"), np.random.default_rng(0)
-    rows = np.zeros(
-        (REPLAY_ITEMS // 8, 8), row_dtype(Spec(env.observation_space, env.action_space))
-    )
-    rows["valid"], rows["obs"] = True, rng.random(rows["obs"].shape)
-    replay = Replay(rows.dtype, 8, capacity=REPLAY_ITEMS, alpha=0.6)
-    replay.add(rows)
+    replay, rng = full_replay(REPLAY_ITEMS), np.random.default_rng(0)
     alone = Learners(torch.device("cpu"))
     for draws in range(1, workload.steps + 1):
         sample = replay.sample(REPLAY_BATCH, rng)

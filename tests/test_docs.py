@@ -1,0 +1,52 @@
+"""The manual's code runs, page by page, and its links lead somewhere.
+
+A block with a title is a file. Python blocks and `minirl` commands run in order, with few steps.
+"""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from minirl.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # The suites have tests of their own. Here, their commands only have to be accepted.
+    monkeypatch.setattr(pytest, "main", lambda arguments: 0)
+    names = {"__name__": "docs"}
+    for language, title, code in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if title:
+            Path(title).write_text(code, encoding="utf-8")
+        elif language == "python":
+            exec(re.sub(r"\bsteps=[\d_]+,", "steps=300,", code), names)
+        elif language == "sh":
+            for command in re.findall(r"^minirl (.*)", code, re.MULTILINE):
+                words = shlex.split(command, comments=True)
+                words += ["--steps=300", "--rollout-length=10"] if words[0] == "train" else []
+                assert main(words) == 0, command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    text = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_reading_guide_names_things_that_exist():
+    guide = (ROOT / "docs" / "algorithms.md").read_text(encoding="utf-8")
+    source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("minirl/**/*.py"))
+    for name in re.findall(r"`(?:[A-Z]\w+\.)?(\w+)`", guide):
+        assert re.search(rf"(def|class) {name}\b|\b{name}[:=]", source), name
