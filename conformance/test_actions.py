@@ -99,3 +99,22 @@ def test_box_actions(lab):
     holds = np.abs(action - Aim.TARGET).max() < 0.25
     expected, observed = f"{list(Aim.TARGET)}, within 0.25", f"{action.round(2)}"
     lab.require(holds, expected, observed, WRONG_ACTION_SCORED, final=False)
+
+
+SPREAD_FIXED = Fault(
+    "the spread of continuous actions does not answer to the entropy bonus",
+    "Make the deviation a trained parameter, sample with it, and add every dimension's entropy.",
+)
+
+
+@check(PPO + APPO, SPREAD_FIXED)
+def test_box_entropy(lab):
+    """With an entropy bonus, a continuous policy ends up wider in every dimension than without."""
+
+    def late_spread(agent):
+        return np.std([step.action for step in agent.journal.last(1 / 4)], axis=0)
+
+    without = late_spread(train_to_aim(lab))
+    wider = late_spread(lab.train_unless_refused(Aim, entropy_coef=1.0, effort=2)) / without
+    observed = f"{wider.round(2)} times as wide"
+    lab.require(wider.min() > 1.4, "over 1.4 times as wide", observed, SPREAD_FIXED, final=False)

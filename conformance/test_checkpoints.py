@@ -116,3 +116,24 @@ def test_resume_keeps_target(lab):
     restored = lab.resume(stopped, FINISH).snapshots()[0][0].target
     holds = saved is not None and restored is not None and np.allclose(saved, restored, atol=1e-5)
     lab.require(holds, f"target outputs {saved}", f"{restored}", TARGET_LOST)
+
+
+REPLAY_LOST = Fault(
+    "the saved replay buffer is not trained on after a resume",
+    "Restore the buffer's write position and its fill level with its contents.",
+)
+LOW_PAY, HIGH_PAY = (Mdp({"A": [finish(pay)]}, starts=["A"], actions=1) for pay in (0.1, 0.9))
+
+
+@check(DQN, REPLAY_LOST)
+def test_resume_keeps_replay(lab):
+    """A replay buffer that was saved is still drawn from after a resume.
+
+    The reward rises from 0.1 to 0.9 at the resume. The value is the mean over old and new steps.
+    An adapter whose library saves no buffer should list this check as known.
+    """
+    lab.needs("resume")
+    stopped = lab.train(LOW_PAY, steps=1024, lr=0.005, final_lr=0.005, replay_capacity=4096)
+    resumed = lab.resume(stopped, 2048, HIGH_PAY)
+    mean = np.mean([step.reward for step in stopped.journal.steps + resumed.journal.steps])
+    lab.expect({"V": resumed.value()}, {"V": mean}, 0.12, {REPLAY_LOST: {"V": 0.9}})

@@ -2,11 +2,14 @@
 
 from statistics import fmean
 
+import numpy as np
+from gymnasium import spaces
+
 from minirl.testing import faults
 from minirl.testing.cases import ACTORS, MASKED_RECURRENT, PRIORITIZED, RECURRENT, having, only
 from minirl.testing.checks import check, value_check
 from minirl.testing.faults import Fault
-from minirl.testing.mdp import Mdp, cut, finish, go
+from minirl.testing.mdp import END, Mdp, cut, finish, go
 from minirl.testing.witness import Journal
 
 EVERY_RECURRENT = RECURRENT + MASKED_RECURRENT + having(PRIORITIZED + ACTORS, recurrent=True)
@@ -166,6 +169,7 @@ BLANK_START = Fault(
     "sequences that begin in mid-episode are trained from a blank state",
     "Keep the actor's state across rollouts, store it with each sequence, and unroll from it.",
 )
+SHORT_SEQUENCES = {"rollout_length": 2, "num_envs": 32, "sequence_length": 2}
 FIRST_OR_LATER = Mdp(
     {"A": [go("X/later")], "X/later": [finish(0.5)], "X/first": [finish(-0.5)]},
     starts=["A", "A", "A", "A", "X/first"],
@@ -179,10 +183,79 @@ def test_stored_state(lab):
     X pays 0.5 after A, and -0.5 at an episode's start. Sequences are two steps long, so many begin
     at the later X. From a blank state that looks like the first X, whose value it then drags up.
     """
-    agent = lab.train(FIRST_OR_LATER, rollout_length=2, num_envs=32, sequence_length=2, effort=1.5)
+    agent = lab.train(FIRST_OR_LATER, **SHORT_SEQUENCES, effort=1.5)
     value = agent.value("X/first")
     dragged_up = {"V(X/first)": max(value, -0.2)}
     lab.expect({"V(X/first)": value}, {"V(X/first)": -0.5}, 0.1, {BLANK_START: dragged_up})
+
+
+BLANK_POLICY_START = Fault(
+    "the policy is trained from another state than the actor had",
+    "Store the policy's recurrent state as well as the critic's, and unroll each from its own.",
+)
+FIRST_OR_LATER_DOOR = Mdp(
+    {
+        "A": [go("X/later")],
+        "X/later": [finish(1, action=0), finish(-1, action=1)],
+        "X/first": [finish(-1, action=0), finish(1, action=1)],
+    },
+    starts=["A", "A", "A", "A", "X/first"],
+)
+
+
+@check(only(RECURRENT, "ppo", "appo"), BLANK_POLICY_START)
+def test_stored_policy_state(lab):
+    """The policy, too, is trained from the state that the actor had.
+
+    As in `stored_state`, but the first X and the later one want opposite actions.
+    """
+    agent = lab.train(FIRST_OR_LATER_DOOR, **SHORT_SEQUENCES, effort=2)
+    right = min(agent.probabilities("X/later")[0], agent.probabilities("X/first")[1])
+    observed = f"one has probability {right:.2f}"
+    lab.require(right > 0.85, "both right actions", observed, BLANK_POLICY_START, final=False)
+
+
+BLANK_CLOSE = Fault(
+    "a rollout is closed with a value from the wrong recurrent state",
+    "Value the observation after a rollout's last step with the critic's state after that step.",
+)
+TWO_PATHS = Mdp(
+    {"A": [go("X/later")], "X/later": [finish(2)], "X/first": [finish(-2)]},
+    starts=["A", "X/first"],
+)
+
+
+@check(only(RECURRENT, "ppo", "appo"), BLANK_CLOSE)
+def test_rollout_end_with_memory(lab):
+    """A rollout that stops in mid-episode is closed with the memory of that episode.
+
+    A leads to an X that pays 2, while X at an episode's start pays -2. Half the rollouts that
+    reach A stop there.
+    """
+    value = lab.train(TWO_PATHS, **SHORT_SEQUENCES, effort=2).value("A")
+    lab.expect({"V(A)": value}, {"V(A)": 1}, 0.12, {BLANK_CLOSE: {"V(A)": min(value, 0.6)}})
+
+
+PADDING_TRAINED = Fault(
+    "padding is trained on", "Leave the padded steps of a sequence out of every term of the loss."
+)
+ZERO_AFTER_A = Mdp(
+    {"A": [go("Zero"), finish(0), finish(0)], "Zero": [finish(1)]},
+    starts=["A"],
+    observation_space=spaces.Box(0, 1, (1,), np.float32),
+    observations={state: np.float32([state != "Zero"]) for state in ("A", "Zero", END)},
+)
+
+
+@check(RECURRENT, PADDING_TRAINED)
+def test_padding(lab):
+    """The zeros that pad a short sequence are not experience.
+
+    Some episodes end after one step. The others go on to an observation of all zeros, which pays 1.
+    """
+    value = lab.train(ZERO_AFTER_A, effort=1.5).value("Zero")
+    wrong = {PADDING_TRAINED: {"V(Zero)": min(value, 0.7)}}
+    lab.expect({"V(Zero)": value}, {"V(Zero)": 1}, 0.1, wrong)
 
 
 MEMORY_LEAK = Fault(

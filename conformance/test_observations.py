@@ -3,6 +3,8 @@
 A library may refuse a space at set-up, with a message. The case is then unsupported.
 """
 
+from dataclasses import replace
+
 import numpy as np
 from gymnasium import spaces
 
@@ -10,7 +12,7 @@ from minirl.testing import Unsupported
 from minirl.testing.cases import DQN, PLAIN, PPO
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
-from minirl.testing.mdp import END, Mdp, finish
+from minirl.testing.mdp import END, Mdp, cut, finish
 
 REWARDS = {"A": -0.9, "B": -0.3, "C": 0.3, "D": 0.9}
 BITS = {"A": (0, 0), "B": (0, 1), "C": (1, 0), "D": (1, 1), END: (0, 0)}
@@ -113,6 +115,46 @@ def test_observes_tuple(lab):
 def test_observes_nested(lab):
     """Every leaf of Dicts and Tuples inside a Dict is seen."""
     require_told_apart(lab, NESTED)
+
+
+# The same endings three times: plainly, inside a Dict, and far from zero.
+ENDINGS = Mdp(
+    {"A": [cut("B")], "B": [cut("B", reward=1)], "C": [finish(-1, to="B")]}, starts=["A", "B", "C"]
+)
+ENDINGS_IN_A_DICT = replace(
+    ENDINGS,
+    observation_space=spaces.Dict(first=UNIT, second=UNIT),
+    observations={s: {"first": floats(a), "second": floats(b)} for s, (a, b) in BITS.items()},
+)
+ENDINGS_FAR_AWAY = replace(
+    ENDINGS,
+    observation_space=spaces.Box(0, 200, (2,), np.float32),
+    observations={s: floats(100 - a, 100 - b) for s, (a, b) in BITS.items()},
+)
+
+DICT_PATH = Fault(
+    "Dict observations are bootstrapped from differently",
+    "The buffer for Dict observations has code of its own. Check its next observation and flags.",
+)
+
+
+@check(PLAIN, DICT_PATH)
+def test_dict_endings(lab):
+    """Terminations and truncations are valued the same with Dict observations as with vectors."""
+    lab.expect_values_or_blame(lab.train_unless_refused(ENDINGS_IN_A_DICT), ENDINGS, DICT_PATH)
+
+
+UNEVENLY_NORMALIZED = Fault(
+    "some observations miss the normaliser, or meet it twice",
+    "Normalise each observation once, with the latest statistics: final and replayed ones too.",
+)
+
+
+@check(PLAIN, UNEVENLY_NORMALIZED)
+def test_normalized_endings(lab):
+    """With normalised observations, here near 100, the values stay the same."""
+    agent = lab.train(ENDINGS_FAR_AWAY, normalize_observations=True)
+    lab.expect_values_or_blame(agent, ENDINGS, UNEVENLY_NORMALIZED)
 
 
 SHAPE = (3, 36, 44)  # not square, and large enough for the Nature CNN

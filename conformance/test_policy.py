@@ -3,6 +3,9 @@
 import math
 from statistics import fmean
 
+import numpy as np
+from gymnasium import spaces
+
 from minirl.testing.cases import (
     ACTORS,
     APPO,
@@ -123,6 +126,32 @@ def test_entropy_bonus(lab):
     lab.expect(observed, {"p(best)": FAVOURITE}, 0.05, wrong)
 
 
+COMPONENT_ENTROPY = Fault(
+    "the entropy of a MultiDiscrete action is not the sum of its components'",
+    "Add up the entropies of all components, as their log-probabilities are added up.",
+)
+TWO_COINS = Mdp(
+    {"A": [finish(GAP * pays / math.sqrt(2), action=a) for a, pays in enumerate([1, 0, 0, -1])]},
+    starts=["A"],
+    actions=4,
+    action_space=spaces.MultiDiscrete([2, 2]),
+)
+
+
+@check(PPO + APPO, COMPONENT_ENTROPY)
+def test_multi_discrete_entropy(lab):
+    """The entropy bonus holds each component of an action at its own softmax.
+
+    The probe of `entropy_bonus` is played twice in one action, scaled to the same deviation.
+    """
+    settings = {"entropy_coef": ENTROPY_COEF / math.sqrt(2), "num_envs": 16, "minibatch_size": 128}
+    late = lab.train_unless_refused(TWO_COINS, effort=2, **settings).journal.last(1 / 4)
+    shares = np.mean([np.equal(step.action, 0) for step in late], axis=0)
+    observed = dict(zip(["first", "second"], shares, strict=True))
+    wrong = {COMPONENT_ENTROPY: {name: max(share, FAVOURITE) for name, share in observed.items()}}
+    lab.expect(observed, dict.fromkeys(observed, FAVOURITE), 0.07, wrong)
+
+
 GREEDY_WHILE_TRAINING = Fault(
     "the actor does not explore",
     "While collecting, sample from the policy (for DQN: act at random with probability epsilon).",
@@ -199,6 +228,26 @@ def test_epsilon_greedy(lab):
         STALE_ACTOR: share_at(1),
     }
     lab.expect({"share of the best action": share}, share_at(0.3), 0.05, wrong)
+
+
+EPSILON_OFF_SCHEDULE = Fault(
+    "epsilon does not follow its schedule",
+    "Recompute epsilon as training goes, from its first value to its last, by env steps.",
+)
+
+
+@check(DQN, EPSILON_OFF_SCHEDULE)
+def test_epsilon_schedule(lab):
+    """Epsilon moves linearly from its first value to its last.
+
+    It falls from 1 to 0.1, on the probe of `epsilon_greedy`. The env counts in each third.
+    """
+    agent = lab.train(ONE_GOOD_DOOR, final_epsilon=0.1, num_envs=2, rollout_length=32, effort=1.5)
+    thirds = [np.array_split([step.reward for step in copy], 3) for copy in agent.journal.copies]
+    shares = np.mean([[third.mean() for third in copy] for copy in thirds], axis=0)
+    observed = {"epsilon at 1/2": (1 - shares[1]) / 0.75, "epsilon at 5/6": (1 - shares[2]) / 0.75}
+    expected = dict(zip(observed, 1 - 0.9 * np.array([1 / 2, 5 / 6]), strict=True))
+    lab.expect(observed, expected, 0.08, {EPSILON_OFF_SCHEDULE: observed})
 
 
 ONE_ENV_ONLY = Fault(

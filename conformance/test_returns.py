@@ -6,7 +6,8 @@ errors alive with states that look alike. Memory would tell those apart, so no c
 
 from minirl.testing import faults
 from minirl.testing.cases import APPO, DQN, MASKED, N_STEP, PPO, having, only
-from minirl.testing.checks import value_check
+from minirl.testing.checks import check, value_check
+from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, cut, finish, go
 
 FORK = Mdp(
@@ -106,3 +107,41 @@ def test_n_step_discounts():
         {"A": [go("B", -1)], "B": [go("C")], "C": [go("D", 1)], "D": [cut("D", reward=1)]},
         starts=["A"],
     )
+
+
+WINDOW_WRAPS = Fault(
+    "an n-step window runs across the replay buffer's write position",
+    "The step after the newest is the oldest. End the window there, or do not draw it yet.",
+)
+SEASON = 12  # steps, and each env's share of the buffer
+
+
+def season(look, reward, then):
+    steps = {f"{look}/{t}": [go(f"{look}/{t + 1}", reward)] for t in range(SEASON - 1)}
+    return steps | {f"{look}/{SEASON - 1}": [cut(f"{look}/0", reward, restart=f"{then}/0")]}
+
+
+SEASONS = Mdp(
+    season("Rich", 1, then="Poor") | season("Poor", -1, then="Rich"),
+    starts=["Rich/0", "Poor/0"],
+    reads=["Rich/0", "Poor/0"],
+)
+
+
+@check(N_STEP, WINDOW_WRAPS)
+def test_n_step_write_position(lab):
+    """An n-step window never joins the newest steps in the buffer to the oldest.
+
+    Episodes pay 1 and -1 a step by turns. The buffer holds one episode of each env, so its oldest
+    step is always from the other kind than its newest.
+    """
+    agent = lab.train(SEASONS, replay_capacity=8 * SEASON, effort=1.5)
+    lab.expect_values_or_blame(agent, SEASONS, WINDOW_WRAPS)
+
+
+@value_check(
+    DQN + N_STEP, faults.TERMINATION_IGNORED, faults.TRUNCATION_AS_TERMINATION, replay_capacity=128
+)
+def test_overwritten_endings():
+    """A step that overwrites an older one in the replay buffer keeps none of its flags."""
+    return Mdp({"A": [finish(1, to="A")], "B": [cut("B", reward=1)]}, starts=["A", "B"])

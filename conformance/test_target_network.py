@@ -158,6 +158,27 @@ def test_target_paces_values(lab):
     lab.expect({"Q": agent.value()}, after(3), 0.15, wrong)
 
 
+WRONG_TAU = Fault(
+    "a soft update does not move the target by tau",
+    "Set target to (1 - tau) * target + tau * online, once a period.",
+)
+
+
+@check(DQN, WRONG_TAU)
+def test_soft_target(lab):
+    """With Polyak averaging, each refresh moves the target network the share tau of the way.
+
+    On the probe of `target_paces_values`, the distance to the true value then shrinks by the share
+    tau * (1 - gamma) at each refresh.
+    """
+    tau, updates = 0.02 / 2**lab.attempt, 200 * 2**lab.attempt
+    settings = {"gamma": 0.8, "target_period": 1, "target_tau": tau}
+    start = lab.train(SALARY, steps=128, lr=0.0, **settings).value()
+    value = lab.train(SALARY, steps=16 * updates, lr=0.01, final_lr=0.01, **settings).value()
+    expected = 5 + 0.8 * (start - 5) * (1 - 0.2 * tau) ** updates
+    lab.expect({"Q": value}, {"Q": expected}, 0.4, {WRONG_TAU: {"Q": value}})
+
+
 @check(only(EACH_FEATURE, "appo"), UNUSED, quick=APPO)
 def test_target_anchors_policy(lab):
     """APPO clips its ratio against the target network, so a frozen target holds the policy back.

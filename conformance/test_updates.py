@@ -8,11 +8,21 @@ from statistics import fmean
 import numpy as np
 
 from minirl.testing import Unsupported
-from minirl.testing.cases import APPO, DQN, EACH_FEATURE, PLAIN, PPO, PRIORITIZED, having, only
+from minirl.testing.cases import (
+    APPO,
+    DQN,
+    EACH_FEATURE,
+    MASKED,
+    PLAIN,
+    PPO,
+    PRIORITIZED,
+    having,
+    only,
+)
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, finish, go
-from minirl.testing.probes import PayRise
+from minirl.testing.probes import Payday, PayRise
 
 # These never end, so a rollout holds the same number of steps under every kind of autoreset.
 LEVER = Mdp({"A": [go("A", 1, action=0), go("A", -1, action=1)]}, starts=["A"])
@@ -47,6 +57,18 @@ NO_REUSE = Fault(
 )
 
 
+def many_small_steps(lab, **settings):
+    """The good action's probability before and after one rollout, with epochs enough for 0.85."""
+
+    def good_action(lr, **settings):
+        return lab.train(LEVER, **ONE_ROLLOUT, **constant(lr), **settings).probabilities()[0]
+
+    before = good_action(0.0, epochs=1)
+    brisk = slowest_rate(lambda lr: good_action(lr, epochs=10, clip=0.95) > 0.85)
+    epochs = 250 * 2**lab.attempt
+    return before, good_action(brisk * 10 / epochs, epochs=epochs, **settings)
+
+
 @check(only(EACH_FEATURE, "ppo"), UNCLIPPED, UNMASKED_LOSS, NO_REUSE, quick=PPO)
 def test_ratio_clipping(lab):
     """However many epochs it gets, one rollout moves a probability only as far as the clip range.
@@ -54,15 +76,7 @@ def test_ratio_clipping(lab):
     One action pays 1 and the other -1. The gradient stops once the first has risen and the second
     has fallen by the clip range. The steps are small, so that Adam's momentum adds little.
     """
-
-    def good_action(lr, epochs, clip):
-        agent = lab.train(LEVER, **ONE_ROLLOUT, **constant(lr), epochs=epochs, clip=clip)
-        return agent.probabilities()[0]
-
-    before = good_action(0.0, epochs=1, clip=0.3)
-    brisk = slowest_rate(lambda lr: good_action(lr, epochs=10, clip=0.95) > 0.85)
-    epochs = 250 * 2**lab.attempt
-    after = good_action(brisk * 10 / epochs, epochs, clip=0.3)
+    before, after = many_small_steps(lab, clip=0.3)
     limit = max(1.3 * before, 1 - 0.7 * (1 - before))
     # Without clipping there is no resting point: the policy is wherever the last epoch left it.
     wrong = {UNCLIPPED: {"p": max(after, 0.88)}, NO_REUSE: {"p": before}}
@@ -70,6 +84,28 @@ def test_ratio_clipping(lab):
         # Unmasked, the never-legal action takes as much probability as the bad one.
         wrong[UNMASKED_LOSS] = {"p": limit / (limit + (1 - limit) / 2)}
     lab.expect({"p": after}, {"p": limit + 0.01}, 0.04, wrong)
+
+
+NO_KL_STOP = Fault(
+    "the KL stop does not stop",
+    "Estimate the KL as the mean of (ratio - 1) - log(ratio), and leave both loops on it.",
+)
+EARLY_KL_STOP = Fault(
+    "the KL stop comes too early", "Compare the mean KL over the rows with the target, not its sum."
+)
+
+
+@check(only(EACH_FEATURE, "ppo"), NO_KL_STOP, EARLY_KL_STOP)
+def test_kl_stop(lab):
+    """With a KL target, one rollout moves the policy about that far, and no further.
+
+    The clip range is too wide to matter. Libraries stop at between 1 and 1.5 times the target.
+    """
+    lab.needs_extras("target_kl")
+    old, new = (np.array([p, 1 - p]) for p in many_small_steps(lab, clip=0.95, target_kl=0.05))
+    kl = old @ np.log(old / new)
+    fault = NO_KL_STOP if kl > 0.05 else EARLY_KL_STOP
+    lab.require(0.03 < kl < 0.12, "KL from 0.05 to 0.075", f"KL {kl:.3f}", fault, final=False)
 
 
 VALUE_UNCLIPPED = Fault(
@@ -118,6 +154,47 @@ def test_lr_schedule(lab):
     start = value(0.0, 0.0)
     share = (value(1e-4, 0.0) - start) / max(value(1e-4, 1e-4) - start, 1e-9)
     lab.expect({"share": share}, {"share": 0.5}, 0.12, {SCHEDULE_IGNORED: {"share": 1.0}})
+
+
+UPDATES_MISCOUNTED = Fault(
+    "the number of updates is not the one asked for",
+    "Take one optimizer step for every minibatch of every epoch, or for every gradient step.",
+)
+
+
+@check(only(EACH_FEATURE, "ppo", "dqn"), UPDATES_MISCOUNTED)
+def test_update_count(lab):
+    """Four times the updates take the agent four times as far.
+
+    As in `lr_schedule`, every step has the same size. PPO gets two epochs of two minibatches.
+    """
+
+    def value(lr, factor):
+        settings = {"epochs": factor, "gradient_steps": factor**2, "minibatch_size": 32 // factor}
+        settings |= {"num_envs": 8, "rollout_length": 4, "warmup_steps": 32, "steps": 768}
+        return lab.train(SALARY, **constant(lr), **settings).value()
+
+    start = value(0.0, 1)
+    times = (value(2e-5, 2) - start) / max(value(2e-5, 1) - start, 1e-9)
+    wrong = {UPDATES_MISCOUNTED: {"times as far": times}}
+    lab.expect({"times as far": times}, {"times as far": 4}, 0.6, wrong)
+
+
+STEP_DROPPED = Fault(
+    "the first or last step of each rollout is not trained on",
+    "Keep all T steps. The value that closes a rollout is that of one more observation.",
+)
+
+
+@check(PPO + only(MASKED, "ppo"), STEP_DROPPED)
+def test_every_step_counts(lab):
+    """Every step of a rollout is trained on alike.
+
+    A rollout has two steps that look the same, and the second pays 1.
+    """
+    agent = lab.train(Payday, rollout_length=2, num_envs=32, gae_lambda=0.0, effort=1.5)
+    value = agent.value()
+    lab.expect({"V": value}, {"V": 1}, 0.1, {STEP_DROPPED: {"V": 2 * (value > 1)}})
 
 
 MEDIAN = Fault(

@@ -56,7 +56,8 @@ class RecurrentCore(nn.Module):
         lengths = np.diff(column * length + start, append=cuts.size)
         states = clear(state[column], first[start, column])
 
-        outputs, places = [], np.zeros(cuts.size, np.int64)  # where each row's output will be
+        outputs: list[Tensor] = []
+        places = np.zeros(cuts.size, np.int64)  # where each row's output will be
         for episodes in similar_lengths(lengths):
             times = np.arange(lengths[episodes].max())[:, None]
             real = times < lengths[episodes]  # [longest, episodes]; the rest is padding
@@ -78,7 +79,7 @@ def clear(state: Tensor, first: Tensor) -> Tensor:
 def take(rows: Tensor, indices: NDArray[np.int64]) -> Tensor:
     """rows[indices], with a faster gradient."""
     flat = torch.from_numpy(indices.ravel()).to(rows.device)
-    return rows.index_select(0, flat).unflatten(0, indices.shape)
+    return rows.index_select(0, flat).view(*indices.shape, -1)
 
 
 def similar_lengths(lengths: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:

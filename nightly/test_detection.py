@@ -1,5 +1,8 @@
-"""The suite's power: every planted fault of tests/suite/faults, against the checks it names."""
+"""The suite's power: how many planted faults it catches, and how often it cries wolf."""
 
+import json
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -8,12 +11,21 @@ import pytest
 CAUGHT, NAMED = 0.95, 0.8  # the least shares of the faults
 
 
-def test_detection_rate(smoke, note, tmp_path):
-    planted = pytest.importorskip("tests.suite.planted", reason="the faults are in a checkout only")
+@pytest.fixture
+def planted():
+    return pytest.importorskip("tests.suite.planted", reason="the faults are in a checkout only")
+
+
+def in_a_fresh_folder(function):
+    with tempfile.TemporaryDirectory() as folder:
+        return function(Path(folder))
+
+
+def test_detection_rate(planted, smoke, note):
+    """Each fault of tests/suite/faults, against the checks that it names."""
     faults, missed, misnamed = planted.FAULTS[: 1 if smoke else None], [], []
     for fault in faults:
-        with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
-            results = fault.results(Path(folder))
+        results = in_a_fresh_folder(fault.results)
         if any(result.verdict != "fail" for result in results.values()):
             missed.append(fault.name)
         elif {cell: result.diagnosis for cell, result in results.items()} != fault.caught:
@@ -21,3 +33,39 @@ def test_detection_rate(smoke, note, tmp_path):
     note(faults=len(faults), missed=missed, misnamed=misnamed)
     assert len(faults) - len(missed) >= CAUGHT * len(faults)
     assert len(faults) - len(missed) - len(misnamed) >= NAMED * len(faults)
+
+
+def test_blind_faults(planted, smoke, note):
+    """Each fault of tests/suite/blind_faults.toml, against every check until one fails."""
+    faults = planted.BLIND_FAULTS[: 0 if smoke else None]
+    missed = [fault.name for fault in faults if not in_a_fresh_folder(fault.first_failure)]
+    note(faults=len(faults), missed=missed)
+    assert len(faults) - len(missed) >= CAUGHT * len(faults)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "seed"),
+    [(name, seed) for name, runs in {"reference": 10, "sb3": 5}.items() for seed in range(runs)],
+)
+def test_no_false_alarm(adapter, seed, request, out, smoke, note):
+    if smoke and seed:
+        pytest.skip("the same command as for seed 0")
+    report = out / f"conformance-{adapter}-{seed}.json"
+    command = [
+        sys.executable,
+        "-m",
+        "minirl",
+        "check",
+        adapter,
+        f"--seed={seed}",
+        f"--json={report}",
+    ]
+    command += ["-k", "test_reward[ppo]"] if smoke else []
+    if adapter == "sb3":
+        command += [f"--known={request.getfixturevalue('planted').HERE / 'sb3_known.txt'}"]
+    assert subprocess.call(command) == 0
+    results = json.loads(report.read_text(encoding="utf-8"))["results"]
+    note(
+        passed=sum(result["verdict"] == "pass" for result in results),
+        of_them_after_a_miss=sum(r["verdict"] == "pass" and r["attempts"] > 1 for r in results),
+    )

@@ -119,6 +119,7 @@ def _ppo_settings(task: Task) -> dict[str, Any]:
         "clip": task.clip,
         "entropy_coef": task.entropy_coef,
         "value_clip": task.value_clip,
+        "target_kl": task.target_kl,
     }
 
 
@@ -141,7 +142,8 @@ def _dqn_settings(task: Task) -> dict[str, Any]:
         "steps_per_update": steps_per_update,
         "learning_starts": task.warmup_steps - 1,  # it waits for more steps than this
         "target_every_steps": task.target_period * steps_per_update * task.case.learners,
-        "epsilon": task.epsilon,
+        "epsilon": minirl.Linear(task.epsilon, task.final_epsilon or task.epsilon),
+        "target_tau": task.target_tau or 1.0,
         "n_step": task.case.n_step,
         "capacity": task.replay_capacity,
         "prioritized": task.case.prioritized,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -28,6 +28,7 @@ from minirl.testing.views import AtariStep, Flags, Floats
 HIDDEN = 32
 
 extras = {"normalize_observations", "normalize_rewards", "value_clip", "watch"}
+extras |= {"target_kl", "final_epsilon", "target_tau"}
 
 
 def unsupported(case: Case) -> str | None:
@@ -100,6 +101,7 @@ def _ppo_settings(task: Task) -> dict[str, Any]:
         "gae_lambda": task.gae_lambda,
         "clip_range": task.clip,
         "clip_range_vf": task.value_clip,
+        "target_kl": task.target_kl,
         "ent_coef": task.entropy_coef,
         "policy_kwargs": {"net_arch": [HIDDEN], **memory},
     }
@@ -114,7 +116,9 @@ def _dqn_settings(task: Task) -> dict[str, Any]:
         "learning_starts": task.warmup_steps - 1,  # it waits for more steps than this
         "target_update_interval": task.target_period * task.rollout_steps // task.gradient_steps,
         "exploration_initial_eps": task.epsilon,
-        "exploration_final_eps": task.epsilon,
+        "exploration_final_eps": task.final_epsilon or task.epsilon,
+        "exploration_fraction": 1.0,
+        "tau": task.target_tau or 1.0,
         "policy_kwargs": {"net_arch": [HIDDEN]},
     }
 
@@ -290,7 +294,7 @@ class _Atari:
         options = {"terminal_on_life_loss": life_loss}
         games = make_atari_env(f"ale_py:{game}NoFrameskip-v4", seed=0, wrapper_kwargs=options)
         self.model = PPO("CnnPolicy", VecFrameStack(games, 4), n_steps=64, device="cpu")
-        self.env: Any = self.model.get_env()  # with the wrappers that the model has added
+        self.env = cast(Any, self.model.env)  # with the wrappers that the model has added
         self.observations = self.env.reset()
 
     def step(self, action: int) -> AtariStep:

@@ -17,7 +17,7 @@ def cartpole_without_velocities() -> gymnasium.Env[Any, Any]:
     return TransformObservation(gymnasium.make("CartPole-v1"), lambda obs: obs[::2], space)
 
 
-class CueRecall(gymnasium.Env[NDArray[np.float32], int]):
+class CueRecall(gymnasium.Env[NDArray[np.float32], np.int64]):
     """One of two cues is shown once. Naming it `delay` steps later pays 1. Guessing earns 0.5."""
 
     observation_space = Box(0, 1, (3,))  # the first cue, the second, and "answer now"
@@ -31,13 +31,13 @@ class CueRecall(gymnasium.Env[NDArray[np.float32], int]):
         self.cue, self.time = int(self.np_random.integers(2)), 0
         return np.eye(3, dtype=np.float32)[self.cue], {}
 
-    def step(self, action: int) -> Step:
+    def step(self, action: np.int64) -> Step:
         answered, self.time = self.time == self.delay, self.time + 1
         obs = np.array([0, 0, self.time == self.delay], np.float32)
         return obs, float(answered and action == self.cue), answered, False, {}
 
 
-class SparseChain(gymnasium.Env[NDArray[np.float32], int]):
+class SparseChain(gymnasium.Env[NDArray[np.float32], np.int64]):
     """The "blind cliffwalk" of Schaul et al. (2016). In each state one action leads on and the
     other ends the episode. Only the last step pays, so random play succeeds once in 2 ** length."""
 
@@ -52,7 +52,7 @@ class SparseChain(gymnasium.Env[NDArray[np.float32], int]):
         self.position = 0
         return self._observe(), {}
 
-    def step(self, action: int) -> Step:
+    def step(self, action: np.int64) -> Step:
         right = bool(action == self.position % 2)  # alternating, so that no bias solves it
         self.position += right
         arrived = self.position == self.length

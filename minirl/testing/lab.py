@@ -92,6 +92,10 @@ class Lab:
         for name in names:
             self.adapter.read(name)
 
+    def needs_extras(self, *names: str) -> None:
+        if missing := set(names) - self.bench.extras():
+            raise Unsupported(f"the adapter's `extras` lacks {', '.join(sorted(missing))}")
+
     def witnessed(self, probe: Probe) -> Witnessed:
         """A factory of the probe's envs, with a journal of its own."""
         return Witnessed(probe, self.bench.new_folder(), self.case.masked)
@@ -118,6 +122,14 @@ class Lab:
                 lookalikes=_matching(observed, others, within),
             )
             raise Miss(finding, final=False) from None
+
+    def expect_values_or_blame(self, agent: Trained, control: Mdp, fault: Fault) -> None:
+        """As `expect_values`. A miss gets this fault if the plainer `control` probe is learned."""
+        try:
+            self.expect_values(agent)
+        except Miss as miss:
+            self.expect_values(self.train(control))
+            raise Miss(replace(miss.finding, faults=[fault], lookalikes=[]), final=False) from None
 
     def expect(
         self,
@@ -148,9 +160,7 @@ class Lab:
             raise Miss(Finding(expected, observed, faults=[fault] if fault else []), final)
 
     def _task(self, probe: Probe, settings: dict[str, Any]) -> Task:
-        missing = {name for name in EXTRAS if settings.get(name)} - self.bench.extras()
-        if missing:
-            raise Unsupported(f"the adapter's `extras` lacks {', '.join(sorted(missing))}")
+        self.needs_extras(*(name for name in EXTRAS if settings.get(name)))
         make_env = self.witnessed(probe)
         watch = tuple(history(make_env, state) for state in settings.get("watch", ()))
         settings = settings | {"watch": watch}

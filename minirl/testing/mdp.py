@@ -138,7 +138,7 @@ class MdpEnv(gym.Env[Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         starts = self.mdp.starts
-        self.state = self.restart or starts[self.np_random.integers(len(starts))]
+        self.state = self.restart or starts[int(self.np_random.integers(len(starts)))]
         return self.observe(self.state), self._info()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:

@@ -82,6 +82,19 @@ class Offset(OneState):
         return np.full(1, level, np.float32), float(action), False, False, {}
 
 
+class Payday(OneState):
+    """Never ends. Every second step pays 1."""
+
+    steps = 0
+
+    def reward(self, action: Any) -> float:
+        self.steps += 1
+        return float(self.steps % 2 == 0)
+
+    def terminates(self) -> bool:
+        return False
+
+
 class PayRise(OneState):
     """Each copy pays one wage for its first steps, and another from then on."""
 

@@ -96,6 +96,9 @@ class Task:
     normalize_observations: bool = False  # by their running mean and variance
     normalize_rewards: bool = False  # by the running deviation of returns; value() scales it back
     value_clip: float | None = None  # PPO: how far a value may move on one rollout
+    target_kl: float | None = None  # PPO: leave a rollout once the KL from its policy is about this
+    final_epsilon: float | None = None  # DQN: epsilon moves linearly to this over `steps`
+    target_tau: float | None = None  # DQN: each refresh moves the target only this share of the way
     policy_lag: int | None = None  # APPO: rollouts by which the actors' weights trail
     watch: tuple[History, ...] = ()  # record outputs on these for `snapshots()`
 
@@ -114,7 +117,16 @@ class Task:
         return self.epochs * max(1, self.rollout_steps // self.minibatch_size)
 
 
-EXTRAS = ("normalize_observations", "normalize_rewards", "value_clip", "policy_lag", "watch")
+EXTRAS = (
+    "normalize_observations",
+    "normalize_rewards",
+    "value_clip",
+    "target_kl",
+    "final_epsilon",
+    "target_tau",
+    "policy_lag",
+    "watch",
+)
 
 
 class PolicyAgent(Protocol):

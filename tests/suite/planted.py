@@ -8,22 +8,22 @@ import importlib.util
 import os
 import shutil
 import tomllib
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
 from minirl.testing.bench import Bench
 from minirl.testing.checks import all_checks, run
+from minirl.testing.known import read_known, reason_for
 
 
 @dataclass(frozen=True)
-class Planted:
+class Patch:
     name: str
     file: str  # from the package's name on
     old: str  # is replaced wherever it occurs
     new: str
-    caught: dict[str, str]  # "check[case]" -> diagnosis
-    ci: bool = False
 
     def __str__(self):
         return self.name
@@ -48,20 +48,55 @@ class Planted:
         (folder / self.file).write_text(self.patched_source(), encoding="utf-8")
         return folder
 
+    @contextmanager
+    def bench(self, folder):
+        path = [str(self.plant(folder / "site")), *filter(None, [os.environ.get("PYTHONPATH")])]
+        adapter = "reference" if self.package == "minirl" else "sb3"
+        with (
+            mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path)),
+            closing(Bench(adapter, folder, "cpu", 300)) as bench,
+        ):
+            yield bench
+
+
+@dataclass(frozen=True)
+class Planted(Patch):
+    caught: dict[str, str]  # "check[case]" -> diagnosis
+    ci: bool = False
+
     def results(self, folder, seed=0):
         """{cell: Result} of the cells that should catch the fault."""
-        path = [str(self.plant(folder / "site")), *filter(None, [os.environ.get("PYTHONPATH")])]
-        bench = Bench("reference" if self.package == "minirl" else "sb3", folder, "cpu", 300)
-        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path)):
-            try:
-                return {cell: run(*CELLS[cell], bench, seed) for cell in self.caught}
-            finally:
-                bench.close()
+        with self.bench(folder) as bench:
+            return {cell: run(*CELLS[cell], bench, seed) for cell in self.caught}
 
 
+@dataclass(frozen=True)
+class Blind(Patch):
+    """Written without sight of the checks, so it names none."""
+
+    what: str
+    cases: list[str]  # that reach the patched code
+
+    def first_failure(self, folder, seed=0):
+        """The first Result that is `fail`, among the checks that SB3 itself passes; or None."""
+        cells = [(check, case) for check, case in CELLS.values() if str(case) in self.cases]
+        cells.sort(key=lambda cell: (self.cases.index(str(cell[1])), cell[1] not in cell[0].quick))
+        with self.bench(folder) as bench:
+            for check, case in cells:
+                if not reason_for(SB3_KNOWN, check.name, str(case)):
+                    result = run(check, case, bench, seed)
+                    if result.verdict == "fail":
+                        return result
+        return None
+
+
+def read(kind, *paths):
+    tables = [tomllib.loads(path.read_text(encoding="utf-8")) for path in sorted(paths)]
+    return [kind(name, **table) for each in tables for name, table in each.items()]
+
+
+HERE = Path(__file__).parent
 CELLS = {f"{check.name}[{case}]": (check, case) for check in all_checks() for case in check.cases}
-FAULTS = [
-    Planted(name, **table)
-    for path in sorted(Path(__file__).with_name("faults").glob("*.toml"))
-    for name, table in tomllib.loads(path.read_text(encoding="utf-8")).items()
-]
+FAULTS = read(Planted, *HERE.glob("faults/*.toml"))
+BLIND_FAULTS = read(Blind, HERE / "blind_faults.toml")
+SB3_KNOWN = read_known(HERE / "sb3_known.txt")

@@ -3,7 +3,7 @@
 import pytest
 
 from minirl.testing.checks import all_checks
-from tests.suite.planted import CELLS, FAULTS
+from tests.suite.planted import BLIND_FAULTS, CELLS, FAULTS
 from tests.suite.running import minirl_check
 
 
@@ -18,7 +18,7 @@ def test_every_diagnosis_has_a_planted_fault():
 
 
 def test_every_patch_applies():
-    for fault in FAULTS:
+    for fault in FAULTS + BLIND_FAULTS:
         assert compile(fault.patched_source(), fault.file, "exec")
 
 
