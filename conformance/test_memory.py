@@ -189,32 +189,6 @@ def test_stored_state(lab):
     lab.expect({"V(X/first)": value}, {"V(X/first)": -0.5}, 0.1, {BLANK_START: dragged_up})
 
 
-BLANK_POLICY_START = Fault(
-    "the policy is trained from another state than the actor had",
-    "Store the policy's recurrent state as well as the critic's, and unroll each from its own.",
-)
-FIRST_OR_LATER_DOOR = Mdp(
-    {
-        "A": [go("X/later")],
-        "X/later": [finish(1, action=0), finish(-1, action=1)],
-        "X/first": [finish(-1, action=0), finish(1, action=1)],
-    },
-    starts=["A", "A", "A", "A", "X/first"],
-)
-
-
-@check(only(RECURRENT, "ppo", "appo"), BLANK_POLICY_START)
-def test_stored_policy_state(lab):
-    """The policy, too, is trained from the state that the actor had.
-
-    As in `stored_state`, but the first X and the later one want opposite actions.
-    """
-    agent = lab.train(FIRST_OR_LATER_DOOR, **SHORT_SEQUENCES, effort=2)
-    right = min(agent.probabilities("X/later")[0], agent.probabilities("X/first")[1])
-    observed = f"one has probability {right:.2f}"
-    lab.require(right > 0.85, "both right actions", observed, BLANK_POLICY_START, final=False)
-
-
 BLANK_CLOSE = Fault(
     "a rollout is closed with a value from the wrong recurrent state",
     "Value the observation after a rollout's last step with the critic's state after that step.",

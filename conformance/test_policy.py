@@ -17,6 +17,7 @@ from minirl.testing.cases import (
     PLAIN,
     PPO,
     PRIORITIZED,
+    RECURRENT,
     only,
 )
 from minirl.testing.checks import check
@@ -124,6 +125,36 @@ def test_entropy_bonus(lab):
     observed = {"p(best)": train_on_coin(lab).probabilities()[0]}
     wrong = {NO_ENTROPY_BONUS: {"p(best)": 1.0}, ENTROPY_DOMINATES: {"p(best)": 0.5}}
     lab.expect(observed, {"p(best)": FAVOURITE}, 0.05, wrong)
+
+
+BLANK_POLICY_START = Fault(
+    "the policy is trained from another state than the actor had",
+    "Store the policy's recurrent state as well as the critic's, and unroll each from its own.",
+)
+STAKE = GAP / 2 * math.sqrt(9 / 5)  # five steps in nine toss a coin, and the deviation stays 1
+OPPOSITE_COINS = Mdp(
+    {
+        "A": [go("X/later")],
+        "X/later": [finish(STAKE, action=0), finish(-STAKE, action=1)],
+        "X/first": [finish(-STAKE, action=0), finish(STAKE, action=1)],
+    },
+    starts=["A", "A", "A", "A", "X/first"],
+)
+
+
+@check(only(RECURRENT, "ppo", "appo"), BLANK_POLICY_START)
+def test_stored_policy_state(lab):
+    """A policy is trained from the recurrent state that the actor had, not from a blank one.
+
+    The coin of `entropy_bonus` is biased one way at an episode's start, and the other way after A.
+    Sequences are two steps long, so many begin at the later X, and from a blank state would pull
+    the first X their way.
+    """
+    settings = {"rollout_length": 2, "num_envs": 64, "sequence_length": 2, "minibatch_size": 128}
+    settings |= {"gae_lambda": 0.0, "entropy_coef": ENTROPY_COEF * math.sqrt(9 / 5)}
+    first = lab.train(OPPOSITE_COINS, effort=2, **settings).probabilities("X/first")[1]
+    pulled = {BLANK_POLICY_START: {"p(best)": min(first, 0.55)}}
+    lab.expect({"p(best)": first}, {"p(best)": FAVOURITE}, 0.1, pulled)
 
 
 COMPONENT_ENTROPY = Fault(
