@@ -50,13 +50,16 @@ class PPO(Config):
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         yield from self.needs(self.recurrent, "recurrent", "sequence_length")
-        if self.sequence_length not in (None, *self.possible_sequence_lengths()):
+        if self.rollout_length % self.unroll_length or self.unroll_length > self.minibatch_size:
             yield "sequence_length must divide rollout_length, and be at most minibatch_size"
 
-    def possible_sequence_lengths(self) -> Iterator[int]:
-        """Longest first."""
-        longest = min(self.rollout_length, self.minibatch_size)
-        return (n for n in range(longest, 0, -1) if self.rollout_length % n == 0)
+    @property
+    def unroll_length(self) -> int:
+        """Rows that stay together when a rollout is shuffled."""
+        if not self.recurrent:
+            return 1
+        fitting = range(min(self.rollout_length, self.minibatch_size), 0, -1)
+        return self.sequence_length or next(n for n in fitting if self.rollout_length % n == 0)
 
 
 def gae(
@@ -124,11 +127,6 @@ class Learner:
         self.config, self.run = config, run
         self.network = run.build(ActorCritic, shared_torso=config.shared_torso)
         self.optimizer = run.build_optimizer()
-        self.sequence_length = 1  # without memory, single rows are shuffled
-        if config.recurrent:
-            self.sequence_length = config.sequence_length or next(
-                config.possible_sequence_lengths()
-            )
 
     def update(self, rollout: Batch) -> None:
         """Learn from [T + 1, B] rows that the current policy has just played."""
@@ -143,7 +141,7 @@ class Learner:
             advantages = run.learners.standardize(advantages, batch.valid)
 
         for _ in range(config.epochs):
-            for rows in minibatches(batch, config.minibatch_size, self.sequence_length, run.rng):
+            for rows in minibatches(batch, config.minibatch_size, config.unroll_length, run.rng):
                 minibatch, estimates = batch[rows], (advantages[rows], values[rows], returns[rows])
                 losses = loss(self.network, minibatch, *estimates, config, run.now)
                 means = self.optimizer.step(losses, minibatch.valid)

@@ -1,4 +1,4 @@
-"""RLlib's new API stack: PPO, APPO and DQN. docs/rllib.md has the set-up and the findings."""
+"""RLlib's new API stack: PPO, APPO and DQN. docs/findings.md has the set-up."""
 
 from minirl.adapters._rllib_local import HOME, start_ray
 

@@ -45,7 +45,7 @@ SMOKE_LIMITS = {
 class Outcome:
     job: str
     seed: int
-    settings: dict[str, Any]
+    definition: dict[str, Any]  # all of the job that the figures below depend on
     steps: int
     updates: int
     minutes: float  # of training
@@ -70,7 +70,7 @@ def run_seed(job: NightlyJob, seed: int, out: Path) -> Outcome:
     folder = out / job.name / f"seed-{seed}"
     if (folder / OUTCOME).exists():
         outcome = Outcome(**json.loads((folder / OUTCOME).read_text(encoding="utf-8")))
-        if outcome.settings != job.settings:
+        if outcome.definition != _definition(job):
             raise SettingsError(f"{folder} was run with other settings: choose another --out")
         return outcome
 
@@ -89,7 +89,7 @@ def run_seed(job: NightlyJob, seed: int, out: Path) -> Outcome:
     outcome = Outcome(
         job.name,
         seed,
-        job.settings,
+        _definition(job),
         int(last["steps"]),
         int(last["updates"]),
         last["seconds"] / 60,
@@ -122,6 +122,11 @@ def hardware(gpus: int) -> str:
         processor = described.splitlines()[0].partition(":")[2].strip()
     cards = f", {gpus} x {torch.cuda.get_device_name()}" if gpus else ""
     return f"{os.cpu_count()} cores of {processor}{cards}"
+
+
+def _definition(job: NightlyJob) -> dict[str, Any]:
+    names = "settings", "threshold", "stop_early", "recent_episodes", "episodes", "greedy"
+    return {name: getattr(job, name) for name in names}
 
 
 def _split(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -38,6 +38,9 @@ def test_the_tutorial_leads_through_two_diagnoses_and_two_fixes_to_a_pass(tmp_pa
             assert line in outcome.output
         old, new = (line[1:] for line in BLOCKS[f"{step} fix"].splitlines())
         script = script.replace(old, new)
+    readme = (DOCS.parent / "README.md").read_text(encoding="utf-8")
+    for line in readme.partition('title="diagnosis"')[2].partition("```")[0].splitlines():
+        assert line.startswith("  observed") or line in outcome.output  # its digits may differ
     (tmp_path / "my_ppo.py").write_text(script)
     outcome = minirl_check(tmp_path, "my_adapter.py", "--quick", "--known", "known.txt")
     assert outcome.code == 0, outcome.output
