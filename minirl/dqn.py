@@ -23,7 +23,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from minirl.core.batch import Batch, Inputs, check_shapes
+from minirl.core.batch import Batch, check_shapes
 from minirl.core.config import Config
 from minirl.core.networks import QNetwork, update_target
 from minirl.core.run import Run
@@ -118,45 +118,56 @@ def bootstrap_values(choosing_q: Tensor, target_q: Tensor, mask: Tensor | None) 
     return target_q.gather(-1, masked_argmax(choosing_q, mask).unsqueeze(-1)).squeeze(-1)
 
 
-def bootstrap_row(inputs: Inputs, terminated: Tensor, truncated: Tensor) -> Inputs:
-    """Of [n + 1, B] rows, the last or else the episode's final one: [1, B]."""
-    if len(terminated) == 1:
-        return inputs[1:]
-    goes_on = ~(terminated | truncated)[:-1]
-    steps = 1 + goes_on.cumprod(0).sum(0, keepdim=True)
-    return inputs[steps, torch.arange(steps.shape[1], device=steps.device)]
+def read_transitions(
+    network: QNetwork, target: QNetwork, window: Batch, state: Tensor, config: DQN
+) -> tuple[Tensor, Tensor]:
+    """[1 + n_step, B] rows -> the first one's Q-values, and next values [n_step, B].
+
+    Only one of those is used: the last row's, or else the episode's final one's. So no other row
+    goes through a network.
+    """
+    inputs = window.inputs
+    ahead = inputs[1:]
+    if config.n_step > 1:
+        goes_on = ~(window.terminated | window.truncated)[:-2]
+        row = goes_on.cumprod(0).sum(0, keepdim=True)
+        ahead = ahead[row, torch.arange(len(state), device=state.device)]
+    with torch.no_grad():
+        target_q = target(ahead, state)
+        choosing_q = network(ahead, state) if config.double_q else target_q
+    next_values = bootstrap_values(choosing_q, target_q, ahead.mask)
+    return network(inputs[:1], state), next_values.expand(config.n_step, -1)
+
+
+def read_sequences(
+    network: QNetwork, target: QNetwork, window: Batch, state: Tensor, config: DQN
+) -> tuple[Tensor, Tensor]:
+    """[burn_in + length + n_step, B] rows -> the trained ones' Q-values, and next values."""
+    warm_up, inputs = window.inputs[: config.burn_in], window.inputs[config.burn_in :]
+    with torch.no_grad():
+        target_state = state
+        if config.burn_in:  # each network warms up its own memory
+            _, target_state = target.advance(warm_up, state)
+            _, state = network.advance(warm_up, state)
+        target_q = target(inputs, target_state)
+    q_values = network(inputs, state)
+    choosing_q = q_values if config.double_q else target_q
+    return q_values[: -config.n_step], bootstrap_values(choosing_q, target_q, inputs.mask)[1:]
 
 
 def td_errors(
     network: QNetwork, target: QNetwork, window: Batch, state: Tensor, config: DQN
 ) -> Tensor:
     """Targets minus Q-values, [length, B], from a window of [burn_in + length + n_step, B] rows."""
-    target_state = state
-    if config.burn_in:
-        with torch.no_grad():  # each network warms up its own memory
-            _, target_state = target.advance(window[: config.burn_in], state)
-            _, state = network.advance(window[: config.burn_in], state)
-        window = window[config.burn_in :]
-    inputs, length = window.inputs, len(window.valid) - config.n_step
-    rewards, ends = window.reward[:-1], (window.terminated[:-1], window.truncated[:-1])
+    read = read_sequences if config.recurrent else read_transitions
+    q_values, next_values = read(network, target, window, state, config)
+    steps, trained = slice(config.burn_in, -1), slice(config.burn_in, -config.n_step)
+    taken = q_values.gather(-1, window.action[trained, :, None]).squeeze(-1)
 
-    if config.recurrent:  # the memory has to pass through every row
-        all_q_values = network(inputs, state)
-        q_values, ahead = all_q_values[:length], inputs
-    else:  # of a transition's rows, only the first and the one that it bootstraps from matter
-        q_values, ahead = network(inputs[:1], state), bootstrap_row(inputs, *ends)
-
-    with torch.no_grad():
-        choosing_q = target_q = target(ahead, target_state)
-        if config.double_q:
-            choosing_q = all_q_values if config.recurrent else network(ahead, state)
-        values = bootstrap_values(choosing_q, target_q, ahead.mask)
-        next_values = values[1:] if config.recurrent else values.expand_as(rewards)
-        next_values = unrescale(next_values) if config.value_rescaling else next_values
-        targets = n_step_targets(rewards, next_values, *ends, config.gamma, config.n_step)[:length]
-        targets = rescale(targets) if config.value_rescaling else targets
-    taken: Tensor = q_values.gather(-1, window.action[:length, :, None]).squeeze(-1)
-    return targets - taken
+    rewards, ends = window.reward[steps], (window.terminated[steps], window.truncated[steps])
+    next_values = unrescale(next_values) if config.value_rescaling else next_values
+    targets = n_step_targets(rewards, next_values, *ends, config.gamma, config.n_step)[: len(taken)]
+    return (rescale(targets) if config.value_rescaling else targets) - taken
 
 
 def loss(errors: Tensor, weights: Tensor, kind: str) -> dict[str, Tensor]:
