@@ -108,19 +108,24 @@ def test_a_failing_process_ends_the_run_and_none_is_left(algorithm, processes, h
 
 
 NOTEBOOK = """
-import gymnasium, minirl, torch
+import functools, gymnasium, minirl, torch
 
 print("the script ran", flush=True)
 
 class MyEnv(gymnasium.Wrapper):
     def __init__(self, name):
-        super().__init__(gymnasium.make(name))
+        super().__init__(gymnasium.make(self.cached(name)))
+
+    @functools.cache
+    def cached(self, name):
+        return name
 
 class MyEncoder(torch.nn.Linear):
     def __init__(self):
         super().__init__(4, 8)
 
-minirl.train(minirl.APPO(actors=1), lambda: MyEnv("CartPole-v1"), 300, encoder=MyEncoder)
+config = minirl.APPO(actors=1, env_workers=1)
+minirl.train(config, lambda: MyEnv("CartPole-v1"), 300, encoder=MyEncoder)
 """
 
 
@@ -128,3 +133,10 @@ def test_classes_and_lambdas_from_an_unguarded_main_script_reach_the_actors(tmp_
     (tmp_path / "script.py").write_text(NOTEBOOK)
     output = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)
     assert output == "the script ran\n"
+
+
+def test_a_thousand_small_orders_do_not_jam_an_actor():
+    sizes = {"num_envs": 1, "rollout_length": 2, "minibatch_size": 1024}
+    steps = []
+    train(small("appo", actors=1, **sizes), Wander, 1, callback=lambda run: steps.append(run.steps))
+    assert 512 < steps[0] <= 1024  # some of the rows are final observations

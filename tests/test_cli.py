@@ -29,6 +29,22 @@ class Encoder(torch.nn.Linear):
     def __init__(self):
         super().__init__(4, 8)
 """
+ECHO = """
+import gymnasium
+
+def make(**kwargs):
+    with open("seen", "a") as file:
+        print(kwargs, file=file)
+    return gymnasium.make("CartPole-v1")
+"""
+SWAPPED = """
+import gymnasium
+
+def make():
+    env = gymnasium.make("CartPole-v1")
+    env.step = lambda action: ([0, 0, 0, 0], 1, False, {"lives": 3}, False)
+    return env
+"""
 
 
 @pytest.fixture
@@ -174,3 +190,34 @@ def test_a_missing_extra_says_what_to_install(missing, command, extra, run, monk
     monkeypatch.setitem(sys.modules, missing, None)
     assert main(command.split()) != 0
     assert f".[{extra}]" in capsys.readouterr().err
+
+
+def test_env_arguments_come_back_as_they_were_given(run):
+    Path("echo.py").write_text(ECHO)
+    run("train ppo --env echo.py:make --env-kwargs a=(1,[3]) b={1:None} c='none' --steps 1 --out a")
+    run("eval a --env echo.py:make --episodes 1")
+    run("train --resume --env echo.py:make --out a --steps 2000")
+    assert set(Path("seen").read_text().splitlines()) == {
+        "{'a': (1, [3]), 'b': {1: None}, 'c': 'none'}"
+    }
+
+    minirl.train(minirl.PPO(), "echo.py:make", 1, env_kwargs={"a": np.ones(2)}, out="b")
+    assert "give it again" in run("eval b --env echo.py:make", code=2)
+    run("eval b --env echo.py:make --env-kwargs a=1 --episodes 1")
+
+
+def test_a_run_that_died_on_its_first_step_leaves_the_folder_free(run):
+    Path("swapped.py").write_text(SWAPPED)
+    assert "info last" in run("train ppo --env swapped.py:make --steps 1 --out a", code=1)
+    run(f"train ppo {TINY} --out a")
+
+
+def test_mistaken_resumes_and_untrained_policies_are_explained(run):
+    assert "no checkpoint to resume" in run("train --resume --out a", code=1)
+    assert "untrained" in run(f"train dqn {TINY} --out a")
+    assert "is a run of dqn" in run("train ppo --resume --out a", code=2)
+    assert "nothing is left to do" in run("train --resume --out a --steps 10")
+    assert "CartPole-v1?" in run("train ppo --env CartPole --steps 1", code=2)
+    printed = run(f"train ppo {TINY} --out= --seed 1e30", code=2)
+    assert "out must" in printed
+    assert "seed must" in printed

@@ -157,3 +157,20 @@ def test_reward_scaling_makes_the_size_of_rewards_irrelevant():
     assert same_weights(*policies)
     values = [policy.inspect(np.ones(3), policy.initial_state())[0].value for policy in policies]
     assert values[1] == pytest.approx(1024 * values[0])
+
+
+def test_an_encoder_may_work_in_place_and_hold_infinities(tmp_path):
+    class Dividing(torch.nn.Module):
+        def __init__(self, in_place):
+            super().__init__()
+            self.in_place = in_place
+            self.register_buffer("attention_mask", torch.tensor(-torch.inf))
+
+        def forward(self, x):
+            return x.div_(3) if self.in_place else x / 3
+
+    policies = [
+        train(small("ppo"), Wander, encoder=Dividing(in_place), out=tmp_path / str(in_place))
+        for in_place in (False, True)
+    ]
+    assert same_weights(*policies)

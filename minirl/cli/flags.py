@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from minirl.core.runfiles import restore_kwarg
 from minirl.core.settings import Settings
 from minirl.errors import SettingsError
 
@@ -78,9 +79,7 @@ def add_env_flags(parser: argparse.ArgumentParser) -> None:
 
 def env_kwargs(saved: Any, pairs: list[str]) -> dict[str, Any]:
     """Those from a settings file, overridden by KEY=VALUE words."""
-    if not isinstance(saved, Mapping):
-        raise SettingsError("env_kwargs must be a table, as in env_kwargs = { size = 8 }")
-    kwargs = {key: None if value == "none" else value for key, value in saved.items()}
+    kwargs = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         if not (key and equals):
@@ -90,7 +89,14 @@ def env_kwargs(saved: Any, pairs: list[str]) -> dict[str, Any]:
             kwargs[key] = ast.literal_eval(text.capitalize() if is_word else text)
         except (ValueError, SyntaxError):
             kwargs[key] = text
-    return kwargs
+    stored = {key: value for key, value in table(saved).items() if key not in kwargs}
+    return {key: restore_kwarg(key, value) for key, value in stored.items()} | kwargs
+
+
+def table(env_kwargs: Any) -> dict[str, Any]:
+    if not isinstance(env_kwargs, Mapping):
+        raise SettingsError("env_kwargs must be a table, as in env_kwargs = { size = 8 }")
+    return dict(env_kwargs)
 
 
 def names_code(reference: str) -> bool:

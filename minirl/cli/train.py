@@ -7,12 +7,13 @@ from typing import Any
 
 from minirl.cli import flags
 from minirl.core.config import Config
+from minirl.core.folder import RunFolder
 from minirl.core.job import Options
 from minirl.core.runfiles import SETTINGS, read_settings
 from minirl.core.settings import unknown_setting
 from minirl.errors import SettingsError
 from minirl.nightly.jobs import preset_settings
-from minirl.training import find_config_class, train
+from minirl.training import ALGORITHMS, find_config_class, train
 
 EPILOG = """A switch is turned off as --no-NAME. Rates and coefficients take a number,
 linear:START,END[,STEPS] or piecewise:STEP=VALUE,STEP=VALUE,... Defaults are in brackets."""
@@ -65,9 +66,13 @@ def _stored_settings(given: dict[str, Any]) -> dict[str, Any]:
         settings = _merge(settings, read_settings(Path(given["config"])))
     asked = settings | given
     path = Path(str(asked.get("out")), SETTINGS)
-    if str(asked.get("resume")).lower() != "true" or not path.is_file():
+    if str(asked.get("resume")).lower() != "true" or "out" not in asked:
         return settings
-    saved = read_settings(path)
+    RunFolder(path.parent).check(resume=True, overwrite=False)
+    saved = read_settings(path) if path.is_file() else {}
+    algorithms = {str(each.get("algorithm")).lower() for each in (saved, asked)}
+    if len(algorithms & set(ALGORITHMS)) > 1:
+        raise SettingsError(f"{path.parent} is a run of {saved['algorithm']}: resume it as that")
     for name in ("algorithm", "env", "encoder"):  # a run folder may come from anyone
         if name not in asked and flags.names_code(str(saved.get(name))):
             flag = "" if name == "algorithm" else f"--{name} "
@@ -79,7 +84,7 @@ def _stored_settings(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    kwargs = [flags.env_kwargs(settings.get("env_kwargs", {}), []) for settings in (old, new)]
+    kwargs = [flags.table(settings.get("env_kwargs", {})) for settings in (old, new)]
     return old | new | {"env_kwargs": kwargs[0] | kwargs[1]}
 
 

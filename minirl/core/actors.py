@@ -31,11 +31,14 @@ from minirl.core.run import Run
 from minirl.core.seeding import env_seed, seed_globals
 from minirl.envs.base import Envs
 
+MAX_UNANSWERED = 32  # orders to one actor. Many more would fill its pipe both ways, and jam it.
+
 
 @dataclass
 class Order:
     version: int  # of the weights
     actor: int
+    number: int  # among that actor's orders, from 1
     rows: Rows  # [T + 1, B]: a slot of shared memory, or without actors the finished fragment
 
 
@@ -52,6 +55,7 @@ class Actors:
         self.numbers = itertools.count()  # of the orders
         self.version = -1
         self.children: list[Child] = []
+        self.filled = [0] * count  # orders that each actor has reported
 
         shape = ((self.max_lag + 1) * self.round_size, config.rollout_length + 1, run.columns)
         fragment_bytes = math.prod(shape) * run.row_dtype.itemsize
@@ -94,8 +98,8 @@ class Actors:
             self.orders.append(self._order())
         delivered = [self.orders.popleft() for _ in range(self.round_size)]
         for order in delivered:
-            if self.children:  # an actor reports its own stall, with a stack, just before this
-                self.children[order.actor].receive(self.run.config.timeout_seconds + 2)
+            if self.children:
+                self._wait(order.actor, order.number)
         self.run.log(policy_lag=self.version - delivered[0].version)
         self.run.record([(order.actor, order.rows) for order in delivered])
         rows = np.concatenate([order.rows for order in delivered], axis=1)
@@ -103,13 +107,19 @@ class Actors:
 
     def _order(self) -> Order:
         if not self.children:
-            return Order(
-                self.version, 0, self.run.collector.collect(self.run.config.rollout_length)
-            )
+            rows = self.run.collector.collect(self.run.config.rollout_length)
+            return Order(self.version, 0, 0, rows)
         number = next(self.numbers)
-        actor, slot = number % len(self.children), number % len(self.fragments)
+        (earlier, actor), slot = divmod(number, len(self.children)), number % len(self.fragments)
+        self._wait(actor, earlier - MAX_UNANSWERED)
         self.children[actor].send((self.version % len(self.weights), slot))
-        return Order(self.version, actor, self.fragments[slot])
+        return Order(self.version, actor, earlier + 1, self.fragments[slot])
+
+    def _wait(self, actor: int, orders: int) -> None:
+        while self.filled[actor] < orders:
+            # An actor reports its own stall, with a stack, just before this timeout.
+            self.children[actor].receive(self.run.config.timeout_seconds + 2)
+            self.filled[actor] += 1
 
 
 def _weight_dtype(network: Network) -> np.dtype[np.void]:

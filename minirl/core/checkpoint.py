@@ -5,6 +5,7 @@ docs/checkpoints.md describes the format.
 
 import dataclasses
 import os
+import time
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -41,7 +42,7 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
             write(file)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        _replace(partial, path)
     except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
         with suppress(OSError):
             partial.unlink()
@@ -49,6 +50,14 @@ def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
         raise CheckpointError(
             f"cannot write {path}: {cause}. Whatever was saved there before is unchanged"
         ) from None
+
+
+def _replace(new: Path, old: Path) -> None:
+    for _ in range(100):  # Windows refuses while a reader or a virus scanner has the old file open
+        with suppress(PermissionError):
+            return os.replace(new, old)
+        time.sleep(0.1)
+    return os.replace(new, old)
 
 
 def write(path: Path, content: Mapping[str, Any]) -> None:
@@ -139,4 +148,8 @@ def first_not_finite(content: Any, name: str = "") -> str | None:
     if isinstance(content, Mapping):
         names = (first_not_finite(value, f"{name}/{key}") for key, value in content.items())
         return next(filter(None, names), None)
-    return name if isinstance(content, torch.Tensor) and not content.isfinite().all() else None
+    if not isinstance(content, torch.Tensor):
+        return None
+    # A user's encoder may hold infinities on purpose, as in an attention mask.
+    bad = content.isnan() if ".encoder.module." in name else ~content.isfinite()
+    return name if bad.any() else None

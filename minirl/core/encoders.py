@@ -148,7 +148,8 @@ class UserEncoder(nn.Module):
         # Dropout and batch norm are in training mode exactly while a loss is being computed.
         if self.module.training != torch.is_grad_enabled():
             self.module.train(torch.is_grad_enabled())
-        features: Tensor = self.module(self._nest(leaves))
+        # It gets copies, since `x /= 255` would otherwise change the batch.
+        features: Tensor = self.module(self._nest([leaf.clone() for leaf in leaves]))
         return features
 
     def _nest(self, values: list[Any]) -> Any:
@@ -181,6 +182,8 @@ class UserEncoder(nn.Module):
             raise SettingsError(
                 f"the encoder must return shape [{rows}, features], but returned {actual}. {given}"
             )
+        if features.dtype != torch.float32:
+            raise SettingsError(f"the encoder must return float32, not {features.dtype}")
         return features.shape[1]
 
 

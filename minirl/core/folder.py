@@ -5,7 +5,7 @@ import platform
 import socket
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from minirl.core.checkpoint import CHECKPOINT, write_atomically
+from minirl.core.checkpoint import CHECKPOINT, read, write_atomically
 from minirl.core.runfiles import METRICS, SETTINGS, read_metrics
 from minirl.errors import CheckpointError
 
@@ -42,11 +42,18 @@ class RunFolder:
         if resume and not self.checkpoint.is_file():
             raise CheckpointError(f"{self.path} holds no checkpoint to resume: leave out resume")
         taken = [name for name in (CHECKPOINT, METRICS, SETTINGS) if (self.path / name).exists()]
-        if taken and not (resume or overwrite):
+        if taken and not (resume or overwrite or self._never_started()):
             raise CheckpointError(
                 f"{self.path} already holds a run ({taken[0]}). Continue it with --resume, "
                 "replace it with --overwrite, or choose another folder"
             )
+
+    def _never_started(self) -> bool:
+        """Whether the run here ended before its first iteration did, as after a bug in the env."""
+        with suppress(OSError, CheckpointError, LookupError):
+            logged = (self.path / METRICS).stat().st_size
+            return not logged and read(self.checkpoint)["training"]["steps"] == 0
+        return False
 
     @contextmanager
     def locked(self) -> Iterator[None]:

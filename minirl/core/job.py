@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 from minirl.core.config import Config
 from minirl.core.encoders import Encoder
-from minirl.core.settings import Count, Natural, Range, Settings, plain
+from minirl.core.runfiles import store_kwargs
+from minirl.core.settings import Count, Range, Settings
 from minirl.core.usercode import reference_to
 from minirl.envs.source import EnvSource
 
@@ -17,7 +18,7 @@ class Options(Settings):
     """The settings of a run that do not belong to its algorithm."""
 
     steps: Count = 100_000  # env steps over all learners, those before a resume included
-    seed: Natural = 0  # on the CPU, the same seed gives the same run
+    seed: Annotated[int, Range(0, 2**32 - 1)] = 0  # on the CPU, the same seed gives the same run
     learners: Annotated[int, Range(1, 1024)] = 1  # processes that learn as one
     device: str = "auto"  # cuda: a GPU for each learner; cuda:N: one for all; cpu; auto
     out: str | None = None  # folder for the checkpoint, the settings and the metrics
@@ -26,7 +27,7 @@ class Options(Settings):
     progress: bool = True  # show how the run is going
 
     def problems(self) -> Iterator[str]:
-        if not isinstance(self.out, str | os.PathLike | None):
+        if not isinstance(self.out, str | os.PathLike | None) or self.out == "":
             yield f"out must be the path of a folder, not {self.out!r}"
         yield from self.needs(self.out, "out", "resume", "overwrite")
         if self.resume and self.overwrite:
@@ -50,5 +51,5 @@ class Job:
         settings |= {name: options[name] for name in ("steps", "seed", "learners", "device")}
         if self.encoder is not None:
             settings["encoder"] = reference_to(self.encoder)
-        env_kwargs = self.source.spec.atari or plain(self.env_kwargs)
+        env_kwargs = self.source.spec.atari or store_kwargs(self.env_kwargs)
         return settings | self.config.to_dict() | {"env_kwargs": env_kwargs}

@@ -16,8 +16,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
+from minirl.core.usercode import pickled
 from minirl.errors import MinirlError, SettingsError, TrainingError
 
 CONTEXT = multiprocessing.get_context("spawn")  # the one method that works everywhere, CUDA too
@@ -32,7 +31,7 @@ class Parent:
         self.connection, self.stack_file = connection, stack_file
 
     def send(self, message: Any = None) -> None:
-        self.connection.send_bytes(cloudpickle.dumps(message))
+        self.connection.send_bytes(pickled(message))
 
     def requests(self) -> Iterator[Any]:
         """The parent's messages, until it hangs up."""
@@ -59,7 +58,7 @@ class Child:
 
     def __init__(self, name: str, function: Callable[..., None], *shared: Any) -> None:
         try:
-            work = cloudpickle.dumps(function)
+            work = pickled(function)
         except (TypeError, pickle.PicklingError) as error:
             raise SettingsError(
                 f"the env, encoder or callback cannot be sent to {name} ({error}). "

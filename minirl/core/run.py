@@ -187,6 +187,8 @@ class Run:
                 self.storage.log(line)
                 display.show(line, last=done)
             self._steps_before = self.steps
+        if not self.optimizer.updates:
+            self.storage.say("the run ended before its first update, so the policy is untrained")
 
     def _passed(self, period: int | None) -> bool:
         return period is not None and self.steps // period > self._steps_before // period

@@ -1,8 +1,10 @@
 """Reading the text files of a run: settings and metrics. This needs no torch."""
 
+import ast
 import codecs
 import json
 import tomllib
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from minirl.errors import CheckpointError, SettingsError
 
 SETTINGS, METRICS = "settings.toml", "metrics.jsonl"
+PYTHON = "python:"  # before a value that is stored as a Python literal
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -41,3 +44,28 @@ def read_metrics(folder: Path) -> list[dict[str, float]]:
         with suppress(json.JSONDecodeError):  # a run that was killed may leave half a line
             lines.append(json.loads(line))
     return [line for line in lines if isinstance(line, dict) and "steps" in line]
+
+
+def store_kwargs(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """An env's arguments for TOML, which would turn a tuple into a list and has no None."""
+
+    def survives(value: Any) -> bool:
+        if type(value) is str:
+            return value != "none" and not value.startswith(PYTHON)
+        return (
+            all(map(survives, value)) if type(value) is list else type(value) in (bool, int, float)
+        )
+
+    return {key: x if survives(x) else f"{PYTHON}{x!r}" for key, x in kwargs.items()}
+
+
+def restore_kwarg(name: str, value: Any) -> Any:
+    if not (isinstance(value, str) and value.startswith(PYTHON)):
+        return None if value == "none" else value
+    try:
+        return ast.literal_eval(value.removeprefix(PYTHON))
+    except (ValueError, SyntaxError):
+        raise SettingsError(
+            f"the env's argument {name} was {value.removeprefix(PYTHON)}, which cannot be read "
+            f"back: give it again, as --env-kwargs {name}=... or from Python"
+        ) from None

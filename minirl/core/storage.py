@@ -96,14 +96,16 @@ class Storage:
             except CheckpointError as error:
                 reason = str(error)
         if reasons := [reason for reason in self.learners.gather(reason) if reason]:
-            self._say(f"{reasons[0]}: starting with an empty buffer, and warming up again")
+            self.say(f"{reasons[0]}: starting with an empty buffer, and warming up again")
         else:
             replay.load_state_dict(shard)
 
     def begin(self, rng: np.random.Generator, steps: int) -> None:
         """Everything is built, and nothing more can be refused: now the folder may change."""
         if self.saved is not None:
-            self._say(f"resuming at step {steps:,} of {self.job.options.steps:,}")
+            total = self.job.options.steps
+            done = "" if steps < total else ": nothing is left to do, unless you raise steps"
+            self.say(f"resuming at step {steps:,} of {total:,}{done}")
             generators = self.saved["generators"]
             if len(generators) == self.learners.size:  # otherwise they stay freshly seeded
                 restore_generators(generators[self.learners.rank], rng, self.learners.device)
@@ -145,6 +147,6 @@ class Storage:
         if self.folder and self.learners.rank == 0:
             self.folder.log(line)
 
-    def _say(self, notice: str) -> None:
+    def say(self, notice: str) -> None:
         if self.learners.rank == 0:
             print(f"minirl: {notice}", file=sys.stderr, flush=True)

@@ -1,8 +1,10 @@
-"""Importing what the user names as `module:name` or `file.py:name`."""
+"""Importing what the user names as `module:name` or `file.py:name`, and sending it on."""
 
+import functools
 import hashlib
 import importlib
 import importlib.util
+import io
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -40,6 +42,32 @@ def reference_to(thing: Any) -> str:
         return thing
     named = thing if hasattr(thing, "__qualname__") else type(thing)
     return f"{named.__module__}:{named.__qualname__}"
+
+
+def pickled(thing: Any) -> bytes:
+    """`thing` for another process, with any code that that process could not import."""
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(thing)
+    return buffer.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle sends a cached function by name, and PettingZoo's tutorial caches the spaces."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        # Not only in __main__: an actor passes on to its env workers what it was sent itself.
+        if isinstance(thing, functools._lru_cache_wrapper) and not _importable(thing.__module__):
+            return _cached, (thing.__wrapped__, thing.cache_parameters())
+        return super().reducer_override(thing)
+
+
+def _importable(module: str) -> bool:
+    sent_whole = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    return module in sys.modules and module not in sent_whole
+
+
+def _cached(function: Any, parameters: Any) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _import_file(path: Path) -> ModuleType:

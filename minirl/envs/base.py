@@ -97,7 +97,8 @@ class Envs(ABC):
         self._require(
             usable | ~(truncated & self.needs_final_mask),
             "the episode was truncated, and its last action mask is all false or missing. DQN "
-            "bootstraps from the best legal action there: give that mask as on any other step",
+            "bootstraps from the best legal action there: give that mask as on any other step "
+            "(from a vector env that resets in the same step, in the observation or the info)",
         )
         row["mask"][~usable] = True  # nothing reads these, but softmax must stay defined
 
@@ -150,7 +151,8 @@ def step_env(env: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
 
 
 def mask_method(env: Any) -> MaskMethod:
-    """The env's `action_masks` method, under any wrappers."""
+    """The env's `action_masks` method or attribute, under any wrappers."""
     while env is not None and not hasattr(env, "action_masks"):
         env = getattr(env, "env", None)
-    return getattr(env, "action_masks", None)
+    method = getattr(env, "action_masks", None)
+    return method if method is None or callable(method) else lambda: env.action_masks

@@ -1,6 +1,6 @@
 """Ordinary Gymnasium envs, stepped one after the other in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -41,6 +41,8 @@ class SingleAgentEnvs(Envs):
             self._observe(next_row, column, obs, info, method)
             row["reward"][column] = self._reward(column, reward)
             if terminated or truncated:
+                if isinstance(terminated, Mapping) or isinstance(truncated, Mapping):
+                    raise self._error(column, "step() must return info last, after both flags")
                 row["terminated"][column] = bool(terminated)
                 row["truncated"][column] = bool(truncated)
             else:

@@ -122,8 +122,10 @@ def _registered(env_id: str) -> gymnasium.envs.registration.EnvSpec:
     try:
         return gymnasium.spec(env_id)
     except gymnasium.error.Error as error:
+        versions = [known for known in gymnasium.registry if known.startswith(f"{env_id}-v")]
+        reason = f"did you mean {versions[-1]}?" if versions else error
         raise SettingsError(
-            f"unknown env {env_id!r}: {error} Your own env is given as module:Class or "
+            f"unknown env {env_id!r}: {reason} Your own env is given as module:Class or "
             "file.py:factory"
         ) from None
 
@@ -141,7 +143,7 @@ def _factory(env: Any, kwargs: Mapping[str, Any], name: str) -> Callable[[], Any
     if not callable(env):
         raise SettingsError(
             f"env must be an id or a factory, not a {name} object: every copy needs its own. "
-            f"Pass a function that builds it, as in lambda: {name}(...)"
+            "Pass a function that builds it, as in lambda: gymnasium.make(...)"
         )
     try:
         inspect.signature(env).bind(**kwargs)
