@@ -1,6 +1,7 @@
 """Several agents, one policy."""
 
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import pettingzoo
@@ -90,11 +91,11 @@ def test_each_agent_learns_to_remember_its_own_cue(algorithm, tmp_path):
         else {"minibatch_size": 96}
     )
     train(small(algorithm, **settings), Shifts, steps=4_000, out=tmp_path)
-    policy, passes = minirl.load(tmp_path), []
+    policy = minirl.load(tmp_path)
     assert minirl.evaluate(policy, Shifts, 20).mean_return == 1
-    policy.network.torso.register_forward_hook(lambda *_: passes.append(1))
+    policy.network.advance = passes = Mock(wraps=policy.network.advance)
     assert [play(policy, Shifts(), seed) for seed in range(10)] == [[1, 1, 1]] * 10
-    assert len(passes) == 10 * 5  # one for each step, however many agents act
+    assert passes.call_count == 10 * 5  # one for each step, however many agents act
 
 
 def zombies():

@@ -17,9 +17,9 @@ class Collector:
     def __init__(self, envs: Envs, network: Network, seed: int, greedy: bool = False) -> None:
         self.envs, self.network, self.greedy = envs, network, greedy
         self.device = network.device
-        # Inference mode is faster, but would spoil any tensor that a user's encoder keeps.
-        own_encoder = network.architecture.own_encoder
-        self.no_gradients = torch.no_grad if own_encoder else torch.inference_mode
+        # Inference mode is a little faster on the CPU, but spoils tensors that an encoder keeps.
+        is_plain = self.device.type == "cpu" and not network.architecture.own_encoder
+        self.no_gradients = torch.inference_mode if is_plain else torch.no_grad
         self.dtype = row_dtype(envs.spec, network.state_size)
         self.state: Tensor = torch.zeros(envs.columns, network.state_size, device=self.device)
         self.pending = np.zeros(envs.columns, self.dtype)  # observed, and not yet acted on

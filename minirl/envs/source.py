@@ -141,9 +141,10 @@ def _factory(env: Any, kwargs: Mapping[str, Any], name: str) -> Callable[[], Any
             raise SettingsError("env_kwargs have no effect on a vector env that is already built")
         return lambda: env
     if not callable(env):
+        maker = "gymnasium.make" if getattr(env, "spec", None) else name
         raise SettingsError(
             f"env must be an id or a factory, not a {name} object: every copy needs its own. "
-            "Pass a function that builds it, as in lambda: gymnasium.make(...)"
+            f"Pass a function that builds it, as in lambda: {maker}(...)"
         )
     try:
         inspect.signature(env).bind(**kwargs)

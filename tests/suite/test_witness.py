@@ -5,7 +5,6 @@ import pickle
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.utils.env_checker import check_env
 
 from minirl.testing import probes
 from minirl.testing.checks import all_checks
@@ -17,12 +16,22 @@ PROBES = {check.name: check.values.probe for check in all_checks() if check.valu
 PROBES |= {kind.__name__: kind for kind in probes.OneState.__subclasses__()}
 
 
-@pytest.mark.filterwarnings("ignore:.*(symmetric and normalized|not having a spec)")
 @pytest.mark.parametrize("name", PROBES)
-def test_probes_survive_pickling_and_are_valid_envs(name, tmp_path):
-    env = pickle.loads(pickle.dumps(Witnessed(PROBES[name], tmp_path, masked=False)))()
-    check_env(env, skip_render_check=True)
-    assert Journal.read(tmp_path).steps
+def test_probes_survive_pickling_and_keep_to_their_spaces(name, tmp_path):
+    """Gymnasium's own checker would not do: it forbids a time limit of one step, for instance."""
+    masked = isinstance(PROBES[name]().action_space, gym.spaces.Discrete)
+    env = pickle.loads(pickle.dumps(Witnessed(PROBES[name], tmp_path, masked)))()
+    env.action_space.seed(0)
+    observation, _ = env.reset(seed=0)
+    for _ in range(50):
+        assert observation in env.observation_space
+        action = env.action_space.sample(observation["action_mask"] if masked else None)
+        observation, reward, terminated, truncated, _ = env.step(action)
+        assert list(map(type, (reward, terminated, truncated))) == [float, bool, bool]
+        assert observation in env.observation_space
+        if terminated or truncated:
+            observation, _ = env.reset()
+    assert [step.offence for step in Journal.read(tmp_path).steps] == [None] * 50
 
 
 def test_bad_actions_are_noted_and_the_episode_goes_on(tmp_path):
@@ -50,7 +59,8 @@ def test_copies_in_other_processes_keep_their_own_journals(tmp_path):
     envs.step(np.zeros(2, int))
     journal = Journal.read(tmp_path)  # before the envs close: nothing may wait in a buffer
     envs.close()
-    assert [[step.reward for step in copy] for copy in journal.copies] == [[0.1], [0.9]]
+    rewards = [[step.reward for step in copy] for copy in journal.copies]
+    assert rewards == [[probes.Wages.LOW], [probes.Wages.HIGH]]
 
 
 def test_half_a_line_from_a_killed_process_is_left_out(tmp_path):
