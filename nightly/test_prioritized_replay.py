@@ -8,7 +8,7 @@ import numpy as np
 import minirl
 from minirl.envs.tasks import SparseChain
 
-LENGTH, RANDOM_STEPS, MAX_UPDATES = 8, 8_000, 6_000
+LENGTH, RANDOM_STEPS, MAX_UPDATES = 9, 16_000, 4_000
 
 
 def updates_needed(prioritized, seed, max_updates):
@@ -18,20 +18,26 @@ def updates_needed(prioritized, seed, max_updates):
         epsilon=1.0,
         learning_starts=RANDOM_STEPS,
         steps_per_update=1,
-        rollout_length=2,
-        minibatch_size=16,
+        num_envs=32,
+        rollout_length=1,
+        minibatch_size=128,
         n_step=1,
         gamma=0.9,
-        lr=3e-3,
+        # Nearly the paper's plain SGD. Adam would itself amplify the rare gradients of a table.
+        lr=1.0,
+        adam_eps=1.0,
         hidden_sizes=(),
         dueling=False,
-        target_every_steps=20,
+        target_every_steps=10,
+        **({"beta": 0} if prioritized else {}),  # no importance weights, as in that experiment
     )
     states = np.arange(LENGTH)
     true_values = config.gamma ** (LENGTH - 1 - states)  # of the action that leads on
     updates = []
 
     def stop_when_learned(run):
+        if not run.optimizer.updates:
+            return
         policy = minirl.Policy(run.network)
         outputs = [policy.inspect(obs, policy.initial_state())[0] for obs in np.eye(LENGTH)]
         values = np.array([output.q_values for output in outputs])[states, states % 2]
