@@ -26,12 +26,16 @@ def _one_iteration(**sizes):
 
 
 def capacity(factor):
-    """Filling the buffer, and then one draw."""
+    """The memory of a full buffer, the time to write it all over again, and that of one draw.
+
+    The first filling would mostly time the system, which hands out the pages.
+    """
     full_replay(10_000)
-    figures, replay = _cost(lambda: full_replay(factor * REPLAY_ITEMS))
-    rng = np.random.default_rng(0)
+    memory, replay = _cost(lambda: full_replay(factor * REPLAY_ITEMS))
+    rows, rng = replay.ring[:1_250].copy(), np.random.default_rng(0)
+    lap, _ = _cost(lambda: [replay.add(rows) for _ in range(replay.size // len(rows))])
     draws, _ = _cost(lambda: [len(replay.sample(REPLAY_BATCH, rng).keys) for _ in range(1_000)])
-    return figures | {"milliseconds_a_draw": draws["seconds"]}
+    return memory | {"seconds": lap["seconds"], "milliseconds_a_draw": draws["seconds"]}
 
 
 def _cost(function):
