@@ -82,7 +82,9 @@ def test_box_bounds(lab):
 
     Much of a standard Gaussian lies outside the bounds, and none of them is 1 or -1.
     """
-    require_in_space(lab, train_to_aim(lab), UNBOUNDED)
+    untrained = lab.train_unless_refused(Aim, steps=64, lr=0.0)  # it still aims out of bounds
+    for agent in (untrained, train_to_aim(lab)):
+        require_in_space(lab, agent, UNBOUNDED)
 
 
 WRONG_ACTION_SCORED = Fault(
