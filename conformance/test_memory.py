@@ -238,8 +238,9 @@ MEMORY_LEAK = Fault(
 )
 YESTERDAY = Mdp(
     {
-        "Left": [finish(0, restart="Ask/left")],
-        "Right": [finish(0, restart="Ask/right")],
+        # The cues want different actions, so that the policy's state comes to tell them apart.
+        "Left": [finish(1 - action, action=action, restart="Ask/left") for action in (0, 1)],
+        "Right": [finish(action, action=action, restart="Ask/right") for action in (0, 1)],
         "Ask/left": [finish(1, action=0), finish(0, action=1)],
         "Ask/right": [finish(0, action=0), finish(1, action=1)],
     },
