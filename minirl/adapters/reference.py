@@ -1,5 +1,6 @@
 """minirl's own PPO, APPO and DQN, or a user's edited copy of one of their files."""
 
+import multiprocessing
 import pickle
 import shutil
 import sys
@@ -25,6 +26,12 @@ from minirl.testing import Case, History, ReplaySpec, Snapshot, Task, Unsupporte
 from minirl.testing.protocol import EXTRAS
 
 HIDDEN = 32
+
+if sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) is None:
+    # Importing takes a new learner or actor longer than a whole probe. Torch imports the second
+    # module at the first gradient.
+    multiprocessing.set_start_method("forkserver")
+    multiprocessing.set_forkserver_preload([__name__, "torch.fx.experimental.symbolic_shapes"])
 
 
 class Reference:

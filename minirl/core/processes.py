@@ -69,7 +69,7 @@ class Child:
         os.close(descriptor)
         self.connection, other_end = CONTEXT.Pipe()
         arguments = (work, other_end, self.stack_path, *shared)
-        self.process = CONTEXT.Process(target=_main, args=arguments, name=name)
+        self.process = _starter().Process(target=_main, args=arguments, name=name)
         with _without_main_module(), handling_stop_signals(signal.SIG_IGN):
             self.process.start()
         other_end.close()
@@ -98,6 +98,12 @@ class Child:
         if stack.startswith("Timeout"):
             return f"{self.name} stalled for longer than timeout_seconds, here:\n{stack}"
         return f"{self.name} died with exit code {self.process.exitcode}\n{stack}".strip()
+
+
+def _starter() -> Any:
+    """A fork server if the program has chosen one, which can save each child its imports."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return multiprocessing.get_context(chosen) if chosen == "forkserver" else CONTEXT
 
 
 def close_all(children: Sequence[Child], patience: float = 1.0) -> None:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
+
+Option = TypeVar("Option")
 
 
 @dataclass(frozen=True)
@@ -119,11 +121,11 @@ class MdpEnv(gym.Env[Any, Any]):
         self.action_space = mdp.action_space or gym.spaces.Discrete(mdp.actions)
         self.state = END
         self.restart: str | None = None
+        self.legal = {state: mdp.legal(state) for state in (*mdp.states, END)}
+        self.one_hots = dict(zip(self.looks, np.eye(len(self.looks), dtype=np.float32), strict=True))
 
     def observe(self, state: str) -> Any:
-        if self.mdp.observations is not None:
-            return self.mdp.observations[look_of(state)]
-        return np.eye(len(self.looks), dtype=np.float32)[self.looks.index(look_of(state))]
+        return (self.mdp.observations or self.one_hots)[look_of(state)]
 
     def index_of(self, action: Any) -> int:
         """The number, from 0, of an element of the action space."""
@@ -137,15 +139,16 @@ class MdpEnv(gym.Env[Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        starts = self.mdp.starts
-        self.state = self.restart or starts[int(self.np_random.integers(len(starts)))]
+        self.state = self.restart or self._any_of(self.mdp.starts)
         return self.observe(self.state), self._info()
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        moves = self.mdp.moves(self.state, self.index_of(action))
-        move = moves[self.np_random.integers(len(moves))]
+        move = self._any_of(self.mdp.moves(self.state, self.index_of(action)))
         self.state, self.restart = move.to, move.restart
         return self.observe(move.to), move.reward, move.terminated, move.truncated, self._info()
 
+    def _any_of(self, options: Sequence[Option]) -> Option:
+        return options[self.np_random.integers(len(options)) if len(options) > 1 else 0]
+
     def _info(self) -> dict[str, Any]:
-        return {"state": self.state, "legal": self.mdp.legal(self.state)}
+        return {"state": self.state, "legal": self.legal[self.state]}

@@ -87,7 +87,7 @@ class Witness(gym.Env[Any, Any]):
 
     def present(self, observation: Any, facts: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The observation and info that the trainer gets."""
-        return deepcopy(observation), {}
+        return _copy(observation), {}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -154,7 +154,7 @@ class MaskedWitness(Witness):
         return self._mask(self.facts).astype(bool)
 
     def present(self, observation: Any, facts: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-        shown = {"observation": deepcopy(observation), "action_mask": self._mask(facts)}
+        shown = {"observation": _copy(observation), "action_mask": self._mask(facts)}
         return shown, {"action_mask": self._mask(facts)}
 
     def _mask(self, facts: Mapping[str, Any]) -> np.ndarray[Any, Any]:
@@ -169,8 +169,15 @@ class MaskedWitness(Witness):
         return self.action_masks().argmax()
 
 
+def _copy(observation: Any) -> Any:
+    return observation.copy() if isinstance(observation, np.ndarray) else deepcopy(observation)
+
+
 def contains(space: gym.Space[Any], action: Any) -> bool:
     """Whether the action is in the space, with integers or floats of any width."""
     array = np.asarray(action)
+    if isinstance(space, gym.spaces.Discrete):  # Gymnasium's own test takes longer than a step
+        is_integer = array.dtype.kind in "iu" and array.shape == ()
+        return is_integer and 0 <= array.item() - int(space.start) < int(space.n)
     kinds = "f" if isinstance(space, gym.spaces.Box) else "iu"
     return array.dtype.kind in kinds and space.contains(array.astype(space.dtype))
