@@ -49,6 +49,21 @@ def test_save_keeps_normalizer(lab):
     require_same_after_reload(lab, agent, STATISTICS_LOST)
 
 
+SCALE_LOST = Fault(
+    "the scale of normalised rewards is not restored",
+    "Save the running statistics of returns with the weights: the critic's outputs are in their unit.",
+)
+HIGH_STAKES = Mdp({"A": [go("B")], "B": [finish(20, action=0), finish(0, action=1)]}, starts=["A"])
+
+
+@check(PPO, SCALE_LOST)
+def test_save_keeps_reward_scale(lab):
+    """Saving and loading keeps the scale of normalised rewards, here far from 1."""
+    lab.needs("load")
+    agent = lab.train(HIGH_STAKES, steps=384, normalize_rewards=True)
+    require_same_after_reload(lab, agent, SCALE_LOST)
+
+
 # With one state, one action and one reward, every batch is the same: a run is then a function of
 # its first weights alone, and does not care that envs start new episodes after a resume.
 SALARY = Mdp({"A": [go("A", 0.5)]}, starts=["A"], actions=1)
@@ -94,6 +109,31 @@ def test_resume_continues(lab):
     unbroken = train_steadily(lab, FINISH).value()
     holds = abs(resumed - unbroken) < 1e-3
     lab.require(holds, f"V = {unbroken:.4f}", f"V = {resumed:.4f}", STATE_LOST)
+
+
+SCHEDULE_RESTARTS = Fault(
+    "the learning rate's schedule restarts on resume",
+    "Save the scheduler's position, or compute the rate from the restored step count.",
+)
+FAR_OFF = Mdp({"A": [go("A", 5)]}, starts=["A"], actions=1)
+
+
+@check(PLAIN, SCHEDULE_RESTARTS)
+def test_resume_keeps_schedule(lab):
+    """A resumed run takes up its learning rate's schedule where the step count stands.
+
+    As in `lr_schedule`, each step has the size of the rate. A run is extended to twice its length,
+    so the rate falls from a half to 0, and takes the agent half as far as the first part did.
+    """
+    lab.needs("resume")
+    settings = {"epochs": 1, "gradient_steps": 1, "num_envs": 4, "rollout_length": 4}
+    settings |= {"minibatch_size": 16, "warmup_steps": 16, "target_period": 1000, "steps": 512}
+    start = lab.train(FAR_OFF, lr=0.0, **settings | {"steps": 32}).value()
+    stopped = lab.train(FAR_OFF, lr=1e-4, **settings)
+    first_part, second_part = np.diff([start, stopped.value(), lab.resume(stopped, 1024).value()])
+    share = second_part / max(first_part, 1e-9)
+    wrong = {SCHEDULE_RESTARTS: {"share": max(share, 1.0)}}
+    lab.expect({"share": share}, {"share": 0.5}, 0.15, wrong)
 
 
 TARGET_LOST = Fault(

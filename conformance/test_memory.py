@@ -189,6 +189,32 @@ def test_stored_state(lab):
     lab.expect({"V(X/first)": value}, {"V(X/first)": -0.5}, 0.1, {BLANK_START: dragged_up})
 
 
+STATE_AHEAD = Fault(
+    "sequences are trained from the state after their first step",
+    "Store the state that went into the network at each step, not the one that came out.",
+)
+ONCE_OR_TWICE = Mdp(
+    {
+        "A": [go("X/once"), go("X/once"), finish(0)],
+        "X/once": [go("X/twice", 0.75)],
+        "X/twice": [finish(-0.5)],
+    },
+    starts=["A"],
+)
+
+
+@check(RECURRENT, STATE_AHEAD)
+def test_stored_state_timing(lab):
+    """The state stored with a step is the one from before it.
+
+    X comes twice in a row, and is worth 0.5 and then -0.5. From a state that has seen it already,
+    the first X looks like the second, whose value it then drags up.
+    """
+    value = lab.train(ONCE_OR_TWICE, **SHORT_SEQUENCES, effort=1.5).value("X/twice")
+    dragged_up = {STATE_AHEAD: {"V(X/twice)": max(value, -0.2)}}
+    lab.expect({"V(X/twice)": value}, {"V(X/twice)": -0.5}, 0.1, dragged_up)
+
+
 BLANK_CLOSE = Fault(
     "a rollout is closed with a value from the wrong recurrent state",
     "Value the observation after a rollout's last step with the critic's state after that step.",

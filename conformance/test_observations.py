@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium import spaces
 
 from minirl.testing import Unsupported
-from minirl.testing.cases import DQN, PLAIN, PPO
+from minirl.testing.cases import DQN, MASKED, PLAIN, PPO, RECURRENT, only
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
-from minirl.testing.mdp import END, Mdp, cut, finish
+from minirl.testing.mdp import END, Mdp, cut, finish, go
 
 REWARDS = {"A": -0.9, "B": -0.3, "C": 0.3, "D": 0.9}
 BITS = {"A": (0, 0), "B": (0, 1), "C": (1, 0), "D": (1, 1), END: (0, 0)}
@@ -99,7 +99,7 @@ def test_observes_multi_binary(lab):
     require_told_apart(lab, MULTI_BINARY)
 
 
-@check(PLAIN, PART_LOST, quick=PPO + DQN)
+@check(PLAIN + only(MASKED + RECURRENT, "ppo"), PART_LOST, quick=PPO + DQN)
 def test_observes_dict(lab):
     """Every entry of a Dict observation is seen, whatever the order of its keys."""
     require_told_apart(lab, DICT)
@@ -138,7 +138,7 @@ DICT_PATH = Fault(
 )
 
 
-@check(PLAIN, DICT_PATH)
+@check(PLAIN + only(MASKED, "ppo"), DICT_PATH)
 def test_dict_endings(lab):
     """Terminations and truncations are valued the same with Dict observations as with vectors."""
     lab.expect_values_or_blame(lab.train_unless_refused(ENDINGS_IN_A_DICT), ENDINGS, DICT_PATH)
@@ -155,6 +155,42 @@ def test_normalized_endings(lab):
     """With normalised observations, here near 100, the values stay the same."""
     agent = lab.train(ENDINGS_FAR_AWAY, normalize_observations=True)
     lab.expect_values_or_blame(agent, ENDINGS, UNEVENLY_NORMALIZED)
+
+
+WRONG_STATISTICS = Fault(
+    "observations are not standardised by their mean and deviation",
+    "Merging two batches' variances adds a term for the gap between their means. Divide by the "
+    "square root.",
+)
+
+
+def seesaw(mean, deviation):
+    """All envs show one observation and then the other, so the variance lies between the steps."""
+    signs = {"A": floats(-1, 1), "B": floats(1, -1), END: floats(0, 0)}
+    return Mdp(
+        {"A": [go("B")], "B": [go("A")]},
+        starts=["A"],
+        observation_space=spaces.Box(-200, 200, (2,), np.float32),
+        observations={state: mean + deviation * sign for state, sign in signs.items()},
+    )
+
+
+@check(PPO + DQN, WRONG_STATISTICS)
+def test_normalizer_statistics(lab):
+    """A normalised observation is its distance from the mean, in standard deviations.
+
+    With frozen weights, 90 and 110 by turns must give the outputs that -1 and 1 give when the same
+    network has no normaliser.
+    """
+
+    def outputs(probe, **settings):
+        agent = lab.train(probe, steps=512, lr=0.0, epochs=1, gradient_steps=1, **settings)
+        return np.array([agent.outputs(state) for state in "AB"])
+
+    normalized, plain = outputs(seesaw(100, 10), normalize_observations=True), outputs(seesaw(0, 1))
+    holds = np.abs(normalized - plain).max() < 0.1 * np.ptp(plain, axis=0).max()
+    expected, observed = (f"outputs {each.round(3).tolist()}" for each in (plain, normalized))
+    lab.require(holds, expected, observed, WRONG_STATISTICS, final=False)
 
 
 SHAPE = (3, 36, 44)  # not square, and large enough for the Nature CNN

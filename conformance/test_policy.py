@@ -61,6 +61,10 @@ def test_best_action(lab):
     paid = [THREE_DOORS.moves(state, agent.act(state))[0].reward for state in "ABC"]
     fault = WORST_ACTION if paid == [-1, -1, -1] else ACTION_MISPLACED
     lab.require(paid == [1, 1, 1], "rewards [1, 1, 1]", f"rewards {paid}", fault, final=False)
+    if lab.case.algorithm != "dqn":  # a policy that has learned nothing may be right by luck
+        least = min(agent.probabilities(state)[best] for best, state in enumerate("ABC"))
+        observed = f"one has probability {least:.2f}"
+        lab.require(least > 0.6, "each best action likely", observed, fault, final=False)
 
 
 IMPATIENT = Fault(
@@ -115,15 +119,29 @@ def train_on_coin(lab):
     )
 
 
-@check(POLICY_GRADIENT, NO_ENTROPY_BONUS, ENTROPY_DOMINATES, quick=PPO + APPO)
+RESET_ROWS_NORMALIZED = Fault(
+    "advantages are normalised together with rows that are not steps",
+    "Take the advantages' mean and deviation over real steps only: without the rows of autoresets, "
+    "bootstraps or padding.",
+)
+ENDLESS_COIN = Mdp({"A": [go("A", GAP / 2, action=0), go("A", -GAP / 2, action=1)]}, starts=["A"])
+
+
+@check(POLICY_GRADIENT, NO_ENTROPY_BONUS, ENTROPY_DOMINATES, RESET_ROWS_NORMALIZED, quick=PPO + APPO)
 def test_entropy_bonus(lab):
     """The entropy bonus holds the policy at softmax(rewards / entropy_coef).
 
     Two actions pay 1.25 and -1.25, and the coefficient is set for a policy of (0.8, 0.2). There the
     advantages have a deviation of 1, so the answer is the same whether or not they are normalised.
+    After a miss, a coin whose episodes never end shows whether the endings are to blame.
     """
     observed = {"p(best)": train_on_coin(lab).probabilities()[0]}
     wrong = {NO_ENTROPY_BONUS: {"p(best)": 1.0}, ENTROPY_DOMINATES: {"p(best)": 0.5}}
+    if abs(observed["p(best)"] - FAVOURITE) > 0.05:
+        settings = {"gamma": 0.01, "num_envs": 2, "rollout_length": 64, "minibatch_size": 128}
+        endless = lab.train(ENDLESS_COIN, entropy_coef=ENTROPY_COEF, effort=2, **settings)
+        if abs(endless.probabilities()[0] - FAVOURITE) <= 0.05:
+            wrong = {RESET_ROWS_NORMALIZED: observed}
     lab.expect(observed, {"p(best)": FAVOURITE}, 0.05, wrong)
 
 

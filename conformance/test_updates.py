@@ -22,7 +22,7 @@ from minirl.testing.cases import (
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, finish, go
-from minirl.testing.probes import Payday, PayRise
+from minirl.testing.probes import Payday, PayRise, Push
 
 # These never end, so a rollout holds the same number of steps under every kind of autoreset.
 LEVER = Mdp({"A": [go("A", 1, action=0), go("A", -1, action=1)]}, starts=["A"])
@@ -57,11 +57,11 @@ NO_REUSE = Fault(
 )
 
 
-def many_small_steps(lab, **settings):
+def many_small_steps(lab, probe=LEVER, rollout=ONE_ROLLOUT, **settings):
     """The good action's probability before and after one rollout, with epochs enough for 0.85."""
 
     def good_action(lr, **settings):
-        return lab.train(LEVER, **ONE_ROLLOUT, **constant(lr), **settings).probabilities()[0]
+        return lab.train(probe, **rollout, **constant(lr), **settings).probabilities()[0]
 
     before = good_action(0.0, epochs=1)
     brisk = slowest_rate(lambda lr: good_action(lr, epochs=10, clip=0.95) > 0.85)
@@ -84,6 +84,62 @@ def test_ratio_clipping(lab):
         # Unmasked, the never-legal action takes as much probability as the bad one.
         wrong[UNMASKED_LOSS] = {"p": limit / (limit + (1 - limit) / 2)}
     lab.expect({"p": after}, {"p": limit + 0.01}, 0.04, wrong)
+
+
+WRONG_MASK = Fault(
+    "the loss scores actions under another mask than the actor had",
+    "Store each step's mask from before the step, and flatten and shuffle it with the other columns.",
+)
+NARROW_OR_WIDE = Mdp(
+    {
+        state: [go(to, 1 if a == 0 else -1, action=a) for a in range(legal) for to in "AB"]
+        for state, legal in {"A": 2, "B": 8}.items()
+    },
+    starts=["A"],
+    actions=8,
+)
+
+
+@check(only(MASKED, "ppo"), WRONG_MASK)
+def test_mask_in_loss(lab):
+    """The loss scores each action under the mask of its own step, so every ratio starts at 1.
+
+    Two states have 2 and 8 legal actions, and follow each other at random. As in `ratio_clipping`,
+    a narrow clip range then holds the policy still. A ratio that starts far from 1 lets it run.
+    """
+    rollout = {"steps": 64, "gamma": 0.1}
+    before, after = many_small_steps(lab, NARROW_OR_WIDE, rollout, clip=0.05)
+    lab.expect({"p": after}, {"p": 1.05 * before}, 0.1, {WRONG_MASK: {"p": max(after, 0.8)}})
+
+
+RATIO_OF_A_PART = Fault(
+    "the ratio is not that of the whole action",
+    "Sum the log-probabilities over an action's dimensions, and clip that one ratio.",
+)
+
+
+def best_shift(clip):
+    """How many deviations the clipped objective moves a Gaussian, if the advantage is its noise."""
+    noise, shifts = np.linspace(-5, 5, 1001), np.linspace(0, 3, 301)[:, None]
+    ratios = np.exp(shifts * noise - shifts**2 / 2)
+    objective = np.minimum(ratios * noise, ratios.clip(1 - clip, 1 + clip) * noise)
+    return shifts[np.argmax(objective @ np.exp(-(noise**2) / 2)), 0]
+
+
+@check(PPO, RATIO_OF_A_PART, NO_REUSE)
+def test_box_ratio_clipping(lab):
+    """The clip range limits the ratio of a whole continuous action, not of each dimension.
+
+    The reward is the sum of 16 dimensions. After many epochs on one rollout, the next rollout's
+    rewards have moved by the number of deviations at which the clipped objective is highest.
+    """
+    settings = {"num_envs": 8, "rollout_length": 128, "minibatch_size": 1024, "gamma": 0.01}
+    settings |= {"steps": 2048, "epochs": 60 * 2**lab.attempt, "clip": 0.1, **constant(5e-4)}
+    copies = lab.train_unless_refused(Push, **settings).journal.copies
+    first, second = np.hsplit(np.array([[s.reward for s in steps[:256]] for steps in copies]), 2)
+    shift = (second.mean() - first.mean()) / first.std()
+    wrong = {RATIO_OF_A_PART: {"shift": max(shift, 1.2)}, NO_REUSE: {"shift": 0}}
+    lab.expect({"shift": shift}, {"shift": best_shift(0.1)}, 0.25, wrong)
 
 
 NO_KL_STOP = Fault(
@@ -154,6 +210,30 @@ def test_lr_schedule(lab):
     start = value(0.0, 0.0)
     share = (value(1e-4, 0.0) - start) / max(value(1e-4, 1e-4) - start, 1e-9)
     lab.expect({"share": share}, {"share": 0.5}, 0.12, {SCHEDULE_IGNORED: {"share": 1.0}})
+
+
+GRADIENT_UNCLIPPED = Fault(
+    "the gradient's norm is not clipped",
+    "Clip the gradients of all parameters after the backward pass and before the optimizer's step.",
+)
+
+
+@check(EACH_FEATURE, GRADIENT_UNCLIPPED)
+def test_gradient_clipping(lab):
+    """A gradient is clipped before the optimizer sees it.
+
+    Adam undoes any scaling, until the gradient is smaller than its epsilon. So a limit of 1e-12
+    all but stops learning.
+    """
+
+    def outputs(lr, limit):
+        return lab.train(LEVER, steps=192, **constant(lr), max_grad_norm=limit).outputs()
+
+    start = outputs(0.0, 100)
+    tight, loose = (np.abs(outputs(0.003, limit) - start).max() for limit in (1e-12, 100))
+    share = tight / max(loose, 1e-9)
+    wrong = {GRADIENT_UNCLIPPED: {"share of the way": max(share, 0.1)}}
+    lab.expect({"share of the way": share}, {"share of the way": 0}, 0.02, wrong)
 
 
 UPDATES_MISCOUNTED = Fault(

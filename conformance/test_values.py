@@ -70,6 +70,7 @@ def test_autoreset():
     faults.TRUNCATION_INTO_NEXT_EPISODE,
     faults.TRUNCATION_FROM_PREVIOUS,
     quick=PLAIN,
+    entropy_coef=1.0,  # keeps the policy uniform, so that no importance weight blurs a signature
 )
 def test_truncation():
     """A time limit cuts the episode, not the task: the final observation's value still counts."""

@@ -1,6 +1,7 @@
 """A task in RLlib's words. Ray's workers import this module too, for `Env`."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -20,8 +21,11 @@ HIDDEN = 32
 def configure(task: Task) -> Any:
     """The `AlgorithmConfig`. One training iteration is one round of updates."""
     case, samplers = task.case, remote_samplers(task.case)
+    if case.algorithm == "dqn" and case.recurrent:  # its exploration crashes with several envs
+        task = replace(task, num_envs=1, rollout_length=task.rollout_steps)
     config = {"ppo": _ppo, "appo": _appo, "dqn": _dqn}[case.algorithm](task)
-    constant = task.lr == task.final_lr
+    if task.max_grad_norm:
+        config.training(grad_clip=task.max_grad_norm, grad_clip_by="global_norm")
     return (
         config.environment(Env, env_config={"make_env": task.make_env, "masked": case.masked})
         .env_runners(
@@ -32,10 +36,7 @@ def configure(task: Task) -> Any:
             env_to_module_connector=preprocessing(task),
         )
         .learners(num_learners=case.learners if case.learners > 1 else 0)  # 0: in this process
-        .training(
-            gamma=task.gamma,
-            lr=task.lr if constant else [[0, task.lr], [task.steps, task.final_lr]],
-        )
+        .training(gamma=task.gamma, lr=_linear(task.lr, task.final_lr, task.steps))
         .rl_module(
             rl_module_spec=RLModuleSpec(ActionMaskingTorchRLModule) if case.masked else None,
             model_config=_model(task),
@@ -46,6 +47,10 @@ def configure(task: Task) -> Any:
         )
         .debugging(seed=task.seed, log_sys_usage=False)
     )
+
+
+def _linear(first: float, last: float, steps: int) -> Any:
+    return first if first == last else [[0, first], [steps, last]]
 
 
 def remote_samplers(case: Case) -> int:
@@ -94,7 +99,8 @@ def _dqn(task: Task) -> Any:
         target_network_update_freq=task.target_period * steps_per_update * task.case.learners,
         num_steps_sampled_before_learning_starts=task.warmup_steps,
         n_step=task.case.n_step,
-        epsilon=task.epsilon,
+        epsilon=_linear(task.epsilon, task.final_epsilon or task.epsilon, task.steps),
+        tau=task.target_tau or 1.0,
         replay_buffer_config=replay,
         store_buffer_in_checkpoints=True,
     )
@@ -103,7 +109,6 @@ def _dqn(task: Task) -> Any:
 def _model(task: Task) -> Any:
     return DefaultModelConfig(
         fcnet_hiddens=[HIDDEN],
-        conv_filters=[[16, 4, 2, "valid"], [HIDDEN, 3, 2, "valid"]],
         vf_share_layers=False,
         use_lstm=task.case.recurrent,
         lstm_cell_size=HIDDEN,
@@ -115,10 +120,10 @@ def preprocessing(task: Task, *, frozen: bool = False) -> Any:
     """A factory of the connectors between env and model. `frozen` ones learn no statistics."""
     space = task.make_env().observation_space
     shape = space.shape if isinstance(space, gym.spaces.Box) else ()
-    if len(shape) == 3 and shape[0] < shape[-1]:
-        raise Unsupported("RLlib's default CNN takes images with their channels last")
-    # The default models take vectors and images. For the rest, the documentation says to flatten.
-    native = task.case.masked or len(shape) in (1, 3)
+    if len(shape) == 3:
+        raise Unsupported("RLlib's default CNN takes no uint8 images")
+    # The default models take vectors. For the rest, the documentation says to flatten.
+    native = task.case.masked or len(shape) == 1
     normalized = task.normalize_observations
 
     def connectors(env: Any, spaces: Any, device: Any) -> list[Any]:

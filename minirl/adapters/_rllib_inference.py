@@ -9,7 +9,6 @@ from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 from ray.rllib.core.rl_module.apis.target_network_api import TARGET_NETWORK_ACTION_DIST_INPUTS
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
-from minirl.adapters._hooks import first_convolution_input
 from minirl.adapters._rllib_config import Env, preprocessing, with_rllib_keys
 from minirl.testing import History, Snapshot, Task, Unsupported
 
@@ -45,9 +44,6 @@ class Inference:
     @torch.no_grad()
     def q_values(self, history: History) -> torch.Tensor:
         return torch.flatten(self.module.compute_q_values(self._batch(history))[QF_PREDS])
-
-    def first_layer_input(self, observation: Any) -> torch.Tensor:
-        return first_convolution_input(self.module, lambda: self.act([observation], greedy=True))
 
     def _logits(self, history: History) -> torch.Tensor:
         outputs = self.module.forward_inference(self._batch(history))

@@ -36,6 +36,8 @@ def build_algorithm(task: Task) -> Any:
 
 
 def _dqn(task: Task, space: Any, actions: Any) -> Any:
+    if task.max_grad_norm:
+        raise Unsupported("Tianshou's DQN clips no gradients")
     model = _network(space, task.case.recurrent, int(actions.n))
     return DQN(
         policy=DiscreteQLearningPolicy(
@@ -57,6 +59,7 @@ def _ppo(task: Task, space: Any, actions: Any) -> Any:
         ent_coef=task.entropy_coef,
         gae_lambda=task.gae_lambda,
         gamma=task.gamma,
+        max_grad_norm=task.max_grad_norm,
         return_scaling=task.normalize_rewards,
     )
 

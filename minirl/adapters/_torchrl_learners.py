@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import torch
 from tensordict.nn import AddStateIndependentNormalScale
 from tensordict.nn import TensorDictModule as Module
@@ -10,7 +11,6 @@ from tensordict.nn import TensorDictSequential as Sequential
 from torchrl.data import (
     Bounded,
     LazyTensorStorage,
-    MultiOneHot,
     SamplerWithoutReplacement,
     TensorDictReplayBuffer,
 )
@@ -128,7 +128,7 @@ class PPO(Learner):
 
     def _actor(self) -> Any:
         size = self.actions.shape[-1]
-        if isinstance(self.actions, MultiOneHot):
+        if isinstance(self.task.make_env().action_space, gym.spaces.MultiDiscrete):
             raise Unsupported("TorchRL has no distribution for a MultiDiscrete spec")
         if isinstance(self.actions, Bounded):
             spread = Module(AddStateIndependentNormalScale(size), ["loc"], ["loc", "scale"])
@@ -138,6 +138,8 @@ class PPO(Learner):
         else:
             network, bounds = self._network("actor", size, "logits"), {}
             kind, keys = OneHotCategorical, {"logits": "logits"}
+            if size == 1:  # TorchRL's own squeezes a lone logit away
+                kind = torch.distributions.OneHotCategorical
             if self.task.case.masked:
                 kind, keys = MaskedOneHotCategorical, keys | {"mask": MASK}
         return ProbabilisticActor(

@@ -79,6 +79,7 @@ def build_sampler(capacity: int, length: int, exponents: tuple[float, float] | N
 
 class Replay:
     def __init__(self, spec: ReplaySpec) -> None:
+        np.random.seed(spec.seed)
         torch.manual_seed(spec.seed)
         self.spec = spec
         self.length = spec.burn_in + spec.sequence_length

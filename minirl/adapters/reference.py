@@ -115,6 +115,7 @@ def _shared_settings(task: Task) -> dict[str, Any]:
         "normalize_observations": task.normalize_observations,
         "normalize_rewards": task.normalize_rewards,
         "threads": 1,
+        **({"max_grad_norm": task.max_grad_norm} if task.max_grad_norm else {}),
         **({"recurrent": True, "recurrent_size": HIDDEN} if task.case.recurrent else {}),
     }
 

@@ -28,7 +28,7 @@ from minirl.testing import Case, Snapshot, Task, Unsupported
 
 STEPS_TAKEN = (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
 
-extras = {"normalize_observations", "watch"}
+extras = {"normalize_observations", "max_grad_norm", "final_epsilon", "target_tau", "watch"}
 replay = Replay
 
 

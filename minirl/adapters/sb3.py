@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,7 +29,7 @@ from minirl.testing.views import AtariStep, Flags, Floats
 HIDDEN = 32
 
 extras = {"normalize_observations", "normalize_rewards", "value_clip", "watch"}
-extras |= {"target_kl", "final_epsilon", "target_tau"}
+extras |= {"max_grad_norm", "target_kl", "final_epsilon", "target_tau"}
 
 
 def unsupported(case: Case) -> str | None:
@@ -44,11 +45,12 @@ def unsupported(case: Case) -> str | None:
 
 
 def train(task: Task) -> "Agent":
-    env = make_vec_env(task.make_env, task.num_envs)
+    env = _envs(task, task.make_env, task.num_envs)
     if task.normalize_observations or task.normalize_rewards:
         observations, rewards = task.normalize_observations, task.normalize_rewards
         env = VecNormalize(env, norm_obs=observations, norm_reward=rewards, gamma=task.gamma)
     settings = _dqn_settings(task) if task.case.algorithm == "dqn" else _ppo_settings(task)
+    settings |= {"max_grad_norm": task.max_grad_norm} if task.max_grad_norm else {}
     model = _algorithm(task.case)(
         _policy_name(env, task.case),
         env,
@@ -65,7 +67,7 @@ def train(task: Task) -> "Agent":
 
 
 def load(task: Task, folder: Path) -> "Agent":
-    env = make_vec_env(task.make_env, task.num_envs)
+    env = _envs(task, task.make_env, task.num_envs)
     if task.normalize_observations or task.normalize_rewards:
         env = VecNormalize.load(str(folder / "normalizer.pkl"), env)
     return Agent(_algorithm(task.case).load(folder / "model.zip", env, task.device), task)
@@ -78,6 +80,18 @@ def resume(task: Task, folder: Path) -> "Agent":
     remaining = task.steps - agent.model.num_timesteps
     agent.model.learn(remaining, callback=_Watcher(agent), reset_num_timesteps=False)
     return agent
+
+
+def _envs(
+    task: Task, make_env: Callable[[], gym.Env[Any, Any]], copies: int, seed: int | None = None
+) -> VecEnv:
+    return make_vec_env(make_env, copies, seed, wrapper_class=_unmasked if task.case.masked else None)
+
+
+def _unmasked(env: Any) -> gym.Env[Any, Any]:
+    """MaskablePPO asks `action_masks()`, so the observation can be the plain one."""
+    space = env.observation_space["observation"]
+    return gym.wrappers.TransformObservation(env, itemgetter("observation"), space)
 
 
 def _algorithm(case: Case) -> Any:
@@ -182,7 +196,7 @@ class Agent:
         if self.normalizer:
             raise Unsupported("SB3 leaves normalising an evaluation env to the user")
         evaluate = evaluate_maskable_policy if self.case.masked else evaluate_policy
-        return evaluate(self.model, make_vec_env(make_env, 2, self.task.seed), episodes)[0]
+        return evaluate(self.model, _envs(self.task, make_env, 2, self.task.seed), episodes)[0]
 
     @torch.no_grad()
     def record(self) -> None:
@@ -197,7 +211,8 @@ class Agent:
         self.recorded.append(snapshot)
 
     def _normalized(self, observation: Any) -> Any:
-        return self.normalizer.normalize_obs(observation) if self.normalizer else observation
+        seen = observation["observation"] if self.case.masked else observation
+        return self.normalizer.normalize_obs(seen) if self.normalizer else seen
 
     def _tensor(self, observation: Any) -> Any:
         return self.model.policy.obs_to_tensor(self._normalized(observation))[0]

@@ -25,7 +25,7 @@ from minirl.testing import Case, History, Snapshot, Task
 
 __all__ = ["gae", "n_step_targets"]
 
-extras = {"normalize_observations", "normalize_rewards", "watch"}
+extras = {"normalize_observations", "normalize_rewards", "max_grad_norm", "watch"}
 replay, atari = Replay, Atari
 
 
@@ -113,7 +113,7 @@ class Agent:
             kind = partial(OffPolicyTrainerParams, update_step_num_gradient_steps_per_sample=ratio)
         else:
             kind = partial(OnPolicyTrainerParams, update_step_num_repetitions=task.epochs)
-        with closing(SummaryWriter(self.log)) as writer:
+        with closing(SummaryWriter(str(self.log))) as writer:
             self.logger = _Logger(writer, save_interval=1, write_flush=False)
             params = kind(
                 training_collector=collector,

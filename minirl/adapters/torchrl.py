@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from torchrl.collectors import Collector
 from torchrl.envs import ExplorationType, set_exploration_type
@@ -56,6 +57,7 @@ class Agent:
             raise Unsupported(NO_APPO)
         if task.device != "cpu":
             raise Unsupported("the torchrl adapter trains only on the CPU")
+        np.random.seed(task.seed)  # which the prioritized sampler draws with
         torch.manual_seed(task.seed)
         self.task, self.is_dqn = task, task.case.algorithm == "dqn"
         self.envs = build_envs(task, task.make_env, task.num_envs)

@@ -3,6 +3,7 @@
 import inspect
 import runpy
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -132,6 +133,9 @@ def run(declared: Check, case: Case, bench: Bench, seed: int) -> Result:
     except Crash as crash:
         result.verdict = "timeout" if isinstance(crash, Timeout) else "crash"
         result.diagnosis, result.details = str(crash), crash.details or None
+    except (TypeError, ValueError, LookupError) as error:  # such as actions of another shape
+        result.verdict, result.details = "crash", traceback.format_exc()
+        result.diagnosis = f"The check could not read what the adapter gave it: {error}"
     result.seconds = round(time.monotonic() - started, 2)
     return result
 

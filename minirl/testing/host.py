@@ -1,9 +1,10 @@
-"""The process in which an adapter runs: `python -m minirl.testing.host ADAPTER`.
+"""The process in which an adapter runs: `python -P host.py ADAPTER`.
 
 It answers pickled calls on stdin with pickled replies on stdout. The library is imported only here,
 so that it can crash or hang without taking pytest along.
 """
 
+import gc
 import importlib
 import os
 import pickle
@@ -41,6 +42,9 @@ class Host:
             # By name, since the kit itself depends on no adapter.
             adapters = importlib.import_module("minirl.adapters")
             self.objects[ADAPTER] = adapters.load(self.adapter_name)
+            # A library's imports leave a million objects, which every full collection would visit.
+            gc.freeze()
+            gc.set_threshold(50_000)
         target = (
             self.objects.pop(call.target) if call.name == "close" else self.objects[call.target]
         )

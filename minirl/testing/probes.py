@@ -46,6 +46,20 @@ class Aim(OneState):
         return -float(np.abs(action - np.array(self.TARGET)).sum())
 
 
+class Push(OneState):
+    """Never ends. Pays the sum of a continuous action's many dimensions."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.action_space = gym.spaces.Box(-8, 8, (16,), np.float32)
+
+    def reward(self, action: Any) -> float:
+        return float(np.sum(action)) / 4
+
+    def terminates(self) -> bool:
+        return False
+
+
 class Wages(OneState):
     """Copies of this env look the same, but every other one pays a higher wage."""
 

@@ -95,6 +95,7 @@ class Task:
     # Extras. Each stays off unless the adapter names it in its own `extras`.
     normalize_observations: bool = False  # by their running mean and variance
     normalize_rewards: bool = False  # by the running deviation of returns; value() scales it back
+    max_grad_norm: float | None = None  # of the whole gradient; none: the library's default
     value_clip: float | None = None  # PPO: how far a value may move on one rollout
     target_kl: float | None = None  # PPO: leave a rollout once the KL from its policy is about this
     final_epsilon: float | None = None  # DQN: epsilon moves linearly to this over `steps`
@@ -120,6 +121,7 @@ class Task:
 EXTRAS = (
     "normalize_observations",
     "normalize_rewards",
+    "max_grad_norm",
     "value_clip",
     "target_kl",
     "final_epsilon",

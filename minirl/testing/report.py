@@ -29,6 +29,8 @@ PACKAGES = [
     "stable-baselines3",
     "sb3-contrib",
     "ray",
+    "tianshou",
+    "torchrl",
 ]
 
 

@@ -59,10 +59,22 @@ def weigh(misses: Sequence[Miss], attempts: int) -> Verdict | None:
     before, last = (miss.finding for miss in misses[-2:])
     if last.faults and last.faults == before.faults:
         return "fail"
+    if _settled_far_off(before, last):
+        return "fail"
     if len(misses) < attempts:
         return None
     still_closing = before.error and last.error and last.error < 0.7 * before.error
     return "inconclusive" if still_closing and not last.faults else "fail"
+
+
+def _settled_far_off(before: Finding, last: Finding) -> bool:
+    """Another seed and twice the steps gave the same wrong numbers, so more would not help."""
+    if isinstance(before.observed, str) or isinstance(last.observed, str):
+        return False
+    if not last.tolerance or not last.error or before.observed.keys() != last.observed.keys():
+        return False
+    moved = distance(before.observed, last.observed)
+    return moved < last.tolerance / 2 and last.error > 3 * last.tolerance
 
 
 @dataclass

@@ -25,7 +25,9 @@ class Worker:
         self.log, self.timeout = log, timeout
         # Probes are tiny, and threads that compete for a core make them many times slower.
         environment = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", **os.environ}
-        command = [sys.executable, "-P", "-X", "faulthandler", "-m", "minirl.testing.host", adapter]
+        # As a script, not with -m, whose frames make each of RLlib's inspect.stack() calls crawl.
+        host = str(Path(__file__).with_name("host.py"))
+        command = [sys.executable, "-P", "-X", "faulthandler", host, adapter]
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 command,
