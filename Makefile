@@ -3,9 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS ?= .venv-peers
+SCORES ?= runs/peers
 READY := $(VENV)/.installed
 
-.PHONY: check test lint nightly bench
+.PHONY: check test lint nightly bench peers
 
 check: $(READY)  ## the conformance suite, on the reference; ARGS=--quick passes options
 	$(BIN)/minirl check $(ARGS)
@@ -25,13 +26,33 @@ nightly: $(READY)
 bench: $(READY) $(PEERS)/rllib/.installed $(PEERS)/tianshou/.installed  ## run nothing beside it
 	MINIRL_PEERS=$(PEERS) $(BIN)/pytest nightly -v --profile=bench --out=runs/bench $(ARGS)
 
-# The peers want other versions of gymnasium than minirl's pins, and than each other.
-rllib_packages := "ray[rllib]==2.61.0"
-tianshou_packages := tianshou==2.1.0
+peers: $(READY) peer-sb3 peer-rllib peer-torchrl peer-tianshou  ## the suite on four libraries
+	$(BIN)/python nightly/peers/scoreboard.py $(SCORES) > $(SCORES)/scoreboard.md
+	$(if $(ARGS),,cp $(SCORES)/scoreboard.md docs/)
 
+# Failed cells (exit code 1) are what the scoreboard is for. The scripts reproduce the findings.
+peer-%: $(PEERS)/%/.installed
+	rm -f $(SCORES)/$*.json && mkdir -p $(SCORES)/$*
+	$(<D)/bin/minirl check $* --json $(SCORES)/$*.json --html $(SCORES)/$*.html $(ARGS) || [ $$? = 1 ]
+	for script in nightly/peers/$*/*.py; do \
+	  $(<D)/bin/python $($*_runner) $$script > $(SCORES)/$*/$$(basename $$script .py).txt || exit; \
+	done
+
+# Some of RLlib's scripts start Ray, which this keeps on the machine.
+rllib_runner := -c "import minirl.adapters._rllib_local, runpy, sys; runpy.run_path(sys.argv[1])"
+
+# The peers want other versions of gymnasium than each other, and TorchRL's prioritized replay
+# loads only with the torch that it was built for.
+atari_packages := ale-py opencv-python-headless
+sb3_packages := torch==2.13.0 stable-baselines3==2.9.2 sb3-contrib==2.9.2 $(atari_packages)
+rllib_packages := torch==2.13.0 "ray[rllib]==2.61.0"
+torchrl_packages := torch==2.14.1 torchrl==0.15.0
+tianshou_packages := torch==2.13.0 tianshou==2.1.0 $(atari_packages)
+
+.PRECIOUS: $(PEERS)/%/.installed
 $(PEERS)/%/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch==2.13.0 $($*_packages) --editable .
+	$(@D)/bin/pip install --quiet $($*_packages) --editable .
 	touch $@
 
 $(READY): pyproject.toml .ci/constraints.txt

@@ -51,7 +51,7 @@ def test_save_keeps_normalizer(lab):
 
 SCALE_LOST = Fault(
     "the scale of normalised rewards is not restored",
-    "Save the running statistics of returns with the weights: the critic's outputs are in their unit.",
+    "Save the running statistics of returns: the critic's outputs are in their unit.",
 )
 HIGH_STAKES = Mdp({"A": [go("B")], "B": [finish(20, action=0), finish(0, action=1)]}, starts=["A"])
 

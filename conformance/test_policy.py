@@ -127,7 +127,9 @@ RESET_ROWS_NORMALIZED = Fault(
 ENDLESS_COIN = Mdp({"A": [go("A", GAP / 2, action=0), go("A", -GAP / 2, action=1)]}, starts=["A"])
 
 
-@check(POLICY_GRADIENT, NO_ENTROPY_BONUS, ENTROPY_DOMINATES, RESET_ROWS_NORMALIZED, quick=PPO + APPO)
+@check(
+    POLICY_GRADIENT, NO_ENTROPY_BONUS, ENTROPY_DOMINATES, RESET_ROWS_NORMALIZED, quick=PPO + APPO
+)
 def test_entropy_bonus(lab):
     """The entropy bonus holds the policy at softmax(rewards / entropy_coef).
 

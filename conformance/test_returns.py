@@ -109,6 +109,12 @@ def test_n_step_discounts():
     )
 
 
+@value_check(N_STEP, faults.WINDOW_KEEPS_FIRST_FLAG, faults.TERMINATION_IGNORED, gamma=0.7)
+def test_n_step_termination():
+    """A window that reaches a termination is not bootstrapped, wherever in the window it comes."""
+    return Mdp({"A": [go("B")], "B": [finish(1.5, to="B")]}, starts=["A"])
+
+
 WINDOW_WRAPS = Fault(
     "an n-step window runs across the replay buffer's write position",
     "The step after the newest is the oldest. End the window there, or do not draw it yet.",

@@ -88,7 +88,7 @@ def test_ratio_clipping(lab):
 
 WRONG_MASK = Fault(
     "the loss scores actions under another mask than the actor had",
-    "Store each step's mask from before the step, and flatten and shuffle it with the other columns.",
+    "Store the mask from before each step, and flatten and shuffle it with the other columns.",
 )
 NARROW_OR_WIDE = Mdp(
     {

@@ -43,7 +43,7 @@ def test_job(job, meets):
 def test_the_pong_threshold_fails_under_a_planted_fault(meets, out):
     """PPO with its KL stop the wrong way round leaves each rollout after one minibatch.
 
-    Nothing crashes, and the score still rises: only the step budget shows the loss.
+    Nothing crashes, and every loss looks healthy: only the steps that it takes show the fault.
     """
     right = 'if config.target_kl is not None and means["kl"] > config.target_kl:'
     wrong = 'if config.target_kl is None or means["kl"] > config.target_kl:'

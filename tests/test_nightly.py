@@ -69,6 +69,14 @@ def test_a_job_stops_at_its_threshold_and_one_out_of_reach_is_missed(tmp_path):
     assert not dataclasses.replace(missed, training_score=501).meets(hard)
 
 
+def test_a_job_gives_up_only_if_it_is_behind_its_milestone(tmp_path):
+    for score, gives_up in (5, False), (400, True):
+        job = dataclasses.replace(JOB, name=f"{score}", threshold=501, milestone=[300, score])
+        outcome = convergence.run_seed(job, 0, tmp_path)
+        assert outcome.steps >= 300
+        assert (outcome.steps < 600) == gives_up
+
+
 def test_an_interrupted_job_continues_and_a_finished_one_is_kept(tmp_path, monkeypatch, capsys):
     settings = JOB.settings | {"checkpoint_every_steps": 1}
     job = dataclasses.replace(JOB, settings=settings, stop_early=False)

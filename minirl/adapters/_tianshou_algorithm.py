@@ -85,6 +85,8 @@ def _policy(space: Any, actions: Any, recurrent: bool) -> Any:
 def _network(space: Any, recurrent: bool, outputs: int = 0) -> Any:
     """Without `outputs`, a torso that ends in its hidden layer."""
     if isinstance(space, gym.spaces.Dict) and all(s.shape is not None for s in space.values()):
+        if recurrent:
+            raise Unsupported("Tianshou's Dict decorator flattens a recurrent network's time axis")
         shapes = {key: part.shape for key, part in space.items()}
         for_dicts, size = get_dict_state_decorator(shapes, list(shapes))
         return for_dicts(Net)(state_shape=size, action_shape=outputs, hidden_sizes=[HIDDEN])

@@ -95,7 +95,8 @@ class Learner:
         with set_recurrent_mode(self.task.case.recurrent):
             losses = self.loss(minibatch)
         self.optimizer.zero_grad()
-        sum(value for name, value in losses.items() if name.startswith("loss")).backward()
+        terms = [value for name, value in losses.items() if name.startswith("loss")]
+        torch.stack(terms).sum().backward()
         self.optimizer.step()
 
 

@@ -85,7 +85,9 @@ def resume(task: Task, folder: Path) -> "Agent":
 def _envs(
     task: Task, make_env: Callable[[], gym.Env[Any, Any]], copies: int, seed: int | None = None
 ) -> VecEnv:
-    return make_vec_env(make_env, copies, seed, wrapper_class=_unmasked if task.case.masked else None)
+    return make_vec_env(
+        make_env, copies, seed, wrapper_class=_unmasked if task.case.masked else None
+    )
 
 
 def _unmasked(env: Any) -> gym.Env[Any, Any]:

@@ -61,7 +61,7 @@ class Agent:
         torch.manual_seed(task.seed)
         self.task, self.is_dqn = task, task.case.algorithm == "dqn"
         self.envs = build_envs(task, task.make_env, task.num_envs)
-        self.learner = (DQN if self.is_dqn else PPO)(task, self.envs)
+        self.learner: Any = (DQN if self.is_dqn else PPO)(task, self.envs)
         self.collector = Collector(
             self.learner.primed(self.envs),
             self.learner.actor,

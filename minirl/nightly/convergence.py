@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import os
 import platform
 from contextlib import suppress
@@ -125,8 +126,8 @@ def hardware(gpus: int) -> str:
 
 
 def _definition(job: NightlyJob) -> dict[str, Any]:
-    names = "settings", "threshold", "stop_early", "recent_episodes", "episodes", "greedy"
-    return {name: getattr(job, name) for name in names}
+    names = "settings", "threshold", "stop_early", "milestone", "recent_episodes", "episodes"
+    return {name: getattr(job, name) for name in (*names, "greedy")}
 
 
 def _split(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -145,7 +146,9 @@ def _watch(job: NightlyJob, run: Run) -> None:
     if len(returns) == job.recent_episodes:
         run.metrics.latest["recent_return"] = mean = float(np.mean(returns))
         reached = job.stop_early and mean >= job.threshold
-    if reached or run.steps >= job.settings["steps"]:
+    steps, least = job.milestone or (math.inf, 0)
+    hopeless = run.steps >= steps and bool(returns) and np.mean(returns) < least
+    if reached or hopeless or run.steps >= job.settings["steps"]:
         run.stop()
         _compare_replicas(run)
 

@@ -176,6 +176,11 @@ SHORT_WINDOW_FULLY_DISCOUNTED = _modelled(
     "A window of k < n rewards discounts its bootstrap by gamma^k.",
     bootstrap_power="n",
 )
+WINDOW_KEEPS_FIRST_FLAG = _modelled(
+    "an n-step window has the done flag of its first step",
+    "Take `terminated` from the window's last step, as well as the next observation.",
+    sees_later_terminations=False,
+)
 WINDOW_REWARDS_UNDISCOUNTED = _modelled(
     "rewards within an n-step window not discounted",
     "Weight the k-th reward of the window by gamma^k.",

@@ -122,7 +122,9 @@ class MdpEnv(gym.Env[Any, Any]):
         self.state = END
         self.restart: str | None = None
         self.legal = {state: mdp.legal(state) for state in (*mdp.states, END)}
-        self.one_hots = dict(zip(self.looks, np.eye(len(self.looks), dtype=np.float32), strict=True))
+        self.one_hots = dict(
+            zip(self.looks, np.eye(len(self.looks), dtype=np.float32), strict=True)
+        )
 
     def observe(self, state: str) -> Any:
         return (self.mdp.observations or self.one_hots)[look_of(state)]
@@ -148,7 +150,7 @@ class MdpEnv(gym.Env[Any, Any]):
         return self.observe(move.to), move.reward, move.terminated, move.truncated, self._info()
 
     def _any_of(self, options: Sequence[Option]) -> Option:
-        return options[self.np_random.integers(len(options)) if len(options) > 1 else 0]
+        return options[int(self.np_random.integers(len(options))) if len(options) > 1 else 0]
 
     def _info(self) -> dict[str, Any]:
         return {"state": self.state, "legal": self.legal[self.state]}

@@ -39,6 +39,7 @@ class Rule:
     at_truncation: Bootstrap = "next"
     at_termination: Bootstrap = "nothing"
     at_both: Bootstrap = "nothing"  # terminated and truncated on the same step
+    sees_later_terminations: bool = True  # those after the first step of a window
     trace_outlives: tuple[Ending, ...] = ()
     memory_outlives: tuple[Ending, ...] = ()
     bootstrap_power: Literal["steps", "one", "n"] = "steps"  # of gamma
@@ -114,7 +115,8 @@ def _expected_targets(mdp: Mdp, rule: Rule, table: Table) -> Table:
         discount = rule.gamma ** power[rule.bootstrap_power]
         reward = float(np.clip(move.reward, -rule.reward_limit, rule.reward_limit))
         total = reward * (rule.gamma ** (steps - 1) if rule.discounts_rewards else 1)
-        total += discount * bootstrap(state, move)
+        overlooked = move.terminated and steps > 1 and not rule.sees_later_terminations
+        total += discount * (value(move.to) if overlooked else bootstrap(state, move))
         if steps < rule.n and (not move.ends or _ending(move) in rule.trace_outlives):
             onward = mdp.restarts(move) if move.ends else [move.to]
             total += rule.lam * fmean(tail(s, steps + 1) - discount * value(s) for s in onward)

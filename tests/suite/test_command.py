@@ -133,6 +133,15 @@ def test_a_wrong_adapter_is_told_what_was_expected(tmp_path, adapter, addition, 
     assert words in outcome.cells["discount[dqn]"]["diagnosis"]
 
 
+def test_an_answer_that_a_check_cannot_read_is_a_crash(tmp_path, adapter):
+    outcome = minirl_check(
+        tmp_path, adapter("Agent.act = lambda *_: 'left'"), "-k", "test_delayed_reward[dqn]"
+    )
+    cell = outcome.cells["delayed_reward[dqn]"]
+    assert cell["verdict"] == "crash"
+    assert "could not read what the adapter gave it" in cell["diagnosis"]
+
+
 def test_text_from_an_adapter_stays_text(tmp_path, adapter):
     text = "[bold]:smile:[/x] <script>alert(1)</script>"
     addition = f"def unsupported(case): return {text!r} if case.masked else 1 / int({text!r})"

@@ -10,4 +10,8 @@ buffer = EpisodeReplayBuffer(100)
 buffer.add(episode.to_numpy())
 window = buffer.sample(num_items=1, n_step=3, lookback=0, sample_episodes=True)[0]
 print("expected a terminated window, got is_terminated =", window.is_terminated)
-print("expected a discount of gamma^1, got gamma^", window.get_extra_model_outputs("n_step", 0), sep="")
+print(
+    "expected a discount of gamma^1, got gamma^",
+    window.get_extra_model_outputs("n_step", 0),
+    sep="",
+)

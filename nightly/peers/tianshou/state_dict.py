@@ -25,7 +25,9 @@ def dqn():
 def ppo():
     policy = DiscreteActorPolicy(actor=Net(state_shape=1, action_shape=2), action_space=actions)
     critic = DiscreteCritic(preprocess_net=Net(state_shape=1, action_shape=2))
-    falling = AdamOptimizerFactory(1e-3).with_lr_scheduler_factory(LRSchedulerFactoryLinear(1, 10, 1))
+    falling = AdamOptimizerFactory(1e-3).with_lr_scheduler_factory(
+        LRSchedulerFactoryLinear(1, 10, 1)
+    )
     return PPO(policy=policy, critic=critic, optim=falling, return_scaling=True)
 
 
