@@ -61,6 +61,8 @@ def test_a_job_stops_at_its_threshold_and_one_out_of_reach_is_missed(tmp_path):
     easy = convergence.run_seed(JOB, 0, tmp_path)
     assert easy.meets(JOB)
     assert easy.steps < 600
+    cautious = dataclasses.replace(JOB, name="cautious", margin=500)
+    assert convergence.run_seed(cautious, 0, tmp_path).steps >= 600
     hard = dataclasses.replace(JOB, name="hard", threshold=501)
     missed = convergence.run_seed(hard, 0, tmp_path)
     assert missed.steps >= 600

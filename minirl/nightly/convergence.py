@@ -126,8 +126,8 @@ def hardware(gpus: int) -> str:
 
 
 def _definition(job: NightlyJob) -> dict[str, Any]:
-    names = "settings", "threshold", "stop_early", "milestone", "recent_episodes", "episodes"
-    return {name: getattr(job, name) for name in (*names, "greedy")}
+    stopping = "threshold", "stop_early", "margin", "milestone", "recent_episodes"
+    return {name: getattr(job, name) for name in ("settings", *stopping, "episodes", "greedy")}
 
 
 def _split(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -145,7 +145,7 @@ def _watch(job: NightlyJob, run: Run) -> None:
     reached = False
     if len(returns) == job.recent_episodes:
         run.metrics.latest["recent_return"] = mean = float(np.mean(returns))
-        reached = job.stop_early and mean >= job.threshold
+        reached = job.stop_early and mean >= job.threshold + job.margin
     steps, least = job.milestone or (math.inf, 0)
     hopeless = run.steps >= steps and bool(returns) and np.mean(returns) < least
     if reached or hopeless or run.steps >= job.settings["steps"]:

@@ -22,6 +22,7 @@ class NightlyJob:
     misses_allowed: int = 0  # of the seeds
     must_miss: bool = False  # a control, which lacks something that the task needs
     stop_early: bool = True  # once recent episodes reach the threshold; or else use all the steps
+    margin: float = 0  # by which those must exceed it first, since their mean may be lucky
     milestone: list[float] | None = None  # [steps, score]: from then on, give up below that score
     recent_episodes: int = 20  # in that mean, at most 100
     episodes: int = 20  # that the saved policy plays

@@ -17,13 +17,20 @@ loss = DQNLoss(policy, action_space=env.action_spec)
 loss.make_value_estimator(gamma=0.9)
 HardUpdate(loss)
 
+
+def targets(next_steps):
+    return (1 + 0.9 * next_steps["chosen_action_value"]).flatten()
+
+
 with torch.no_grad():
     episode = env.rollout(4, policy)
-played = episode["chosen_action_value"].flatten()
-expected = 1 + 0.9 * played[1:]
-for recurrent in False, True:
-    with set_recurrent_mode(recurrent):
-        loss(batch := episode.clone())
-    got = (played + batch["td_error"].flatten().sqrt())[:-1]
-    shown = (each.double().numpy().round(3).tolist() for each in (expected, got))
-    print("recurrent mode {}: expected targets {}, got {}".format(recurrent, *shown))
+    loss(batch := episode.clone())
+    got = (episode["chosen_action_value"] + batch["td_error"].sqrt()).flatten()[:-1]
+    with set_recurrent_mode(True):
+        forgetful = policy(episode[1:].exclude("recurrent_state_h", "recurrent_state_c").clone())
+for label, numbers in [
+    ("expected targets", targets(episode[1:])),
+    ("got", got),
+    ("without the first observation, they would be", targets(forgetful)),
+]:
+    print(label, numbers.double().numpy().round(3).tolist())
