@@ -80,7 +80,8 @@ def _appo(task: Task) -> Any:
         num_epochs=task.epochs,
         circular_buffer_num_batches=1,
         circular_buffer_iterations_per_batch=1,
-        target_network_update_freq=task.target_period,  # in batches, times the two numbers above
+        # In batches over all learners, times the two numbers above.
+        target_network_update_freq=task.target_period * task.case.learners,
         clip_param=task.clip,
         entropy_coeff=task.entropy_coef,
         timeout_s_sampler_manager=1.0,  # at 0 it polls, and takes a core from the samplers
