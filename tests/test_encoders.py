@@ -123,6 +123,13 @@ def test_an_own_encoder_trains_with_masks_and_memory_and_is_needed_to_load(algor
         minirl.load(tmp_path, encoder=nn.Flatten)
 
 
+def test_an_encoder_may_have_lazy_layers_that_have_not_run_yet():
+    mine = nn.Sequential(nn.Flatten(), nn.LazyLinear(8), nn.LazyBatchNorm1d())
+    trained = train(small("ppo"), Wander, encoder=mine).network.torso.encoder.module
+    assert trained[2].running_mean.any()
+    assert mine[2].has_uninitialized_params()
+
+
 @pytest.mark.parametrize(
     ("encoder", "message"),
     [

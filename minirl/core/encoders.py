@@ -191,7 +191,10 @@ def _build(encoder: Any) -> nn.Module:
     if isinstance(encoder, str):
         encoder = import_object(encoder)
     if isinstance(encoder, nn.Module):
-        return copy.deepcopy(encoder)  # its weights are the starting point, and stay the caller's
+        # Its weights are the starting point, and stay the caller's. Torch cannot copy the buffers
+        # of a lazy layer that has not run yet, so the copy gets new ones.
+        lazy = [b for b in encoder.buffers() if isinstance(b, nn.UninitializedBuffer)]
+        return copy.deepcopy(encoder, {id(b): nn.UninitializedBuffer() for b in lazy})
     try:
         inspect.signature(encoder).bind()
     except TypeError as error:
