@@ -6,11 +6,11 @@ A library may refuse a space at set-up, with a message. The case is then unsuppo
 import numpy as np
 from gymnasium import spaces
 
-from minirl.testing.cases import APPO, PLAIN, PPO, RECURRENT, only
+from minirl.testing.cases import APPO, MASKED, PLAIN, PPO, RECURRENT, only
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, finish
-from minirl.testing.probes import Aim
+from minirl.testing.probes import Aim, Bullseye
 from minirl.testing.witness import contains
 
 CONTINUOUS = PPO + APPO + only(RECURRENT, "ppo", "appo")
@@ -53,17 +53,40 @@ COMPONENT_LOST = Fault(
     "a component of the action is not learned",
     "Sum the log-probabilities of all components, each under its own part of the logits.",
 )
+ILLEGAL_COMPONENT = Fault(
+    "a component of the action escapes its mask",
+    "Split the mask as the logits are split, and give each component its own part.",
+)
+WRONG_MODE = Fault(
+    "the greedy action is not the policy's likeliest",
+    "Take each component's most probable choice, or a Gaussian's mean, and draw nothing.",
+)
 GRID = bandit(spaces.MultiDiscrete([2, 3]), actions=6, best=5)
 
 
-@check(PPO + APPO, COMPONENT_LOST)
-def test_multi_discrete_actions(lab):
-    """Every component of a MultiDiscrete action is in range, and is learned."""
-    agent = lab.train_unless_refused(GRID)
-    require_in_space(lab, agent, None)
+def require_components_learned(lab, probe, best):
+    agent = lab.train_unless_refused(probe)
+    require_in_space(lab, agent, ILLEGAL_COMPONENT if lab.case.masked else None)
     share = np.mean([step.reward for step in agent.journal.last(1 / 4)])
-    observed = f"it was taken {share:.0%} of the time"
-    lab.require(share > 0.85, "[1, 2], which alone pays", observed, COMPONENT_LOST, final=False)
+    expected, observed = f"{best}, which alone pays", f"it was taken {share:.0%} of the time"
+    lab.require(share > 0.85, expected, observed, COMPONENT_LOST, final=False)
+    greedy = np.asarray(agent.act()).tolist()
+    lab.require(greedy == best, expected, f"{greedy} as the greedy action", WRONG_MODE)
+
+
+@check(only(PLAIN + MASKED, "ppo", "appo"), COMPONENT_LOST, ILLEGAL_COMPONENT, WRONG_MODE)
+def test_multi_discrete_actions(lab):
+    """Every component of a MultiDiscrete action is in range and legal, and is learned."""
+    require_components_learned(lab, GRID, [1, 2])
+
+
+SWITCHES = bandit(spaces.MultiBinary(2), actions=4, best=1)
+
+
+@check(PPO, COMPONENT_LOST, WRONG_MODE)
+def test_multi_binary_actions(lab):
+    """Every bit of a MultiBinary action is learned."""
+    require_components_learned(lab, SWITCHES, [0, 1])
 
 
 UNBOUNDED = Fault(
@@ -103,6 +126,14 @@ def test_box_actions(lab):
     lab.require(holds, expected, observed, WRONG_ACTION_SCORED, final=False)
 
 
+@check(CONTINUOUS, WRONG_MODE)
+def test_box_greedy(lab):
+    """A continuous policy's greedy action is always the same."""
+    agent = train_to_aim(lab)
+    spread = np.ptp([agent.act() for _ in range(10)], axis=0).max()
+    lab.require(spread < 1e-6, "one greedy action", f"some {spread:.2g} apart", WRONG_MODE)
+
+
 SPREAD_FIXED = Fault(
     "the spread of continuous actions does not answer to the entropy bonus",
     "Make the deviation a trained parameter, sample with it, and add every dimension's entropy.",
@@ -113,10 +144,10 @@ SPREAD_FIXED = Fault(
 def test_box_entropy(lab):
     """With an entropy bonus, a continuous policy ends up wider in every dimension than without."""
 
-    def late_spread(agent):
+    def late_spread(coefficient):
+        agent = lab.train_unless_refused(Bullseye, entropy_coef=coefficient, gamma=0.01)
         return np.std([step.action for step in agent.journal.last(1 / 4)], axis=0)
 
-    without = late_spread(train_to_aim(lab))
-    wider = late_spread(lab.train_unless_refused(Aim, entropy_coef=1.0, effort=2)) / without
+    wider = late_spread(1.0) / late_spread(0.0)
     observed = f"{wider.round(2)} times as wide"
     lab.require(wider.min() > 1.4, "over 1.4 times as wide", observed, SPREAD_FIXED, final=False)

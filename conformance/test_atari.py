@@ -47,9 +47,11 @@ def new_game(lab, life_loss=False):
 def play(lab, life_loss):
     """For as long as one right game lasts, and a little more."""
     game = new_game(lab, life_loss)
-    steps = [game.call("step", NOOP) for _ in range(len(the_real_game().rewards) // SKIP + 20)]
-    ends = [time for time, step in enumerate(steps) if step.terminated]
-    return ends, [step.score for step in steps if step.score is not None]
+    return [game.call("step", NOOP) for _ in range(len(the_real_game().rewards) // SKIP + 20)]
+
+
+def endings(steps):
+    return [time for time, step in enumerate(steps) if step.terminated]
 
 
 def some_frames(lab):
@@ -75,7 +77,7 @@ def test_atari_frames_per_step(lab):
 
     The emulator says how many frames the game lasts, and the library how many steps.
     """
-    ends, _ = play(lab, life_loss=False)
+    ends = endings(play(lab, life_loss=False))
     lab.require(bool(ends), "the game is over", "it still goes on", TOO_FEW_SKIPPED)
     frames = {"frames a step": len(the_real_game().rewards) / (ends[0] + 1)}
     twice = {SKIPPED_TWICE: {"frames a step": SKIP**2}}
@@ -111,6 +113,28 @@ def test_atari_layout(lab):
     lab.require(shifted and distinct, "the last step's frames, moved on by one", observed, STACK)
 
 
+STACK_KEPT = Fault(
+    "the frame stack keeps frames of the last game",
+    "At a reset, fill the stack with zeros or with the first frame.",
+)
+
+
+@check(PPO, STACK_KEPT)
+def test_atari_stack_reset(lab):
+    """A new game's frame stack holds no frame of the last one."""
+    game, frames = new_game(lab), len(the_real_game().rewards)
+    for _ in range((frames - START_UP_FRAMES) // SKIP):
+        game.call("step", NOOP)
+    for _ in range(START_UP_FRAMES):
+        old = game.numbers("first_layer_input", shape=None)
+        if game.call("step", NOOP).terminated:
+            break
+    game.call("step", NOOP)  # by now the new game has begun, however the library resets
+    new = game.numbers("first_layer_input", shape=None)
+    kept = sum(any(np.array_equal(frame, other) for other in old) for frame in new)
+    lab.require(kept == 0, "no frame of the last game", f"{kept} such frames", STACK_KEPT)
+
+
 UNSCALED = Fault("Atari frames are not scaled", "Divide them by 255 before the first layer.")
 SCALED_TWICE = Fault(
     "Atari frames are scaled twice",
@@ -142,13 +166,30 @@ def test_atari_lives(lab):
 
     The three lives last for different times, so a first life played again shows.
     """
-    frames = SKIP * np.array(play(lab, life_loss=True)[0])
+    frames = SKIP * np.array(endings(play(lab, life_loss=True)))
     deaths = the_real_game().deaths
     right = frames == pytest.approx(deaths, abs=START_UP_FRAMES)
     at_game_over = frames == pytest.approx(deaths[-1:], abs=START_UP_FRAMES)
     repeats = len(frames) > 1 and abs(frames[1] - 2 * frames[0]) < START_UP_FRAMES
     fault = LIVES_IGNORED if at_game_over else RESTARTS if repeats else None
     lab.require(right, f"terminations near frames {deaths}", f"at {frames}", fault)
+
+
+REWARDS_LOST = Fault(
+    "rewards of skipped frames are lost", "Add up the rewards of all four frames, and then clip."
+)
+
+
+@check(PPO, REWARDS_LOST)
+def test_atari_rewards(lab):
+    """The learner gets every reward of the game, whichever frame of a step pays it."""
+    given = [step.reward for step in play(lab, life_loss=False)]
+    if None in given:
+        raise Unsupported("the adapter's Atari steps have no reward")
+    rewards = the_real_game().rewards
+    raw, clipped = rewards.sum(), np.sign(rewards).sum()
+    expected, observed = f"{raw} in all, or {clipped} if clipped", f"{sum(given):g}"
+    lab.require(sum(given) in (raw, clipped), expected, observed, REWARDS_LOST)
 
 
 SCORE_CLIPPED = Fault(
@@ -162,7 +203,7 @@ SCORE_PER_LIFE = Fault(
 @check(PPO, SCORE_CLIPPED, SCORE_PER_LIFE, quick=PPO)
 def test_atari_score(lab):
     """The reported score is the raw score of a whole game, even if lost lives end episodes."""
-    _, scores = play(lab, life_loss=True)
+    scores = [step.score for step in play(lab, life_loss=True) if step.score is not None]
     rewards = the_real_game().rewards
     clipped = scores[:1] == [np.sign(rewards).sum()]
     fault = SCORE_CLIPPED if clipped else SCORE_PER_LIFE if len(scores) > 1 else None

@@ -83,7 +83,7 @@ COUNTER_LOST = Fault(
 )
 
 
-@check(PLAIN, COUNTER_LOST, quick=PPO)
+@check(EACH_FEATURE, COUNTER_LOST, quick=PPO)
 def test_resume_counts_on(lab):
     """A resumed run takes only the steps that were left."""
     resumed = lab.resume(train_steadily(lab, STOP), FINISH)

@@ -4,17 +4,28 @@ from collections import Counter
 
 import numpy as np
 
-from minirl.testing.cases import ACTORS, EACH_FEATURE, PLAIN, PPO, PRIORITIZED, TWO_LEARNERS, only
+from minirl.testing.cases import (
+    ACTORS,
+    EACH_FEATURE,
+    MASKED,
+    PLAIN,
+    PPO,
+    PRIORITIZED,
+    TWO_LEARNERS,
+    only,
+)
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, cut, finish, go
+from minirl.testing.probes import OneLongEpisode
 from minirl.testing.witness import NO_RESET, contains
 
-# Five steps that pay 2 each, ended now by the task and now by a time limit.
+# Five steps, ended now by the task and now by a time limit. Clipping or rounding would show.
+PAY = 2.1
 CORRIDOR = Mdp(
     {
-        **{f"S{i}": [go(f"S{i + 1}", 2)] for i in range(4)},
-        "S4": [finish(2), cut("S0", 2)],
+        **{f"S{i}": [go(f"S{i + 1}", PAY)] for i in range(4)},
+        "S4": [finish(PAY), cut("S0", PAY)],
     },
     starts=["S0"],
 )
@@ -126,6 +137,22 @@ def test_episodes_differ(lab):
     lab.require(len(firsts) == firsts.total(), "a stream for each env", observed, SAME_SEED)
 
 
+SAME_NOISE = Fault(
+    "copies of the env share their random actions",
+    "Draw an action for each env, and seed each actor's and learner's generator differently.",
+)
+
+
+@check(EACH_FEATURE + ACTORS + TWO_LEARNERS, SAME_NOISE)
+def test_envs_explore_apart(lab):
+    """No two envs get the same random actions: not in one batch, nor across actors or learners."""
+    copies = [steps for steps in train_briefly(lab).journal.copies if len(steps) >= 32]
+    different = {tuple(step.action for step in steps[16:]) for steps in copies}  # after warm-up
+    observed = f"{len(different)} different series of actions in {len(copies)} envs"
+    holds = len(different) == len(copies)
+    lab.require(holds, "a series for each env", observed, SAME_NOISE, final=False)
+
+
 def first_episodes(agent):
     return {draws[0] for draws in agent.journal.episodes() if draws}
 
@@ -177,21 +204,40 @@ SCORE_CARRIED = Fault(
 
 
 def expect_score(lab, score):
-    wrong = {FIRST_STEP_LOST: 8, SCORE_CLIPPED: 5, SCORE_CARRIED: max(score, 12)}
+    wrong = {FIRST_STEP_LOST: 4 * PAY, SCORE_CLIPPED: 5, SCORE_CARRIED: max(score, 6 * PAY)}
     readings = {fault: {"return": number} for fault, number in wrong.items()}
-    lab.expect({"return": score}, {"return": 10}, 0.4, readings, final=True)
+    lab.expect({"return": score}, {"return": 5 * PAY}, 0.4, readings, final=True)
 
 
-@check(PLAIN + ACTORS + TWO_LEARNERS, FIRST_STEP_LOST, SCORE_CLIPPED, SCORE_CARRIED, quick=PLAIN)
+@check(
+    EACH_FEATURE + ACTORS + TWO_LEARNERS, FIRST_STEP_LOST, SCORE_CLIPPED, SCORE_CARRIED, quick=PLAIN
+)
 def test_reported_return(lab):
     """The return reported while training is the sum of one episode's raw rewards.
 
-    Every episode has five steps that pay 2, and ends in a termination or a truncation.
+    Every episode has five steps that pay 2.1, and ends in a termination or a truncation.
     """
     expect_score(lab, train_briefly(lab).numbers("reported_return", shape=[]))
 
 
-@check(only(PLAIN, "ppo", "dqn"), FIRST_STEP_LOST, SCORE_CLIPPED, SCORE_CARRIED, quick=PPO)
+@check(only(EACH_FEATURE, "ppo", "dqn"), FIRST_STEP_LOST, SCORE_CLIPPED, SCORE_CARRIED, quick=PPO)
 def test_evaluated_return(lab):
     """The library's own evaluation loop gives the mean of whole episodes' raw rewards."""
     expect_score(lab, train_briefly(lab).numbers("evaluate", lab.witnessed(CORRIDOR), 20, shape=[]))
+
+
+SHORT_EPISODES_FAVOURED = Fault(
+    "evaluation favours short episodes",
+    "Decide which episodes count before they end: give each env its share, and wait for them all.",
+)
+
+
+@check(PPO + only(MASKED, "ppo"), SHORT_EPISODES_FAVOURED)
+def test_evaluation_waits(lab):
+    """An evaluation counts the episodes that start first, not those that end first.
+
+    The first episode is long, and the only one that pays. Other envs finish many in that time.
+    """
+    agent = lab.train(OneLongEpisode, steps=64)
+    score = agent.numbers("evaluate", lab.witnessed(OneLongEpisode), 10, shape=[])
+    lab.require(score > 0, "a mean return above 0", f"{score:g}", SHORT_EPISODES_FAVOURED)

@@ -9,7 +9,8 @@ from minirl.testing import faults
 from minirl.testing.cases import ACTORS, MASKED_RECURRENT, PRIORITIZED, RECURRENT, having, only
 from minirl.testing.checks import check, value_check
 from minirl.testing.faults import Fault
-from minirl.testing.mdp import END, Mdp, cut, finish, go
+from minirl.testing.mdp import END, Mdp, cut, finish, go, in_a_dict
+from minirl.testing.probes import ENTROPY_COEF, FAVOURITE, GAP
 from minirl.testing.witness import Journal
 
 EVERY_RECURRENT = RECURRENT + MASKED_RECURRENT + having(PRIORITIZED + ACTORS, recurrent=True)
@@ -89,6 +90,26 @@ def test_actor_memory(lab):
     lab.require(
         share > expected - 0.07, f"{expected:.0%} right", observed, ACTOR_STATE, final=False
     )
+
+
+INFERENCE_STATE = Fault(
+    "inference does not carry the network's recurrent state",
+    "Pass the state from each call to the next whole and unchanged: every tensor, in its order.",
+)
+
+
+@check(RECURRENT, faults.NO_MEMORY, INFERENCE_STATE)
+def test_memory_in_inference(lab):
+    """After any history, the greedy action is the one that the network's outputs favour.
+
+    The agent of `recall` is asked about random histories, where its preferences are less firm.
+    """
+    agent, differing = train_recall(lab), 0
+    for states in lab.rng.choice(["Left", "Right", "Wait/none", "Ask/none"], (100, 5)).tolist():
+        scores = agent.outputs(*states)[: RECALL.actions]
+        differing += scores[agent.act(*states)] < scores.max() - 1e-4
+    observed = f"another action after {differing} of 100 histories"
+    lab.require(differing == 0, "the favoured action", observed, INFERENCE_STATE)
 
 
 EVALUATION_STATE = Fault(
@@ -215,6 +236,59 @@ def test_stored_state_timing(lab):
     lab.expect({"V(X/twice)": value}, {"V(X/twice)": -0.5}, 0.1, dragged_up)
 
 
+STATES_MIXED = Fault(
+    "a sequence is not trained from its own stored state",
+    "Index, flatten and shuffle the stored states exactly as the steps. Swap the axes of layers "
+    "and sequences with a transpose, not a reshape.",
+)
+WIN, LOSE = GAP / 2, -GAP / 2
+LEFT_OR_RIGHT = Mdp(
+    {
+        # The cues want different actions, so that the policy's states come to differ. Each X wants
+        # the other one, or a policy could do well just by repeating itself.
+        "Left": [go("X/left", LOSE, action=0), go("X/left", WIN, action=1)],
+        "Right": [go("X/right", WIN, action=0), go("X/right", LOSE, action=1)],
+        "X/left": [finish(WIN, action=0), finish(LOSE, action=1)],
+        "X/right": [finish(LOSE - 4, action=0), finish(WIN - 4, action=1)],
+    },
+    starts=["Left", "Right"],
+)
+
+
+def expect_own_states(lab, probe, **settings):
+    # A narrow clip range would drop the very steps that have the wrong state.
+    settings |= {"rollout_length": 1, "num_envs": 64, "clip": 0.95, "entropy_coef": ENTROPY_COEF}
+    agent = lab.train_unless_refused(probe, effort=3, **settings)
+    observed = {
+        "p(best)": fmean([agent.probabilities("X/left")[0], agent.probabilities("X/right")[1]]),
+        "share of the values' gap": (agent.value("X/left") - agent.value("X/right")) / 4,
+    }
+    expected = {"p(best)": FAVOURITE, "share of the values' gap": 1}
+    lab.expect(observed, expected, 0.12, {STATES_MIXED: observed})
+
+
+@check(only(RECURRENT, "ppo", "appo"), STATES_MIXED)
+def test_own_stored_state(lab):
+    """Each sequence is trained from its own stored state, in the policy and in the critic.
+
+    Rollouts are one step long, so only the stored state tells which cue came before X. The cue
+    decides X's value, and which way the coin of `entropy_bonus` is biased there.
+    """
+    expect_own_states(lab, LEFT_OR_RIGHT)
+
+
+@check(only(RECURRENT, "ppo"), STATES_MIXED)
+def test_dict_stored_state(lab):
+    """The rule of `own_stored_state` holds with Dict observations too."""
+    expect_own_states(lab, in_a_dict(LEFT_OR_RIGHT))
+
+
+@check(only(RECURRENT, "ppo"), STATES_MIXED)
+def test_stacked_stored_state(lab):
+    """The rule of `own_stored_state` holds with two layers of memory too."""
+    expect_own_states(lab, LEFT_OR_RIGHT, recurrent_layers=2)
+
+
 BLANK_CLOSE = Fault(
     "a rollout is closed with a value from the wrong recurrent state",
     "Value the observation after a rollout's last step with the critic's state after that step.",
@@ -234,6 +308,53 @@ def test_rollout_end_with_memory(lab):
     """
     value = lab.train(TWO_PATHS, **SHORT_SEQUENCES, effort=2).value("A")
     lab.expect({"V(A)": value}, {"V(A)": 1}, 0.12, {BLANK_CLOSE: {"V(A)": min(value, 0.6)}})
+
+
+WRONG_FINAL_STATE = Fault(
+    "a time limit is bootstrapped with the wrong recurrent state",
+    "Value the final observation with the critic's state of that env, from after its last step.",
+)
+CUT_AFTER_A_CUE = Mdp(
+    {
+        "Left": [go("X/left"), cut("X/left")],
+        "Right": [go("X/right"), cut("X/right")],
+        "X/left": [finish(2)],
+        "X/right": [finish(-2)],
+    },
+    starts=["Left", "Right"],
+)
+
+
+@check(only(RECURRENT, "ppo"), WRONG_FINAL_STATE)
+def test_truncation_with_own_memory(lab):
+    """A time limit is bootstrapped with the critic's own memory of that very episode.
+
+    X pays 2 after one cue and -2 after the other, and half the episodes are cut on reaching it.
+    Any state but the right one is not blank either, but does not know the cue.
+    """
+    agent = lab.train(CUT_AFTER_A_CUE, effort=1.5)
+    observed = {f"V({cue})": agent.value(cue) for cue in ("Left", "Right")}
+    lab.expect(observed, {"V(Left)": 1, "V(Right)": -1}, 0.1, {WRONG_FINAL_STATE: observed})
+
+
+AXES_MIXED = Fault(
+    "the outputs of a sequence are paired with other steps",
+    "Flatten the recurrent core's [time, sequence] outputs in the order of the other columns.",
+)
+RANDOM_WALK = Mdp(
+    {"A": [go("A", 1), go("B", 1)], "B": [go("A", -1), go("B", -1)]}, starts=["A", "B"]
+)
+
+
+@check(RECURRENT, AXES_MIXED)
+def test_endless_episodes(lab):
+    """Sequences are trained rightly when no episode starts in them, which may take another path.
+
+    A pays 1 and B pays -1. They follow each other at random, and the episodes never end.
+    """
+    agent = lab.train(RANDOM_WALK, gamma=0.1)
+    observed = {f"V({state})": agent.value(*"ABBAABAB", state) for state in "AB"}
+    lab.expect(observed, {"V(A)": 1, "V(B)": -1}, 0.15, {AXES_MIXED: observed})
 
 
 PADDING_TRAINED = Fault(

@@ -12,7 +12,7 @@ from minirl.testing import Unsupported
 from minirl.testing.cases import DQN, MASKED, PLAIN, PPO, RECURRENT, only
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
-from minirl.testing.mdp import END, Mdp, cut, finish, go
+from minirl.testing.mdp import END, Mdp, cut, finish, in_a_dict
 
 REWARDS = {"A": -0.9, "B": -0.3, "C": 0.3, "D": 0.9}
 BITS = {"A": (0, 0), "B": (0, 1), "C": (1, 0), "D": (1, 1), END: (0, 0)}
@@ -117,7 +117,7 @@ def test_observes_nested(lab):
     require_told_apart(lab, NESTED)
 
 
-# The same endings three times: plainly, inside a Dict, and far from zero.
+# The same endings twice: plainly, and inside a Dict.
 ENDINGS = Mdp(
     {"A": [cut("B")], "B": [cut("B", reward=1)], "C": [finish(-1, to="B")]}, starts=["A", "B", "C"]
 )
@@ -125,11 +125,6 @@ ENDINGS_IN_A_DICT = replace(
     ENDINGS,
     observation_space=spaces.Dict(first=UNIT, second=UNIT),
     observations={s: {"first": floats(a), "second": floats(b)} for s, (a, b) in BITS.items()},
-)
-ENDINGS_FAR_AWAY = replace(
-    ENDINGS,
-    observation_space=spaces.Box(0, 200, (2,), np.float32),
-    observations={s: floats(100 - a, 100 - b) for s, (a, b) in BITS.items()},
 )
 
 DICT_PATH = Fault(
@@ -142,55 +137,6 @@ DICT_PATH = Fault(
 def test_dict_endings(lab):
     """Terminations and truncations are valued the same with Dict observations as with vectors."""
     lab.expect_values_or_blame(lab.train_unless_refused(ENDINGS_IN_A_DICT), ENDINGS, DICT_PATH)
-
-
-UNEVENLY_NORMALIZED = Fault(
-    "some observations miss the normaliser, or meet it twice",
-    "Normalise each observation once, with the latest statistics: final and replayed ones too.",
-)
-
-
-@check(PLAIN, UNEVENLY_NORMALIZED)
-def test_normalized_endings(lab):
-    """With normalised observations, here near 100, the values stay the same."""
-    agent = lab.train(ENDINGS_FAR_AWAY, normalize_observations=True)
-    lab.expect_values_or_blame(agent, ENDINGS, UNEVENLY_NORMALIZED)
-
-
-WRONG_STATISTICS = Fault(
-    "observations are not standardised by their mean and deviation",
-    "Merging two batches' variances adds a term for the gap between their means. Divide by the "
-    "square root.",
-)
-
-
-def seesaw(mean, deviation):
-    """All envs show one observation and then the other, so the variance lies between the steps."""
-    signs = {"A": floats(-1, 1), "B": floats(1, -1), END: floats(0, 0)}
-    return Mdp(
-        {"A": [go("B")], "B": [go("A")]},
-        starts=["A"],
-        observation_space=spaces.Box(-200, 200, (2,), np.float32),
-        observations={state: mean + deviation * sign for state, sign in signs.items()},
-    )
-
-
-@check(PPO + DQN, WRONG_STATISTICS)
-def test_normalizer_statistics(lab):
-    """A normalised observation is its distance from the mean, in standard deviations.
-
-    With frozen weights, 90 and 110 by turns must give the outputs that -1 and 1 give when the same
-    network has no normaliser.
-    """
-
-    def outputs(probe, **settings):
-        agent = lab.train(probe, steps=512, lr=0.0, epochs=1, gradient_steps=1, **settings)
-        return np.array([agent.outputs(state) for state in "AB"])
-
-    normalized, plain = outputs(seesaw(100, 10), normalize_observations=True), outputs(seesaw(0, 1))
-    holds = np.abs(normalized - plain).max() < 0.1 * np.ptp(plain, axis=0).max()
-    expected, observed = (f"outputs {each.round(3).tolist()}" for each in (plain, normalized))
-    lab.require(holds, expected, observed, WRONG_STATISTICS, final=False)
 
 
 SHAPE = (3, 36, 44)  # not square, and large enough for the Nature CNN
@@ -221,10 +167,13 @@ def test_observes_image(lab):
     require_told_apart(lab, CHANNELS_LAST, **settings)
 
 
-def first_layer_inputs(lab):
+LAYOUTS = {"first": CHANNELS_FIRST, "last": CHANNELS_LAST}
+
+
+def first_layer_inputs(lab, layouts=LAYOUTS):
     """For each layout that the library takes, what the first convolution gets for state D."""
     refusals = []
-    for layout, probe in {"first": CHANNELS_FIRST, "last": CHANNELS_LAST}.items():
+    for layout, probe in layouts.items():
         try:
             agent = lab.train_unless_refused(probe, steps=64, epochs=1, gradient_steps=1)
         except Unsupported as refusal:
@@ -241,15 +190,19 @@ SCRAMBLED = Fault(
 )
 
 
-@check(PLAIN, SCRAMBLED, quick=PPO)
-def test_image_layout(lab):
-    """The first convolution gets [channels, height, width], whichever layout the env uses."""
-    for layout, seen in first_layer_inputs(lab):
+def require_upright(lab, inputs):
+    for layout, seen in inputs:
         expected = f"shape {SHAPE}, with each pixel in its place"
         observed = f"shape {seen.shape}, from an image with channels {layout}"
         lab.require(seen.shape == SHAPE, expected, observed, SCRAMBLED)
         misplaced = np.sum((seen > seen.min()) != (picture(1, 1) > 0))
         lab.require(misplaced == 0, expected, f"{observed}; {misplaced} misplaced", SCRAMBLED)
+
+
+@check(PLAIN, SCRAMBLED, quick=PPO)
+def test_image_layout(lab):
+    """The first convolution gets [channels, height, width], whichever layout the env uses."""
+    require_upright(lab, first_layer_inputs(lab))
 
 
 UNSCALED = Fault("pixels are not scaled", "Divide uint8 images by 255 before the first layer.")
@@ -259,11 +212,23 @@ SCALED_TWICE = Fault(
 )
 
 
-@check(PLAIN, UNSCALED, SCALED_TWICE, quick=PPO)
-def test_image_scale(lab):
-    """Pixels are scaled exactly once: at the first layer, white is 1 or 2 away from black."""
-    for layout, seen in first_layer_inputs(lab):
+def require_scaled_once(lab, inputs):
+    for layout, seen in inputs:
         span = np.ptp(seen)
         observed = f"white is {span:.3g} above black, from an image with channels {layout}"
         fault = UNSCALED if span > 100 else SCALED_TWICE if 0 < span < 0.02 else None
         lab.require(0.99 < span < 2.01, "white 1 or 2 above black", observed, fault)
+
+
+@check(PLAIN, UNSCALED, SCALED_TWICE, quick=PPO)
+def test_image_scale(lab):
+    """Pixels are scaled exactly once: at the first layer, white is 1 or 2 away from black."""
+    require_scaled_once(lab, first_layer_inputs(lab))
+
+
+@check(PPO + DQN, SCRAMBLED, UNSCALED, SCALED_TWICE)
+def test_dict_image(lab):
+    """An image inside a Dict is laid out and scaled as one that stands alone."""
+    inputs = list(first_layer_inputs(lab, {k: in_a_dict(probe) for k, probe in LAYOUTS.items()}))
+    require_upright(lab, inputs)
+    require_scaled_once(lab, inputs)

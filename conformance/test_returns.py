@@ -1,11 +1,12 @@
 """Returns: how far a trace or an n-step window reaches, and where it stops.
 
 At the true values every TD error is zero, which hides any fault in a trace. These probes keep the
-errors alive with states that look alike. Memory would tell those apart, so no case has any.
+errors alive with states that look alike. Memory would tell those apart, so a recurrent
+agent is read after its first rollout instead.
 """
 
 from minirl.testing import faults
-from minirl.testing.cases import APPO, DQN, MASKED, N_STEP, PPO, having, only
+from minirl.testing.cases import APPO, DQN, MASKED, N_STEP, PPO, RECURRENT, having, only
 from minirl.testing.checks import check, value_check
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, cut, finish, go
@@ -40,6 +41,29 @@ def test_gae_lambda():
     return FORK
 
 
+ONE_WAIT = Mdp({"A": [go("B")], "B": [finish(2.5)]}, starts=["A"])
+
+
+@check(only(RECURRENT, "ppo"), faults.FULL_TRACE, faults.ONE_STEP_TARGETS)
+def test_first_gae_targets(lab):
+    """A target is the later return with weight lambda, and the critic's guess with the rest.
+
+    A leads to B, which pays 2.5. The agent gets one rollout of one episode from each env, and one
+    pass of tiny minibatches, so it learns targets that were built with the untrained critic.
+    """
+    gamma, lam, envs = 0.8, 0.5, 64 * min(2, 1 + lab.attempt)
+    settings = {"gamma": gamma, "gae_lambda": lam, "epochs": 1, "steps": 2 * envs}
+    settings |= {"num_envs": envs, "rollout_length": 2, "sequence_length": 2, "minibatch_size": 2}
+    guess = lab.train(ONE_WAIT, lr=0.0, **settings).value("B")
+    value = lab.train(ONE_WAIT, lr=0.01, final_lr=0.01, **settings).value("A")
+
+    def target(lam):
+        return {"V(A)": gamma * (lam * 2.5 + (1 - lam) * guess)}
+
+    wrong = {faults.FULL_TRACE: target(1), faults.ONE_STEP_TARGETS: target(0)}
+    lab.expect({"V(A)": value}, target(lam), 0.15, wrong)
+
+
 @value_check(APPO, faults.ONE_STEP_TARGETS, gamma=0.4, rollout_length=48, num_envs=2, effort=1.5)
 def test_vtrace_trace():
     """On fresh data, V-trace's target is the whole return."""
@@ -66,6 +90,22 @@ def test_episode_isolation():
     )
 
 
+LONG_FORK = Mdp(
+    {
+        "A": [go("X/good")],
+        "X/good": [go("Y/good", 0.5)],
+        "Y/good": [go("Z/good", 0.5)],
+        "Z/good": [finish(0.5, restart="B")],
+        "B": [go("X/bad")],
+        "X/bad": [go("Y/bad", -0.5)],
+        "Y/bad": [go("Z/bad", -0.5)],
+        "Z/bad": [finish(-0.5, restart="A")],
+    },
+    starts=["A", "B"],
+    reads=["A", "B"],
+)
+
+
 @value_check(
     DQN + N_STEP + having(N_STEP, masked=True),
     faults.ONE_STEP_TARGETS,
@@ -77,20 +117,21 @@ def test_episode_isolation():
 )
 def test_n_step_length():
     """An n-step target sums exactly n rewards."""
-    return Mdp(
-        {
-            "A": [go("X/good")],
-            "X/good": [go("Y/good", 0.5)],
-            "Y/good": [go("Z/good", 0.5)],
-            "Z/good": [finish(0.5, restart="B")],
-            "B": [go("X/bad")],
-            "X/bad": [go("Y/bad", -0.5)],
-            "Y/bad": [go("Z/bad", -0.5)],
-            "Z/bad": [finish(-0.5, restart="A")],
-        },
-        starts=["A", "B"],
-        reads=["A", "B"],
-    )
+    return LONG_FORK
+
+
+@value_check(
+    N_STEP,
+    faults.ONE_STEP_TARGETS,
+    gamma=0.9,
+    rollout_length=1,
+    num_envs=16,
+    gradient_steps=1,
+    effort=1.5,
+)
+def test_n_step_across_rollouts():
+    """An n-step window reaches into later rollouts, once they have been collected."""
+    return LONG_FORK
 
 
 @value_check(

@@ -43,7 +43,7 @@ SALARY_WITH_CUTS = Mdp({"A": [go("A", 1), cut("A", 1)]}, starts=["A"], actions=1
 PERIOD, NEVER = 8, 10**6
 
 
-def watch_learners(lab):
+def watch_learners(lab, **settings):
     """Each learner's snapshots, one for each update."""
     agent = lab.train(
         LEVER,
@@ -54,6 +54,7 @@ def watch_learners(lab):
         gradient_steps=1,
         lr=0.002,
         final_lr=0.002,
+        **settings,
     )
     learners = agent.snapshots()
     having = sum(all(s.target is not None for s in snapshots) for snapshots in learners)
@@ -107,10 +108,8 @@ def test_target_period(lab):
         )
 
 
-@check(WITH_TARGET, MISSING, NEVER_REFRESHED, PARTIAL_COPY, quick=APPO + DQN)
-def test_target_catches_up(lab):
-    """A refresh makes the target network give what the online network gave at that moment."""
-    for snapshots in watch_learners(lab):
+def require_caught_up(lab, learners):
+    for snapshots in learners:
         seen = refreshes(snapshots)
         lab.require(len(seen) > 0, "some refresh", "none", NEVER_REFRESHED, final=False)
         for old, new in seen:
@@ -119,6 +118,18 @@ def test_target_catches_up(lab):
             expected = f"outputs within {allowed:.2g} of the online network's"
             observed = f"{behind:.2g} away, after the refresh at update {new.updates}"
             lab.require(behind <= allowed, expected, observed, PARTIAL_COPY)
+
+
+@check(WITH_TARGET, MISSING, NEVER_REFRESHED, PARTIAL_COPY, quick=APPO + DQN)
+def test_target_catches_up(lab):
+    """A refresh makes the target network give what the online network gave at that moment."""
+    require_caught_up(lab, watch_learners(lab))
+
+
+@check(APPO + DQN, MISSING, NEVER_REFRESHED, PARTIAL_COPY)
+def test_target_copies_statistics(lab):
+    """A refresh copies batch norm's running statistics as well as the weights."""
+    require_caught_up(lab, watch_learners(lab, batch_norm=True))
 
 
 UNSYNCED_START = Fault(

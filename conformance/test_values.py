@@ -29,7 +29,7 @@ def test_reward():
     return Mdp({"A": [finish(-2)], "B": [finish(0.5)], "C": [finish(2)]}, starts=["A", "B", "C"])
 
 
-@value_check(PPO + APPO, faults.REWARDS_CENTRED, normalize_rewards=True)
+@value_check(PLAIN, faults.REWARDS_CENTRED, normalize_rewards=True)
 def test_reward_normalization():
     """Normalising rewards only scales them: in units of reward, the values stay the same."""
     return Mdp({"A": [go("B", 0.5)], "B": [finish(2)], "C": [finish(-1)]}, starts=["A", "C"])

@@ -29,7 +29,10 @@ class AtariView:
             return self.step(action)
         self.metrics.count_episodes(self.rows, actor=0)
         score = self.metrics.finished.pop()[0] if self.metrics.finished else None
-        return AtariStep(terminated=bool(self.rows["terminated"][0, 0]), score=score)
+        row = self.rows[0, 0]
+        return AtariStep(
+            terminated=bool(row["terminated"]), score=score, reward=float(row["reward"])
+        )
 
     @cached_property
     def network(self) -> Network:

@@ -89,6 +89,8 @@ def _appo(task: Task) -> Any:
 
 
 def _dqn(task: Task) -> Any:
+    if task.rollout_length < task.case.n_step:
+        raise Unsupported("RLlib refuses rollouts that are shorter than the n-step window")
     replay: dict[str, Any] = {"type": "EpisodeReplayBuffer", "capacity": task.replay_capacity}
     if task.case.prioritized:
         replay["type"] = "PrioritizedEpisodeReplayBuffer"
@@ -100,7 +102,7 @@ def _dqn(task: Task) -> Any:
         target_network_update_freq=task.target_period * steps_per_update * task.case.learners,
         num_steps_sampled_before_learning_starts=task.warmup_steps,
         n_step=task.case.n_step,
-        epsilon=_linear(task.epsilon, task.final_epsilon or task.epsilon, task.steps),
+        epsilon=_linear(task.epsilon, task.final_epsilon or task.epsilon, task.steps // 2),
         tau=task.target_tau or 1.0,
         replay_buffer_config=replay,
         store_buffer_in_checkpoints=True,

@@ -38,6 +38,8 @@ def build_algorithm(task: Task) -> Any:
 def _dqn(task: Task, space: Any, actions: Any) -> Any:
     if task.max_grad_norm:
         raise Unsupported("Tianshou's DQN clips no gradients")
+    if task.normalize_rewards:
+        raise Unsupported("Tianshou's DQN scales no rewards")
     model = _network(space, task.case.recurrent, int(actions.n))
     return DQN(
         policy=DiscreteQLearningPolicy(
@@ -87,7 +89,9 @@ def _network(space: Any, recurrent: bool, outputs: int = 0) -> Any:
     if isinstance(space, gym.spaces.Dict) and all(s.shape is not None for s in space.values()):
         if recurrent:
             raise Unsupported("Tianshou's Dict decorator flattens a recurrent network's time axis")
-        shapes = {key: part.shape for key, part in space.items()}
+        shapes: dict[str, Any] = {key: part.shape for key, part in space.items()}
+        if any(len(shape) == 3 for shape in shapes.values()):
+            raise Unsupported("Tianshou's Dict decorator flattens images")
         for_dicts, size = get_dict_state_decorator(shapes, list(shapes))
         return for_dicts(Net)(state_shape=size, action_shape=outputs, hidden_sizes=[HIDDEN])
     if not space.shape:

@@ -117,7 +117,8 @@ class Atari:
     def step(self, action: int) -> AtariStep:
         self.action = action
         score = next(map(float, self.collector.collect(n_step=1).returns), None)
-        return AtariStep(terminated=bool(self.buffer.terminated[0]), score=score)
+        terminated, reward = bool(self.buffer.terminated[0]), float(self.buffer.rew[0])
+        return AtariStep(terminated=terminated, score=score, reward=reward)
 
     def first_layer_input(self) -> torch.Tensor:
         return first_convolution_input(self.network, lambda: self.network(self.buffer.obs_next))

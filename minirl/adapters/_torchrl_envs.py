@@ -29,8 +29,9 @@ def build_envs(task: Task, make_env: Callable[[], gym.Env[Any, Any]], copies: in
         raise Unsupported("TorchRL's modules take no Tuple observations")
     envs = TransformedEnv(SerialEnv(copies, lambda: GymWrapper(make_env())))
     keys = observation_keys(envs)
-    if len(space.shape or ()) == 3:
-        if space.shape[0] < space.shape[-1]:
+    shape = envs.observation_spec[keys[0]].shape[1:]
+    if len(shape) == 3:
+        if shape[0] < shape[-1]:
             raise Unsupported("TorchRL's ToTensorImage takes images with their channels last")
         envs.append_transform(ToTensorImage(in_keys=keys))
     if task.case.masked:

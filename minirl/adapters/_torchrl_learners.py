@@ -129,8 +129,9 @@ class PPO(Learner):
 
     def _actor(self) -> Any:
         size = self.actions.shape[-1]
-        if isinstance(self.task.make_env().action_space, gym.spaces.MultiDiscrete):
-            raise Unsupported("TorchRL has no distribution for a MultiDiscrete spec")
+        space = self.task.make_env().action_space
+        if isinstance(space, gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
+            raise Unsupported(f"TorchRL has no distribution for a {type(space).__name__} spec")
         if isinstance(self.actions, Bounded):
             spread = Module(AddStateIndependentNormalScale(size), ["loc"], ["loc", "scale"])
             network = Sequential(*self._network("actor", size, "loc"), spread)
@@ -180,7 +181,7 @@ class DQN(Learner):
         greedy = Sequential(*network, QValueModule(spec=self.actions, action_mask_key=mask))
         final_epsilon = task.final_epsilon or task.epsilon
         self.exploration = EGreedyModule(
-            self.actions, task.epsilon, final_epsilon, task.steps, action_mask_key=mask
+            self.actions, task.epsilon, final_epsilon, task.steps // 2, action_mask_key=mask
         )
         self.actor = Sequential(greedy, self.exploration)
         self.loss = DQNLoss(greedy, action_space=self.actions)

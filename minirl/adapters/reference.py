@@ -35,7 +35,7 @@ if sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True)
 
 
 class Reference:
-    extras = EXTRAS
+    extras = frozenset(EXTRAS) - {"recurrent_layers"}
 
     def __init__(self, configs: Mapping[str, type[Config]]) -> None:
         self.configs = configs
@@ -59,7 +59,8 @@ class Reference:
         return self._run(task, saved=folder)
 
     def load(self, task: Task, folder: Path) -> "Agent":
-        return Agent(minirl.load(folder), task, tempfile.TemporaryDirectory())
+        policy = minirl.load(folder, encoder=_encoder(task))
+        return Agent(policy, task, tempfile.TemporaryDirectory())
 
     def replay(self, spec: ReplaySpec) -> ReplayView:
         return ReplayView(spec)
@@ -93,6 +94,7 @@ class Reference:
             self.configs[task.case.algorithm](**settings),
             task.make_env,
             task.steps,
+            encoder=_encoder(task),
             seed=task.seed,
             learners=task.case.learners,
             device="auto" if too_few_gpus else task.device,
@@ -102,6 +104,10 @@ class Reference:
             progress=False,
         )
         return Agent(policy, task, scratch)
+
+
+def _encoder(task: Task) -> torch.nn.Module | None:
+    return torch.nn.LazyBatchNorm1d() if task.batch_norm else None
 
 
 def _shared_settings(task: Task) -> dict[str, Any]:
@@ -150,7 +156,7 @@ def _dqn_settings(task: Task) -> dict[str, Any]:
         "steps_per_update": steps_per_update,
         "learning_starts": task.warmup_steps - 1,  # it waits for more steps than this
         "target_every_steps": task.target_period * steps_per_update * task.case.learners,
-        "epsilon": minirl.Linear(task.epsilon, task.final_epsilon or task.epsilon),
+        "epsilon": minirl.Linear(task.epsilon, task.final_epsilon or task.epsilon, task.steps / 2),
         "target_tau": task.target_tau or 1.0,
         "n_step": task.case.n_step,
         "capacity": task.replay_capacity,

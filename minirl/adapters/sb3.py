@@ -19,8 +19,14 @@ from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.utils import LinearSchedule, safe_mean
-from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import (
+    VecEnv,
+    VecFrameStack,
+    VecNormalize,
+    sync_envs_normalization,
+)
 
 from minirl.adapters._hooks import first_convolution_input
 from minirl.testing import Case, Draw, History, ReplaySpec, Snapshot, Step, Task, Unsupported
@@ -30,6 +36,7 @@ HIDDEN = 32
 
 extras = {"normalize_observations", "normalize_rewards", "value_clip", "watch"}
 extras |= {"max_grad_norm", "target_kl", "final_epsilon", "target_tau"}
+extras |= {"recurrent_layers", "batch_norm"}
 
 
 def unsupported(case: Case) -> str | None:
@@ -51,6 +58,7 @@ def train(task: Task) -> "Agent":
         env = VecNormalize(env, norm_obs=observations, norm_reward=rewards, gamma=task.gamma)
     settings = _dqn_settings(task) if task.case.algorithm == "dqn" else _ppo_settings(task)
     settings |= {"max_grad_norm": task.max_grad_norm} if task.max_grad_norm else {}
+    settings["policy_kwargs"] = _network_settings(task)
     model = _algorithm(task.case)(
         _policy_name(env, task.case),
         env,
@@ -109,8 +117,25 @@ def _policy_name(env: VecEnv, case: Case) -> str:
     return f"{inputs}LstmPolicy" if case.recurrent else f"{inputs}Policy"
 
 
+class _BatchNormExtractor(FlattenExtractor):
+    def __init__(self, observation_space: gym.Space[Any]) -> None:
+        super().__init__(observation_space)
+        self.norm = torch.nn.BatchNorm1d(self.features_dim)
+
+    def forward(self, observations: torch.Tensor) -> Any:
+        return self.norm(super().forward(observations))
+
+
+def _network_settings(task: Task) -> dict[str, Any]:
+    settings: dict[str, Any] = {"net_arch": [HIDDEN]}
+    if task.case.recurrent:
+        settings |= {"lstm_hidden_size": HIDDEN, "n_lstm_layers": task.recurrent_layers or 1}
+    if task.batch_norm:
+        settings |= {"features_extractor_class": _BatchNormExtractor}
+    return settings
+
+
 def _ppo_settings(task: Task) -> dict[str, Any]:
-    memory = {"lstm_hidden_size": HIDDEN} if task.case.recurrent else {}
     return {
         "n_steps": task.rollout_length,
         "n_epochs": task.epochs,
@@ -119,7 +144,6 @@ def _ppo_settings(task: Task) -> dict[str, Any]:
         "clip_range_vf": task.value_clip,
         "target_kl": task.target_kl,
         "ent_coef": task.entropy_coef,
-        "policy_kwargs": {"net_arch": [HIDDEN], **memory},
     }
 
 
@@ -133,9 +157,8 @@ def _dqn_settings(task: Task) -> dict[str, Any]:
         "target_update_interval": task.target_period * task.rollout_steps // task.gradient_steps,
         "exploration_initial_eps": task.epsilon,
         "exploration_final_eps": task.final_epsilon or task.epsilon,
-        "exploration_fraction": 1.0,
+        "exploration_fraction": 0.5,
         "tau": task.target_tau or 1.0,
-        "policy_kwargs": {"net_arch": [HIDDEN]},
     }
 
 
@@ -172,11 +195,11 @@ class Agent:
             (self._states_after(history[:-1]).vf, self._no_reset()) if self.case.recurrent else ()
         )
         value = self.model.policy.predict_values(self._tensor(history[-1]), *memory).item()
-        return float(self.normalizer.unnormalize_reward(value) if self.normalizer else value)
+        return float(self._in_rewards(value))
 
     @torch.no_grad()
-    def q_values(self, history: History) -> torch.Tensor:
-        return torch.as_tensor(self.model.q_net(self._tensor(history[-1]))[0]).cpu()
+    def q_values(self, history: History) -> Any:
+        return self._in_rewards(self.model.q_net(self._tensor(history[-1]))[0].cpu().numpy())
 
     def save(self, folder: Path) -> None:
         self.model.save(folder / "model.zip")
@@ -195,28 +218,36 @@ class Agent:
         return safe_mean([episode["r"] for episode in self.model.ep_info_buffer])
 
     def evaluate(self, make_env: Callable[[], gym.Env[Any, Any]], episodes: int) -> Any:
-        if self.normalizer:
-            raise Unsupported("SB3 leaves normalising an evaluation env to the user")
+        env = _envs(self.task, make_env, 2, self.task.seed)
+        if self.normalizer:  # as EvalCallback does it
+            env = VecNormalize(env, training=False, norm_obs=self.normalizer.norm_obs)
+            sync_envs_normalization(self.normalizer, env)
         evaluate = evaluate_maskable_policy if self.case.masked else evaluate_policy
-        return evaluate(self.model, _envs(self.task, make_env, 2, self.task.seed), episodes)[0]
+        return evaluate(self.model, env, episodes)[0]
 
     @torch.no_grad()
     def record(self) -> None:
         watched = self.task.watch
         if self.case.algorithm == "dqn":
-            online = torch.stack([self.q_values(history) for history in watched])
-            target = torch.cat([self.model.q_net_target(self._tensor(h[-1])) for h in watched])
-            snapshot = Snapshot(self.model._n_updates, online.numpy(), target.cpu().numpy())
+            online, target = (
+                torch.cat([network(self._tensor(h[-1])) for h in watched]).cpu().numpy()
+                for network in (self.model.q_net, self.model.q_net_target)
+            )
+            snapshot = Snapshot(self.model._n_updates, online, target)
         else:
             updates = self.model._n_updates * self.task.updates_per_rollout // self.task.epochs
             snapshot = Snapshot(updates, [[self.value(history)] for history in watched], None)
         self.recorded.append(snapshot)
+
+    def _in_rewards(self, values: Any) -> Any:
+        return self.normalizer.unnormalize_reward(values) if self.normalizer else values
 
     def _normalized(self, observation: Any) -> Any:
         seen = observation["observation"] if self.case.masked else observation
         return self.normalizer.normalize_obs(seen) if self.normalizer else seen
 
     def _tensor(self, observation: Any) -> Any:
+        self.model.policy.set_training_mode(False)  # as `predict` does
         return self.model.policy.obs_to_tensor(self._normalized(observation))[0]
 
     def _no_reset(self) -> torch.Tensor:
@@ -315,9 +346,10 @@ class _Atari:
         self.observations = self.env.reset()
 
     def step(self, action: int) -> AtariStep:
-        self.observations, _, [done], [info] = self.env.step(np.array([action]))
+        self.observations, [reward], [done], [info] = self.env.step(np.array([action]))
         terminated = bool(done) and not info["TimeLimit.truncated"]
-        return AtariStep(terminated=terminated, score=info.get("episode", {}).get("r"))
+        score = info.get("episode", {}).get("r")
+        return AtariStep(terminated=terminated, score=score, reward=float(reward))
 
     def first_layer_input(self) -> torch.Tensor:
         model = self.model

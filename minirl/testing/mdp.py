@@ -1,7 +1,7 @@
 """Tabular probes: tiny MDPs that are both an env to train on and a problem to solve exactly."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import gymnasium as gym
@@ -64,7 +64,7 @@ class Mdp:
     actions: int = 2
     observation_space: gym.Space[Any] | None = None
     observations: Mapping[str, Any] | None = None
-    action_space: gym.Space[Any] | None = None  # Discrete or MultiDiscrete, of `actions` elements
+    action_space: gym.Space[Any] | None = None  # any finite one, of `actions` elements
 
     def __call__(self) -> "MdpEnv":
         return MdpEnv(self)
@@ -101,6 +101,14 @@ class Mdp:
         return "\n".join(lines)
 
 
+def in_a_dict(mdp: Mdp) -> Mdp:
+    """The same probe with Dict observations, for which libraries keep buffers of their own."""
+    env = mdp()
+    space = gym.spaces.Dict(seen=env.observation_space)
+    observations = {look: {"seen": env.observe(look)} for look in env.looks}
+    return replace(mdp, observation_space=space, observations=observations)
+
+
 def _describe(move: Move) -> str:
     words = [] if move.action is None else [f"action {move.action}"]
     words += [f"pays {move.reward:g}"] if move.reward else []
@@ -134,6 +142,8 @@ class MdpEnv(gym.Env[Any, Any]):
         space = self.action_space
         if isinstance(space, gym.spaces.MultiDiscrete):
             return int(np.ravel_multi_index(tuple(action - space.start), tuple(space.nvec)))
+        if isinstance(space, gym.spaces.MultiBinary):
+            return int(np.ravel_multi_index(tuple(map(int, action)), (2,) * len(action)))
         assert isinstance(space, gym.spaces.Discrete)
         return int(action) - int(space.start)
 

@@ -1,11 +1,18 @@
 """Probes that are not tabular. They live in the package so that any process can unpickle them."""
 
+import math
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 StepResult = tuple[Any, float, bool, bool, dict[str, Any]]
+
+# The best policy under an entropy bonus is softmax(rewards / coefficient). Two rewards this far
+# apart give (0.8, 0.2), where the advantages' deviation is 1: normalising them changes nothing.
+FAVOURITE = 0.8
+GAP = 1 / math.sqrt(FAVOURITE * (1 - FAVOURITE))
+ENTROPY_COEF = GAP / math.log(FAVOURITE / (1 - FAVOURITE))
 
 
 class OneState(gym.Env[Any, Any]):
@@ -30,9 +37,17 @@ class OneState(gym.Env[Any, Any]):
     def terminates(self) -> bool:
         return True
 
+    def toss(self, stake: float) -> float:
+        """Plus or minus the stake, with equal chances."""
+        return stake if self.np_random.random() < 0.5 else -stake
+
 
 class Aim(OneState):
-    """Continuous actions, paid by their distance from a target. No bound is 1 or -1."""
+    """Continuous actions, paid by their distance from a target. No bound is 1 or -1.
+
+    A coin's toss is added. Without it a correct policy narrows to nothing, and then a small step
+    can throw its mean beyond a bound, where nothing leads it back.
+    """
 
     LOW, HIGH, TARGET = (0.5, -3.0), (3.0, 0.5), (1.25, -1.0)
 
@@ -43,7 +58,23 @@ class Aim(OneState):
         )
 
     def reward(self, action: Any) -> float:
-        return -float(np.abs(action - np.array(self.TARGET)).sum())
+        return self.toss(0.5) - float(np.abs(action - np.array(self.TARGET)).sum())
+
+
+class Bullseye(OneState):
+    """Never ends. Pays minus the squared size of a continuous action, and the toss of a coin."""
+
+    DIMENSIONS, STEEPNESS, NOISE = 3, 0.3, 0.97
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.action_space = gym.spaces.Box(-3, 3, (self.DIMENSIONS,), np.float32)
+
+    def reward(self, action: Any) -> float:
+        return self.toss(self.NOISE) - self.STEEPNESS * float(np.square(action).sum())
+
+    def terminates(self) -> bool:
+        return False
 
 
 class Push(OneState):
@@ -80,6 +111,21 @@ class Uneven(OneState):
 
     def terminates(self) -> bool:
         return self.copy_number % 2 == 0
+
+
+class OneLongEpisode(OneState):
+    """The very first episode, of the first copy, is long and pays. All others end at once."""
+
+    LENGTH = 50
+    copy_number: int
+    steps = 0
+
+    def reward(self, action: Any) -> float:
+        self.steps += 1
+        return float(self.copy_number == 0 and self.steps <= self.LENGTH)
+
+    def terminates(self) -> bool:
+        return self.copy_number > 0 or self.steps >= self.LENGTH
 
 
 class Offset(OneState):

@@ -30,6 +30,7 @@ class Case:
 
     In a masked case an observation is `{"observation": ..., "action_mask": int8 [actions]}`. The
     env gives the same mask as `info["action_mask"]` and from `action_masks()`: use any of them.
+    The parts of a MultiDiscrete action lie side by side in it.
     """
 
     algorithm: Algorithm
@@ -94,13 +95,15 @@ class Task:
 
     # Extras. Each stays off unless the adapter names it in its own `extras`.
     normalize_observations: bool = False  # by their running mean and variance
-    normalize_rewards: bool = False  # by the running deviation of returns; value() scales it back
+    normalize_rewards: bool = False  # by the running deviation of returns; values are scaled back
     max_grad_norm: float | None = None  # of the whole gradient; none: the library's default
     value_clip: float | None = None  # PPO: how far a value may move on one rollout
     target_kl: float | None = None  # PPO: leave a rollout once the KL from its policy is about this
-    final_epsilon: float | None = None  # DQN: epsilon moves linearly to this over `steps`
+    final_epsilon: float | None = None  # DQN: epsilon goes linearly to this in half of `steps`
     target_tau: float | None = None  # DQN: each refresh moves the target only this share of the way
     policy_lag: int | None = None  # APPO: rollouts by which the actors' weights trail
+    recurrent_layers: int | None = None  # stacked layers of memory; none: one
+    batch_norm: bool = False  # the network starts with batch norm, over a vector observation
     watch: tuple[History, ...] = ()  # record outputs on these for `snapshots()`
 
     @property
@@ -127,6 +130,8 @@ EXTRAS = (
     "final_epsilon",
     "target_tau",
     "policy_lag",
+    "recurrent_layers",
+    "batch_norm",
     "watch",
 )
 

@@ -127,6 +127,7 @@ class AtariStep:
 
     terminated: bool  # as the learner sees it
     score: float | None = None  # the episode return that it reports at this step, if any
+    reward: float | None = None  # what the learner is given, clipped or not; none: not offered
 
 
 class AtariGame(Protocol):

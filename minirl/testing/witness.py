@@ -138,13 +138,21 @@ class Witness(gym.Env[Any, Any]):
 
 
 class MaskedWitness(Witness):
-    """Offers the mask in all three usual ways, and adds a last action that is never legal."""
+    """Offers the mask in all three usual ways, and adds a last action that is never legal.
+
+    Each part of a MultiDiscrete action gets such a choice, and all of its others are legal.
+    """
 
     def __init__(self, env: gym.Env[Any, Any], folder: Path) -> None:
         super().__init__(env, folder)
-        assert isinstance(env.action_space, gym.spaces.Discrete)
-        self.actions = int(env.action_space.n) + 1
-        self.action_space = gym.spaces.Discrete(self.actions)
+        space = env.action_space
+        if isinstance(space, gym.spaces.MultiDiscrete):
+            self.action_space, sizes = gym.spaces.MultiDiscrete(space.nvec + 1), space.nvec + 1
+        else:
+            assert isinstance(space, gym.spaces.Discrete)
+            self.action_space, sizes = gym.spaces.Discrete(space.n + 1), np.array([space.n + 1])
+        self.actions = int(sizes.sum())
+        self.offsets = sizes.cumsum() - sizes  # where each part begins in the mask
         self.observation_space = gym.spaces.Dict(
             observation=self.observation_space,
             action_mask=gym.spaces.Box(0, 1, (self.actions,), np.int8),
@@ -159,14 +167,17 @@ class MaskedWitness(Witness):
 
     def _mask(self, facts: Mapping[str, Any]) -> np.ndarray[Any, Any]:
         mask = np.zeros(self.actions, np.int8)
-        mask[facts.get("legal", slice(-1))] = 1
+        mask[facts.get("legal", slice(None)) if len(self.offsets) == 1 else slice(None)] = 1
+        mask[self.offsets - 1] = 0  # each part's last choice
         return mask
 
     def _offence(self, action: Any) -> str | None:
-        return super()._offence(action) or (None if self.action_masks()[action] else ILLEGAL)
+        if offence := super()._offence(action):
+            return offence
+        return None if self.action_masks()[self.offsets + np.asarray(action)].all() else ILLEGAL
 
     def _any_legal_action(self) -> Any:
-        return self.action_masks().argmax()
+        return np.full(self.action_space.shape or (), self.action_masks().argmax())
 
 
 def _copy(observation: Any) -> Any:
@@ -179,5 +190,7 @@ def contains(space: gym.Space[Any], action: Any) -> bool:
     if isinstance(space, gym.spaces.Discrete):  # Gymnasium's own test takes longer than a step
         is_integer = array.dtype.kind in "iu" and array.shape == ()
         return is_integer and 0 <= array.item() - int(space.start) < int(space.n)
+    if isinstance(space, gym.spaces.MultiBinary):  # its bits may be numbers of any kind
+        return array.dtype.kind in "biuf" and space.contains(array)
     kinds = "f" if isinstance(space, gym.spaces.Box) else "iu"
     return array.dtype.kind in kinds and space.contains(array.astype(space.dtype))

@@ -98,5 +98,5 @@ def read(kind, *paths):
 HERE = Path(__file__).parent
 CELLS = {f"{check.name}[{case}]": (check, case) for check in all_checks() for case in check.cases}
 FAULTS = read(Planted, *HERE.glob("faults/*.toml"))
-BLIND_FAULTS = read(Blind, HERE / "blind_faults.toml")
+BLIND_FAULTS = read(Blind, *HERE.glob("blind_faults/*.toml"))
 SB3_KNOWN = read_known(HERE / "sb3_known.txt")

@@ -52,6 +52,17 @@ def test_the_mask_is_the_same_in_all_three_places(tmp_path):
         assert list(mask) == [0, 1, 0]
 
 
+def test_each_part_of_a_masked_multi_discrete_action_gets_an_illegal_choice(tmp_path):
+    space = gym.spaces.MultiDiscrete([2, 3])
+    grid = Mdp({"A": [go("A")]}, starts=["A"], actions=6, action_space=space)
+    env = Witnessed(grid, tmp_path, masked=True)()
+    assert list(env.reset(seed=0)[0]["action_mask"]) == [1, 1, 0, 1, 1, 1, 0]
+    for action in [1, 2], [2, 0], [0, 3], [0, 4]:
+        env.step(np.array(action))
+    offences = [step.offence for step in Journal.read(tmp_path).steps]
+    assert offences == [None, ILLEGAL, ILLEGAL, OUTSIDE_SPACE]
+
+
 def test_copies_in_other_processes_keep_their_own_journals(tmp_path):
     make_env = Witnessed(probes.Wages, tmp_path, masked=False)
     envs = gym.vector.AsyncVectorEnv([make_env] * 2, context="spawn")

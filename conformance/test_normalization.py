@@ -1,0 +1,149 @@
+"""Normalisation: running statistics are right, and every observation meets them once."""
+
+from dataclasses import replace
+
+import numpy as np
+from gymnasium import spaces
+
+from minirl.testing import Unsupported
+from minirl.testing.cases import DQN, PLAIN, PPO
+from minirl.testing.checks import check
+from minirl.testing.faults import Fault
+from minirl.testing.mdp import END, Mdp, cut, finish, go, in_a_dict
+
+
+def floats(*numbers):
+    return np.array(numbers, np.float32)
+
+
+# The same endings twice: plainly, and far from zero.
+ENDINGS = Mdp(
+    {"A": [cut("B")], "B": [cut("B", reward=1)], "C": [finish(-1, to="B")]}, starts=["A", "B", "C"]
+)
+ENDINGS_FAR_AWAY = replace(
+    ENDINGS,
+    observation_space=spaces.Box(0, 200, (2,), np.float32),
+    observations={
+        "A": floats(100, 100),
+        "B": floats(100, 99),
+        "C": floats(99, 100),
+        END: floats(100, 100),
+    },
+)
+
+UNEVENLY_NORMALIZED = Fault(
+    "some observations miss the normaliser, or meet it twice",
+    "Normalise each observation once, with the latest statistics: final and replayed ones too.",
+)
+
+
+@check(PLAIN, UNEVENLY_NORMALIZED)
+def test_normalized_endings(lab):
+    """With normalised observations, here near 100, the values stay the same."""
+    agent = lab.train(ENDINGS_FAR_AWAY, normalize_observations=True)
+    lab.expect_values_or_blame(agent, ENDINGS, UNEVENLY_NORMALIZED)
+
+
+@check(PPO + DQN, UNEVENLY_NORMALIZED)
+def test_dict_normalized_endings(lab):
+    """The rule of `normalized_endings` holds with Dict observations too."""
+    agent = lab.train_unless_refused(in_a_dict(ENDINGS_FAR_AWAY), normalize_observations=True)
+    lab.expect_values_or_blame(agent, ENDINGS, UNEVENLY_NORMALIZED)
+
+
+EVALUATION_STATISTICS = Fault(
+    "evaluation does not use the training statistics, frozen",
+    "Give the evaluation's normaliser the mean and variance from training, and do not update them.",
+)
+CHOICE_FAR_AWAY = replace(
+    ENDINGS_FAR_AWAY,
+    states={
+        "A": [finish(1, action=0), finish(0, action=1)],
+        "B": [finish(0, action=0), finish(1, action=1)],
+    },
+    starts=["A", "B"],
+)
+
+
+@check(PPO + DQN, EVALUATION_STATISTICS)
+def test_normalizer_in_evaluation(lab):
+    """The library's own evaluation loop uses the statistics from training, and leaves them alone.
+
+    Two observations near 100 want different actions.
+    """
+    agent = lab.train(CHOICE_FAR_AWAY, normalize_observations=True, effort=0.5)
+    actions = [int(agent.act(state)) for state in "AB"]
+    lab.require(actions == [0, 1], "greedy actions [0, 1]", f"{actions}", None, final=False)
+    before = agent.outputs("A")
+    score = agent.numbers("evaluate", lab.witnessed(CHOICE_FAR_AWAY), 40, shape=[])
+    lab.require(score == 1, "a mean return of 1", f"{score:.2f}", EVALUATION_STATISTICS)
+    after = agent.outputs("A")
+    holds = np.allclose(before, after, atol=1e-6)
+    lab.require(holds, f"outputs {before}", f"{after} afterwards", EVALUATION_STATISTICS)
+
+
+WRONG_STATISTICS = Fault(
+    "observations are not standardised by their mean and deviation",
+    "Merging two batches' variances adds a term for the gap between their means. Divide by the "
+    "square root.",
+)
+
+
+def seesaw(mean, deviation):
+    """All envs show one observation and then the other, so the variance lies between the steps."""
+    signs = {"A": floats(-1, 1), "B": floats(1, -1), END: floats(0, 0)}
+    return Mdp(
+        {"A": [go("B")], "B": [go("A")]},
+        starts=["A"],
+        observation_space=spaces.Box(-200, 200, (2,), np.float32),
+        observations={state: mean + deviation * sign for state, sign in signs.items()},
+    )
+
+
+@check(PPO + DQN, WRONG_STATISTICS)
+def test_normalizer_statistics(lab):
+    """A normalised observation is its distance from the mean, in standard deviations.
+
+    With frozen weights, 90 and 110 by turns must give the outputs that -1 and 1 give when the same
+    network has no normaliser.
+    """
+
+    def outputs(probe, **settings):
+        agent = lab.train(probe, steps=512, lr=0.0, epochs=1, gradient_steps=1, **settings)
+        return np.array([agent.outputs(state) for state in "AB"])
+
+    normalized, plain = outputs(seesaw(100, 10), normalize_observations=True), outputs(seesaw(0, 1))
+    holds = np.abs(normalized - plain).max() < 0.1 * np.ptp(plain, axis=0).max()
+    expected, observed = (f"outputs {each.round(3).tolist()}" for each in (plain, normalized))
+    lab.require(holds, expected, observed, WRONG_STATISTICS, final=False)
+
+
+WRONG_REWARD_SCALE = Fault(
+    "rewards are not divided by the deviation of the discounted return",
+    "Keep a discounted sum of each env's rewards, clear it at an episode's end, and divide rewards "
+    "by the square root of its running variance.",
+)
+BETS = {
+    "one step": Mdp({"A": [finish(3), finish(-3)]}, starts=["A"]),
+    "five steps": Mdp({"A": [finish(3), finish(-3), *[go("A", 3), go("A", -3)] * 4]}, starts=["A"]),
+}
+
+
+@check(PPO, WRONG_REWARD_SCALE)
+def test_reward_scale(lab):
+    """Normalised rewards are divided by the deviation of the discounted return.
+
+    Steps pay 3 or -3, with gamma 0.8. The deviation is 3 if episodes last one step, and 4.3 if
+    they last five on average. With frozen weights, it is the factor by which a value changes.
+    """
+    settings = {"lr": 0.0, "epochs": 1, "gamma": 0.8, "gae_lambda": 1.0, "rollout_length": 64}
+    lab.needs_extras("normalize_rewards")
+    plain = lab.train(BETS["one step"], steps=512, **settings).value()
+    if plain == 0:
+        raise Unsupported("the untrained critic gives exactly 0, which hides the scale")
+    observed = {
+        name: lab.train(probe, normalize_rewards=True, effort=2, **settings).value() / plain
+        for name, probe in BETS.items()
+    }
+    expected = {"one step": 3, "five steps": 3 / np.sqrt(1 - 0.8**2 * 4 / 5)}
+    lab.expect(observed, expected, 0.4, {WRONG_REWARD_SCALE: observed})
