@@ -1,0 +1,140 @@
+"""Reads a loss's first and second derivatives at the heads, just before the script's backward.
+
+The gradient alone is a weight times an error. The second derivative gives the weight, and so each
+row's target. It also shows whether one row's loss depends on another row, or on another head.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from . import journal
+from .records import Backward, Output, Slope
+from .weights import Parameters
+
+POLICY_STAGES = ("logits", "mean", "std")
+MAX_BARE_SIZE = 1024
+_random = np.random.default_rng(0)  # of its own, to leave the script's draws as they are
+
+
+class Tap(NamedTuple):
+    """A place in the autograd graph where an output is."""
+
+    number: int
+    parents: tuple[int, ...]
+    group: Any  # the outputs of one group are probed together
+    index: int  # among its node's results
+    rows: int
+
+
+def tap(tensor: Tensor, output: Output) -> None:
+    """The node holds the tap, so a tap lives exactly as long as its graph."""
+    if tensor.grad_fn is not None:
+        edge = get_gradient_edge(tensor)
+        group = "policy" if output.stage in POLICY_STAGES else output.layers
+        entry = Tap(output.number, output.parents, group, edge.output_nr, len(output.rows))
+        edge.node.metadata.setdefault("minirl", []).append(entry)
+
+
+def as_array(tensor: Tensor, rows: int) -> Any:
+    return tensor.detach().reshape(rows, -1).to("cpu", torch.float32).numpy().copy()
+
+
+def record_backward(losses: Sequence[Tensor], seeds: Any, parameters: Parameters) -> None:
+    taps, leaves = _walk(losses)
+    numbers = [parameters.number(leaf) for leaf in leaves]
+    carried = {
+        number: leaf.grad is not None and bool(leaf.grad.to_dense().any())
+        for number, leaf in zip(numbers, leaves)
+    }
+    parameters.record()
+    bare = {
+        number: leaf
+        for number, leaf in zip(numbers, leaves)
+        if number not in parameters.layer_of and leaf.numel() <= MAX_BARE_SIZE
+    }
+    slopes, bare_slopes = [], {}
+    if taps:
+        with torch.enable_grad():
+            places = [*taps.values(), *bare.values()]
+            found = torch.autograd.grad(losses, places, seeds, create_graph=True, allow_unused=True)
+            slopes = _slopes(taps, {t: g for t, g in zip(taps, found) if g is not None})
+        for (number, leaf), gradient in zip(bare.items(), found[len(taps) :]):
+            if gradient is not None:
+                bare_slopes[number] = as_array(leaf, 1)[0], as_array(gradient, 1)[0]
+    journal.write(Backward(slopes, carried, bare_slopes, journal.caller()[0]))
+
+
+def _walk(losses: Sequence[Tensor]) -> tuple[dict[Tap, Any], list[Tensor]]:
+    """The last stage of each output that the losses depend on, and the parameters that they do."""
+    frontier: list[Any] = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
+    seen, taps, leaves = set(frontier), {}, []
+    while frontier:
+        node = frontier.pop()
+        if hasattr(node, "variable") and isinstance(node.variable, torch.nn.Parameter):
+            leaves.append(node.variable)
+        for entry in node.metadata.get("minirl", ()):
+            taps[entry] = torch.autograd.graph.GradientEdge(node, entry.index)
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                frontier.append(earlier)
+    earlier_stages = {parent for entry in taps for parent in entry.parents}
+    last = [entry for entry in taps if entry.number not in earlier_stages]
+    return {entry: taps[entry] for entry in sorted(last, key=lambda e: e.number)}, leaves
+
+
+def _slopes(edges: dict[Tap, Any], gradients: dict[Tap, Tensor]) -> list[Slope]:
+    probes: dict[Tap, list[Any]] = {entry: [] for entry in gradients}
+    bends: dict[Tap, list[Any]] = {entry: [] for entry in gradients}
+    coupled = set()
+    for group in dict.fromkeys(entry.group for entry in gradients):
+        for _ in range(2):
+            directions = {t: _direction(g) for t, g in gradients.items() if t.group == group}
+            for entry, bend in _bend(edges, gradients, directions).items():
+                if entry in directions:
+                    probes[entry].append(as_array(directions[entry], entry.rows))
+                    bends[entry].append(as_array(bend, entry.rows))
+                elif bend.abs().max() > 1e-5 * gradients[entry].abs().max():
+                    coupled.add(entry)
+    return [
+        Slope(t.number, as_array(g, t.rows), np.stack(probes[t]), np.stack(bends[t]), t in coupled)
+        for t, g in gradients.items()
+    ]
+
+
+def _direction(like: Tensor) -> Tensor:
+    """No element is near zero, so that one can divide by it."""
+    shape = tuple(like.shape)
+    numbers = _random.uniform(0.5, 1.5, shape) * _random.choice((-1, 1), shape)
+    return torch.as_tensor(numbers, dtype=like.dtype, device=like.device)
+
+
+def _bend(
+    edges: dict[Tap, Any], gradients: dict[Tap, Tensor], directions: dict[Tap, Tensor]
+) -> dict[Tap, Tensor]:
+    """The Hessian times the directions, at every output."""
+    curved = [entry for entry in directions if gradients[entry].requires_grad]
+    found: Sequence[Tensor | None] = [None] * len(gradients)
+    try:
+        if curved:
+            found = torch.autograd.grad(
+                [gradients[entry] for entry in curved],
+                [edges[entry] for entry in gradients],
+                [directions[entry] for entry in curved],
+                retain_graph=True,
+                allow_unused=True,
+            )
+    except RuntimeError as error:
+        journal.remark("obstacle", f"torch cannot differentiate the loss twice ({error})")
+        return {entry: torch.full_like(g, torch.nan) for entry, g in gradients.items()}
+    return {
+        entry: torch.zeros_like(gradient) if bend is None else bend
+        for (entry, gradient), bend in zip(gradients.items(), found)
+    }

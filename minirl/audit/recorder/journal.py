@@ -1,0 +1,59 @@
+"""Sends this process's records to the audit."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import sys
+import threading
+import time
+from functools import cache
+from multiprocessing.connection import Client
+from typing import Any
+
+from .records import VARIABLE, Orders, Remark, Site
+
+ORDERS = Orders(**json.loads(os.environ[VARIABLE]))
+_HERE = os.path.dirname(__file__)
+
+
+@cache
+def _line_to_audit(pid: int) -> tuple[Any, threading.Lock]:
+    """A forked process has another pid, and so opens a line of its own."""
+    return Client(ORDERS.address), threading.Lock()
+
+
+def write(record: tuple[Any, ...]) -> None:
+    """Blocks while the audit is behind, so that the script does no work that nobody will read."""
+    pid = os.getpid()
+    message = pickle.dumps((pid, time.perf_counter_ns(), record), protocol=4)
+    try:
+        connection, lock = _line_to_audit(pid)
+        with lock:
+            connection.send_bytes(message)
+    except OSError:  # the audit is gone, and nobody else would end this process
+        os._exit(1)
+
+
+@cache
+def remark(topic: str, text: str, site: Site | None = None) -> None:
+    """Each is sent once."""
+    write(Remark(topic, text, site))
+
+
+def caller() -> tuple[Site, str | None]:
+    """The script's line that is running, and the function of torch's that it called, if any."""
+    frame, called = sys._getframe(1), None
+    while frame.f_back:
+        if frame.f_globals.get("__name__", "").partition(".")[0] == "torch":
+            called = frame.f_code.co_name
+        elif not frame.f_code.co_filename.startswith(_HERE):
+            break
+        frame = frame.f_back
+    return Site(frame.f_code.co_filename, frame.f_lineno), called
+
+
+def skimming() -> bool:
+    """Whether the audit has read the losses, and only waits to see the weights change."""
+    return os.access(os.path.join(ORDERS.scratch, "skim"), os.F_OK)

@@ -1,0 +1,139 @@
+"""What the recorder tells the audit. This is all that the two sides share.
+
+A *row* is one observation as a network saw it, and is known by a hash of its numbers. A *layer* and
+a *parameter* are known by a number: a layer has its weight's.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Array = NDArray[Any]
+
+VARIABLE = "MINIRL_AUDIT"  # of the environment: it holds the `Orders`, as JSON
+
+
+class Orders(NamedTuple):
+    address: str  # where the audit listens
+    scratch: str  # the only folder that the script really writes to
+    seed: int
+    env: str | None  # the class or factory to take over, in place of `gym.make`
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Started(NamedTuple):
+    """A Python process has loaded the recorder."""
+
+
+class Actions(NamedTuple):
+    """An env's action space."""
+
+    sizes: tuple[int, ...]  # of each discrete choice; empty for a Box
+    low: Array  # [dimensions]; for discrete choices, the number of the first action
+    high: Array
+
+
+class Step(NamedTuple):
+    """The scripted env showed an observation, after a step or a reset."""
+
+    env: int
+    glimpse: Array  # [columns]
+    action: Array | None = None  # [dimensions], as the env received it; None at a reset
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+
+
+class Sight(NamedTuple):
+    """A network's first layer was given rows that it had not seen before."""
+
+    shape: tuple[int, ...]  # of one whole row
+    rows: Array  # [N]
+    glimpses: Array  # [N, columns]
+
+
+class Output(NamedTuple):
+    """A head's answer, or a later stage of it, such as Q-values or logits."""
+
+    number: int
+    stage: str  # "head", "part", "sum", "activation", "logits", "mean", "std" or "draw"
+    path: str  # the operations since the heads, which copies of a network have in common
+    layers: frozenset[int]  # those heads
+    parents: tuple[int, ...]  # the outputs that it was made from
+    rows: Array  # [N]
+    values: Array  # [N, width]
+    real: bool  # whether these are the network's own numbers, and not the puppet's
+    site: Site
+
+
+class Slope(NamedTuple):
+    """A loss's derivatives at one output."""
+
+    output: int
+    gradient: Array  # [N, width]
+    probes: Array  # [2, N, width], random directions
+    bends: Array  # [2, N, width], how the gradient changes along each; NaN if torch cannot say
+    coupled: bool  # whether this gradient changes with the answers of another head
+
+
+class Backward(NamedTuple):
+    slopes: list[Slope]
+    carried: dict[int, bool]  # for each parameter that it reaches: was a gradient already there?
+    bare: dict[int, tuple[Array, Array]]  # the value and gradient of those that are in no layer
+    site: Site
+
+
+class Applied(NamedTuple):
+    """An optimizer was handed these gradients."""
+
+    norms: dict[int, float]  # by parameter
+    largest: float  # of all their elements
+    site: Site
+
+
+class Clipping(NamedTuple):
+    """The script called `clip_grad_norm_`."""
+
+    parameters: frozenset[int]
+    limit: float
+    site: Site
+
+
+class Weights(NamedTuple):
+    """One number for each parameter, linear in it, so that a Polyak average stays one."""
+
+    sketches: dict[int, float]
+
+
+class Parameter(NamedTuple):
+    number: int
+    name: str
+    trainable: bool
+    feeds: frozenset[int]  # the layers that it comes before, its own included; none if it is bare
+    site: Site  # of its first use
+
+
+class Use(NamedTuple):
+    """A line of the script applied an operation to something that a head's gradient flows from."""
+
+    operation: str
+    layers: frozenset[int]
+    site: Site
+
+
+class Remark(NamedTuple):
+    """Something that the recorder met. The judges know what each topic means."""
+
+    topic: str  # "obstacle" or "softmax"
+    text: str
+    site: Site | None = None

@@ -1,0 +1,198 @@
+"""Sends the script's file functions through the overlay, so that it changes nothing real."""
+
+from __future__ import annotations
+
+import builtins
+import io
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .imports import after_import
+from .overlay import Overlay
+from .records import VARIABLE
+
+OVERLAY = Overlay(json.loads(os.environ[VARIABLE])["scratch"])
+WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_state = threading.local()
+
+
+class Redirected:
+    """Stands for a function whose first argument is a path, and calls `handler` in its place.
+
+    It is not a function itself, because pathlib up to 3.10 would bind one as a method.
+    """
+
+    def __init__(self, real: Any, handler: Callable[..., Any], keyword: str = "path") -> None:
+        self.real, self.handler, self.keyword = real, handler, keyword
+        self.__name__ = real.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not args and self.keyword in kwargs:
+            args = (kwargs.pop(self.keyword),)
+        is_path = not args or (isinstance(args[0], (str, bytes, os.PathLike)) and args[0] != "")
+        if not is_path or getattr(_state, "inside", False):
+            return self.real(*args, **kwargs)
+        _state.inside = True
+        try:
+            return self.handler(self.real, *args, **kwargs)
+        except OSError as error:
+            if error.filename and args:
+                error.filename = os.fspath(args[0])  # the script's own name for it
+            raise
+        finally:
+            _state.inside = False
+
+
+def _resolve(path: Any, follow: bool = True, dir_fd: int | None = None) -> str:
+    folder = "" if dir_fd is None else os.readlink(f"/proc/self/fd/{dir_fd}")
+    return OVERLAY.resolve(os.path.join(folder, os.fsdecode(path)), follow)
+
+
+def _open(real: Any, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("opener") or len(args) == 6:  # an opener calls `os.open`, maybe on another path
+        _state.inside = False
+        return real(path, mode, *args, **kwargs)
+    where = _resolve(path)
+    where = OVERLAY.writing(where, "w" not in mode) if {*mode} & {*"wax+"} else OVERLAY.reading(where)
+    file = real(where, mode, *args, **kwargs)
+    raw = getattr(file, "buffer", file)
+    getattr(raw, "raw", raw).name = os.fspath(path)
+    return file
+
+
+def _os_open(real: Any, path: Any, flags: int, mode: int = 0o777, dir_fd: int | None = None) -> Any:
+    where = _resolve(path, dir_fd=dir_fd)
+    if flags & WRITE_FLAGS:
+        return real(OVERLAY.writing(where), flags, mode)
+    return real(OVERLAY.reading(where), flags, mode)
+
+
+def _through(place: Callable[[str], str], follow: bool = True) -> Callable[..., Any]:
+    """A handler that calls the real function on `place(path)`."""
+
+    def handler(real: Any, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:
+        where = _resolve(path, kwargs.get("follow_symlinks", follow), dir_fd)
+        return real(place(where), *args, **kwargs)
+
+    return handler
+
+
+def _remove(real: Any, path: Any, dir_fd: int | None = None) -> None:
+    OVERLAY.remove(_resolve(path, False, dir_fd), folder=real.__name__ == "rmdir")
+
+
+def _rename(real: Any, src: Any, dst: Any, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
+    OVERLAY.rename(_resolve(src, False, src_dir_fd), _resolve(dst, False, dst_dir_fd))
+
+
+def _link(real: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+    real(OVERLAY.writing(_resolve(src)), OVERLAY.creating(_resolve(dst, False)))
+
+
+def _symlink(real: Any, src: Any, dst: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> None:
+    real(src, OVERLAY.creating(_resolve(dst, False, dir_fd)), *args, **kwargs)
+
+
+class _Entry:
+    """An `os.DirEntry`, under the path that the script asked for."""
+
+    def __init__(self, entry: os.DirEntry[str], folder: Any) -> None:
+        self.entry = entry
+        self.name = os.fsencode(entry.name) if isinstance(folder, bytes) else entry.name
+        self.path = os.path.join(folder, self.name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.entry, name)
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+
+class _Scan:
+    def __init__(self, real: Any, path: Any = ".") -> None:
+        self.entries = iter([_Entry(e, os.fspath(path)) for e in OVERLAY.entries(_resolve(path))])
+
+    def __iter__(self) -> Iterator[_Entry]:
+        return self
+
+    def __next__(self) -> _Entry:
+        return next(self.entries)
+
+    def __enter__(self) -> _Scan:
+        return self
+
+    def close(self, *error: Any) -> None:
+        """The folder has been read whole."""
+
+    __exit__ = close
+
+
+def _listdir(real: Any, path: Any = ".") -> list[Any]:
+    return [entry.name for entry in _Scan(real, path)]
+
+
+def _connect(real: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
+    name, mark, query = os.fsdecode(database).partition("?")
+    scheme = "file:" if name.startswith("file:") else ""
+    if ":memory:" not in name and "mode=memory" not in query:
+        name = scheme + OVERLAY.writing(_resolve(name[len(scheme) :]))
+    return real(name + mark + query, *args, **kwargs)
+
+
+HANDLERS: dict[str, Callable[..., Any]] = {
+    "stat access chdir listxattr getxattr": _through(OVERLAY.reading),
+    "lstat readlink": _through(OVERLAY.reading, follow=False),
+    "chmod chown utime truncate setxattr removexattr": _through(OVERLAY.writing),
+    "mkdir mkfifo": _through(OVERLAY.creating, follow=False),
+    "remove unlink rmdir": _remove,
+    "rename replace": _rename,
+    "link": _link,
+    "symlink": _symlink,
+    "open": _os_open,
+    "scandir": _Scan,
+    "listdir": _listdir,
+}
+CHANGES = {"os.remove", "os.rename", "os.rmdir", "os.mkdir", "os.truncate"}  # Python's audit events
+
+
+def _refuse_other_writes(event: str, args: tuple[Any, ...]) -> None:
+    """The last defence, against a route that is not redirected, such as `io.FileIO`."""
+    writes = event in CHANGES or (event == "open" and args[2] & WRITE_FLAGS)
+    if not writes or isinstance(args[0], int) or getattr(_state, "inside", False):
+        return
+    if event == "open" and sys._getframe(1).f_code is _open.__code__:
+        return  # with an opener, which is judged by what it calls
+    for path in args[: 2 if event == "os.rename" else 1]:
+        if not OVERLAY.is_exempt(os.path.abspath(os.fsdecode(path))):
+            raise PermissionError(f"minirl audit cannot redirect this change to {path}")
+
+
+def _redirect(owner: Any, name: str, handler: Callable[..., Any], keyword: str = "path") -> None:
+    if hasattr(owner, name):
+        setattr(owner, name, Redirected(getattr(owner, name), handler, keyword))
+
+
+def _redirect_safetensors(module: Any) -> None:
+    def save_file(tensors: Any, filename: Any, metadata: Any = None) -> None:
+        with open(filename, "wb") as file:
+            file.write(module.save(tensors, metadata))
+
+    module.save_file = save_file
+
+
+def install() -> None:
+    for names, handler in HANDLERS.items():
+        for name in names.split():
+            _redirect(os, name, handler, "src" if handler in (_rename, _link, _symlink) else "path")
+    for owner in (builtins, io):
+        _redirect(owner, "open", _open, "file")
+    # These write from native code.
+    anew = _through(lambda path: OVERLAY.writing(path, keep=False))
+    after_import("torch", lambda torch: _redirect(torch._C, "PyTorchFileWriter", anew))
+    after_import("sqlite3.dbapi2", lambda module: _redirect(module, "connect", _connect, "database"))
+    after_import("safetensors.torch", _redirect_safetensors)
+    sys.addaudithook(_refuse_other_writes)

@@ -1,0 +1,101 @@
+"""Follows a head's answer to where it becomes Q-values, logits, a Gaussian or a drawn action."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from torch import Tensor
+
+from . import derivatives, journal
+from .records import Output
+from .traces import Trace, mark, trace_of
+
+SOFTMAXES = {"softmax", "log_softmax", "logsumexp"}
+ACTIVATIONS = {"tanh", "sigmoid", "relu", "leaky_relu", "elu", "softplus"}
+SUMS = {"add", "sub"}
+SPLITS = {"split", "chunk", "tensor_split", "__getitem__"}
+# These keep a tensor exact: they are what a dueling head does between its layers and its sums.
+EXACT = {
+    *"view reshape view_as flatten squeeze unsqueeze contiguous clone float double to".split(),
+    *"expand expand_as repeat mean max amax".split(),
+}
+
+_numbers = itertools.count()
+
+
+def record_output(tensor: Tensor, trace: Trace, stage: str, path: str, tapped: bool = True) -> None:
+    if trace.rows is None or not tensor.numel() or tensor.numel() % len(trace.rows):
+        return
+    values = derivatives.as_array(tensor, len(trace.rows))
+    made_of = trace.layers, trace.outputs, trace.rows
+    output = Output(next(_numbers), stage, path, *made_of, values, trace.real, journal.caller()[0])
+    journal.write(output)
+    if tapped:
+        derivatives.tap(tensor, output)
+        mark(tensor, trace._replace(outputs=(output.number,), path=path, stage=stage, exact=True))
+
+
+def follow(name: str, args: Any, traces: list[Trace | None], results: list[Tensor]) -> None:
+    """Record the results of an operation on a head's answer, if they are a new stage of it."""
+    exact = [trace for trace in traces if trace and trace.exact and trace.stage != "logits"]
+    if len(exact) < len(traces):
+        return
+    for index, result in enumerate(results):
+        trace = trace_of(result)
+        if trace is None:
+            continue
+        if name in ACTIVATIONS:
+            record_output(result, trace, "activation", f"{name}({trace.path})")
+        elif name in SUMS and _is_dueling(exact, result):
+            record_output(result, trace, "sum", f"{name}({exact[0].path}, {exact[1].path})")
+        elif name in SPLITS and _takes_columns(name, args, result):
+            part = args[1][-1] if name == "__getitem__" else index
+            record_output(result, trace, "part", f"{trace.path}[{part}]")
+        elif name in EXACT or (name in SPLITS and result.shape[-1:] == args[0].shape[-1:]):
+            mark(result, trace._replace(exact=True))
+
+
+def _is_dueling(operands: list[Trace], result: Tensor) -> bool:
+    if len(operands) != 2 or operands[0].rows is None or operands[1].rows is None:
+        return False
+    same_rows = operands[0].rows.tobytes() == operands[1].rows.tobytes()
+    return same_rows and result.numel() > len(operands[0].rows)
+
+
+def _takes_columns(name: str, args: Any, result: Tensor) -> bool:
+    """Whether one head holds several things side by side, and this takes one of them."""
+    if name != "__getitem__":
+        return bool(result.shape[:-1] == args[0].shape[:-1] and result.shape != args[0].shape)
+    if not isinstance(args[1], tuple) or not isinstance(args[1][-1], (int, slice)):
+        return False
+    *leading, _ = args[1]
+    whole = all(axis is ... or (isinstance(axis, slice) and axis == slice(None)) for axis in leading)
+    return whole and result.numel() < args[0].numel()
+
+
+def follow_softmax(name: str, logits: Tensor, trace: Trace, axis: int | None) -> Trace:
+    """Record the logits, once. Returns the result's trace."""
+    if trace.stage == "probabilities" and trace.exact:
+        journal.remark("softmax", "softmax(softmax(logits))", journal.caller()[0])
+    elif trace.stage not in ("logits", "probabilities", "scored"):
+        if axis is not None and axis % logits.dim() != logits.dim() - 1 and logits.shape[-1] > 1:
+            text = f"a softmax over axis {axis} of logits whose actions lie along the last"
+            journal.remark("softmax", text, journal.caller()[0])
+        record_output(logits, trace, "logits", "logits")
+    if name == "softmax":
+        return Trace(trace.rows, trace.layers, trace.outputs, stage="probabilities", exact=True)
+    return Trace(None, trace.layers, trace.outputs, stage="scored")
+
+
+def follow_gaussian(mean: Tensor, std: Tensor, std_is_input: bool) -> None:
+    """`std_is_input` says whether the distribution computes with this very tensor."""
+    trace, std_trace = trace_of(mean), trace_of(std)
+    if trace is None or not trace.outputs:
+        return
+    if trace.stage != "mean" or not trace.exact:
+        record_output(mean, trace, "mean", "mean")
+    if std_trace is not None and std_trace.outputs and std_is_input:
+        record_output(std, std_trace._replace(rows=trace.rows), "std", "std")
+    else:  # from a bare parameter, whose own gradient is recorded
+        record_output(std.expand_as(mean), trace._replace(outputs=()), "std", "std", tapped=False)

@@ -1,0 +1,90 @@
+"""Observations that never recur, and the glimpse of one by which it is known again.
+
+A tag is a point of a Kronecker sequence. Such points fill the unit cube evenly, so they stay far
+apart, and a running normaliser settles on them within a few steps.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+STRIDES = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37]) % 1
+ENV_SHIFTS = np.sqrt([41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89]) % 1
+BLOCKS = 3  # an image is a grid of flat blocks, which survives greying and shrinking
+MAX_COLUMNS = 32
+
+
+def tag(env: int, count: int) -> NDArray[Any]:
+    """[12] numbers in [0, 1)."""
+    return np.asarray(((count + 1) * STRIDES + env * ENV_SHIFTS) % 1)
+
+
+class Painter:
+    """Writes a tag into an observation of the env's own space."""
+
+    def __init__(self, space: Any, first: int = 0) -> None:
+        self.space, self.kind = space, type(space).__name__
+        self.parts: dict[Any, Painter] = {}
+        self.size = 0  # how many numbers carry the tag
+        if hasattr(space, "spaces"):
+            items = space.spaces.items() if self.kind == "Dict" else enumerate(space.spaces)
+            for key, part in items:
+                self.parts[key] = Painter(part, first + self.size)
+                self.size += self.parts[key].size
+        elif hasattr(space, "low"):
+            self._lay_out_box(first)
+
+    def _lay_out_box(self, first: int) -> None:
+        shape, whole = self.space.shape, not np.issubdtype(self.space.dtype, np.floating)
+        low, high = (np.asarray(bound, float) for bound in (self.space.low, self.space.high))
+        if whole:
+            self.low, self.span = np.maximum(low, -255), np.minimum(high, 255) + 0.999
+            self.span = self.span - self.low
+        else:  # a range of at most 2, as near to zero as the bounds allow
+            self.span = np.minimum(high - low, 2)
+            self.low = np.clip(-self.span / 2, low, high - self.span)
+        self.dimensions = np.arange(int(np.prod(shape))).reshape(shape)
+        self.glimpsed = columns(self.dimensions.size)
+        if len(shape) in (2, 3) and sorted(shape)[-2] >= 2 * BLOCKS:
+            channel = int(np.argmin(shape)) if len(shape) == 3 else None
+            down, across = (axis for axis in range(len(shape)) if axis != channel)
+            grid = np.indices(shape)
+            blocks = [grid[axis] * BLOCKS // shape[axis] for axis in (down, across)]
+            self.dimensions = blocks[0] * BLOCKS + blocks[1]
+            self.glimpsed = np.unique(self.dimensions, return_index=True)[1]
+        self.size = len(self.glimpsed)
+        self.dimensions = (first + self.dimensions) % len(STRIDES)
+
+    def paint(self, tag: NDArray[Any]) -> tuple[Any, list[NDArray[Any]]]:
+        """-> the observation, and a glimpse of each of its arrays."""
+        if self.parts:
+            painted = {key: part.paint(tag) for key, part in self.parts.items()}
+            values = {key: value for key, (value, _) in painted.items()}
+            glimpses = [glimpse for _, some in painted.values() for glimpse in some]
+            return (values if self.kind == "Dict" else tuple(values.values())), glimpses
+        if self.size:
+            value = np.asarray(self.low + self.span * tag[self.dimensions], self.space.dtype)
+            return value, [value.ravel()[self.glimpsed]]
+        if self.kind == "Discrete":
+            return int(getattr(self.space, "start", 0)), []
+        legal = self.kind == "MultiBinary"  # it may be a mask
+        return np.full(self.space.shape, legal, self.space.dtype), []
+
+
+def columns(width: int) -> NDArray[Any]:
+    """Which numbers of a vector a glimpse keeps."""
+    if width <= MAX_COLUMNS:
+        return np.arange(width)
+    half = MAX_COLUMNS // 2
+    return np.concatenate([np.arange(half), np.linspace(half, width - 1, half).astype(int)])
+
+
+def pixels(channels: int, height: int, width: int) -> NDArray[Any]:
+    """Which numbers of a flattened image a glimpse keeps: the blocks' centres, in the first and
+    the last channel, one of which is a stack's newest frame."""
+    down, across = (((np.arange(BLOCKS) + 0.5) * n / BLOCKS).astype(int) for n in (height, width))
+    grid = np.ix_(sorted({0, channels - 1}), down, across)
+    return np.asarray(np.ravel_multi_index(grid, (channels, height, width))).ravel()

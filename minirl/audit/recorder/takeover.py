@@ -1,0 +1,100 @@
+"""Finds the envs that the script makes, and hands each to the scripted env."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import os
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+from .imports import after_import
+
+
+def take_over(env: Any) -> None:
+    from .env import ScriptedEnv  # it needs numpy, which the script has imported by now
+
+    ScriptedEnv.replace(env)
+
+
+def _take_over_made_envs(registration: Any) -> None:
+    make, make_vec = registration.make, getattr(registration, "make_vec", None)
+
+    @functools.wraps(make)
+    def scripted_make(*args: Any, **kwargs: Any) -> Any:
+        env = make(*args, **kwargs)
+        take_over(env)
+        return env
+
+    def scripted_make_vec(
+        id: Any, num_envs: int = 1, vectorization_mode: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A native vector env has no single envs to take over, so those are made in its place."""
+        assert make_vec is not None
+        if getattr(vectorization_mode, "value", vectorization_mode) not in ("sync", "async"):
+            vectorization_mode = "sync"
+        if not hasattr(registration, "VectorizeMode"):  # before 1.0, it does not call `make`
+            kwargs["wrappers"] = [_taken_over, *(kwargs.get("wrappers") or ())]
+        return make_vec(id, num_envs, vectorization_mode, *args, **kwargs)
+
+    registration.make = scripted_make
+    if make_vec:
+        registration.make_vec = scripted_make_vec
+
+
+def _taken_over(env: Any) -> Any:
+    take_over(env)
+    return env
+
+
+class _Named:
+    """The class or factory of `--env`, written as NAME, module:NAME or file.py:NAME.
+
+    It may be defined in the script itself, which is never imported. So a class is caught as it is
+    built, and a factory as it returns.
+    """
+
+    def __init__(self, spec: str) -> None:
+        self.where, _, self.name = spec.rpartition(":")
+        if self.where.endswith(".py"):
+            self.where = os.path.abspath(self.where)
+        self.build_class = builtins.__build_class__
+
+    def is_home(self, namespace: dict[str, Any]) -> bool:
+        file, module = os.path.abspath(namespace.get("__file__", "")), namespace.get("__name__", "")
+        stem = os.path.splitext(os.path.basename(file))[0]
+        return self.where in ("", file, stem) or f"{module}.".startswith(f"{self.where}.")
+
+    def on_class(self, body: Any, name: str, /, *bases: Any, **kwargs: Any) -> Any:
+        built = self.build_class(body, name, *bases, **kwargs)
+        if name == self.name and self.is_home(body.__globals__):
+            built.__new__ = _new_scripted_env
+        return built
+
+    def on_call(self, frame: FrameType, event: str, value: Any) -> Any:
+        if frame.f_code.co_name != self.name or not self.is_home(frame.f_globals):
+            return None
+        if event == "return" and hasattr(value, "step"):
+            take_over(value)
+        return self.on_call
+
+
+def _new_scripted_env(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from .env import ScriptedEnv
+
+    env = object.__new__(cls)
+    ScriptedEnv(env)
+    return env
+
+
+def install(named: str | None) -> None:
+    if named is None:
+        for gym in ("gym", "gymnasium"):
+            after_import(f"{gym}.envs.registration", _take_over_made_envs)
+        return
+    finder = _Named(named)
+    builtins.__build_class__ = finder.on_class  # type: ignore[assignment]
+    threading.settrace(finder.on_call)
+    sys.settrace(finder.on_call)

@@ -1,0 +1,109 @@
+"""The parameters: what they are called, how they move, and what the optimizer is handed."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from . import journal
+from .records import Applied, Clipping, Parameter, Site, Weights
+
+
+@cache
+def _direction(size: int, device: torch.device) -> Tensor:
+    """A plain sum would stand still where two rows of a weight move in opposite ways."""
+    return torch.rand(size, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
+
+
+def _sketch(parameter: Tensor) -> float:
+    flat = parameter.detach().reshape(-1)
+    return float((flat * _direction(len(flat), flat.device)).cpu().sum(dtype=torch.float64))
+
+
+class Parameters:
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.numbers: dict[int, int] = {}  # by id
+        self.sites: list[Site] = []
+        self.layer_of: dict[int, int] = {}
+        self.consumers: dict[int, set[int]] = {}  # by layer: those that it feeds directly
+        self.sketches: dict[int, float] = {}
+        self.origins: Any = WeakTensorKeyDictionary()
+        self.described = 0
+
+    def number(self, parameter: Tensor) -> int:
+        if id(parameter) not in self.numbers:
+            self.numbers[id(parameter)] = len(self.tensors)
+            self.tensors.append(parameter)
+            self.sites.append(journal.caller()[0])
+        return self.numbers[id(parameter)]
+
+    def origin(self, weight: Tensor) -> Tensor | None:
+        """The parameter that a layer's weight is, or is computed from, as a noisy layer's is."""
+        return weight if isinstance(weight, nn.Parameter) else self.origins.get(weight)
+
+    def add_layer(self, parameters: list[Tensor], after: Iterable[int]) -> int:
+        layer = self.number(parameters[0])
+        if layer not in self.consumers:
+            self.consumers[layer] = set()
+            self.layer_of.update((self.number(parameter), layer) for parameter in parameters)
+        for earlier in after:
+            self.consumers[earlier].add(layer)
+        return layer
+
+    def is_head(self, layer: int) -> bool:
+        return not self.consumers[layer]
+
+    def record(self) -> None:
+        if self.described < len(self.tensors):
+            self._describe()
+        self.sketches = dict(enumerate(map(_sketch, self.tensors)))
+        journal.write(Weights(self.sketches))
+
+    def record_if_changed(self) -> None:
+        """Cheap enough for every env step, which dates a target network's refresh exactly."""
+        with torch._C.DisableTorchFunction():
+            heads = [n for n in self.consumers if self.is_head(n) and n in self.sketches]
+            if any(_sketch(self.tensors[head]) != self.sketches[head] for head in heads):
+                self.record()
+
+    def record_applied(self, parameters: Iterable[Tensor], gradients: Iterable[Any]) -> None:
+        given = {
+            self.numbers[id(parameter)]: gradient.detach().to_dense()
+            for parameter, gradient in zip(parameters, gradients)
+            if id(parameter) in self.numbers and gradient is not None and gradient.numel()
+        }
+        norms = {number: float(gradient.norm()) for number, gradient in given.items()}
+        largest = max((float(gradient.abs().max()) for gradient in given.values()), default=0.0)
+        journal.write(Applied(norms, largest, journal.caller()[0]))
+
+    def record_clipping(self, parameters: list[Tensor], limit: float) -> None:
+        known = frozenset(self.numbers[id(p)] for p in parameters if id(p) in self.numbers)
+        journal.write(Clipping(known, limit, journal.caller()[0]))
+
+    def _describe(self) -> None:
+        names: dict[int, str] = {}
+        modules = [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module)]
+        for module in sorted(filter(vars, modules), key=lambda module: len([*module.modules()])):
+            for name, parameter in module.named_parameters():  # the outermost module's name stays
+                names[id(parameter)] = f"{type(module).__name__}.{name}"
+        for number, tensor in enumerate(self.tensors):
+            name = names.get(id(tensor), f"a tensor of shape {list(tensor.shape)}")
+            feeds = self._downstream(self.layer_of[number]) if number in self.layer_of else set()
+            trainable, site = tensor.requires_grad, self.sites[number]
+            journal.write(Parameter(number, name, trainable, frozenset(feeds), site))
+        self.described = len(self.tensors)
+
+    def _downstream(self, layer: int) -> set[int]:
+        reached, frontier = {layer}, [layer]
+        while frontier:
+            new = self.consumers[frontier.pop()] - reached
+            reached |= new
+            frontier += new
+        return reached
