@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from . import journal
+from . import journal, puppet
 from .records import Backward, Output, Slope
 from .weights import Parameters
 
 POLICY_STAGES = ("logits", "mean", "std")
 MAX_BARE_SIZE = 1024
-_random = np.random.default_rng(0)  # of its own, to leave the script's draws as they are
 
 
 class Tap(NamedTuple):
@@ -30,7 +29,11 @@ class Tap(NamedTuple):
     parents: tuple[int, ...]
     group: Any  # the outputs of one group are probed together
     index: int  # among its node's results
-    rows: int
+    rows: bytes
+
+    @property
+    def length(self) -> int:
+        return len(self.rows) // 8
 
 
 def tap(tensor: Tensor, output: Output) -> None:
@@ -38,7 +41,7 @@ def tap(tensor: Tensor, output: Output) -> None:
     if tensor.grad_fn is not None:
         edge = get_gradient_edge(tensor)
         group = "policy" if output.stage in POLICY_STAGES else output.layers
-        entry = Tap(output.number, output.parents, group, edge.output_nr, len(output.rows))
+        entry = Tap(output.number, output.parents, group, edge.output_nr, output.rows.tobytes())
         edge.node.metadata.setdefault("minirl", []).append(entry)
 
 
@@ -95,25 +98,30 @@ def _slopes(edges: dict[Tap, Any], gradients: dict[Tap, Tensor]) -> list[Slope]:
     bends: dict[Tap, list[Any]] = {entry: [] for entry in gradients}
     coupled = set()
     for group in dict.fromkeys(entry.group for entry in gradients):
-        for _ in range(2):
-            directions = {t: _direction(g) for t, g in gradients.items() if t.group == group}
+        for probe in range(2):
+            members = {t: g for t, g in gradients.items() if t.group == group}
+            directions = {t: _direction(t, g, probe) for t, g in members.items()}
             for entry, bend in _bend(edges, gradients, directions).items():
                 if entry in directions:
-                    probes[entry].append(as_array(directions[entry], entry.rows))
-                    bends[entry].append(as_array(bend, entry.rows))
+                    probes[entry].append(as_array(directions[entry], entry.length))
+                    bends[entry].append(as_array(bend, entry.length))
                 elif bend.abs().max() > 1e-5 * gradients[entry].abs().max():
                     coupled.add(entry)
     return [
-        Slope(t.number, as_array(g, t.rows), np.stack(probes[t]), np.stack(bends[t]), t in coupled)
+        Slope(t.number, as_array(g, t.length), np.stack(probes[t]), np.stack(bends[t]), t in coupled)
         for t, g in gradients.items()
     ]
 
 
-def _direction(like: Tensor) -> Tensor:
-    """No element is near zero, so that one can divide by it."""
-    shape = tuple(like.shape)
-    numbers = _random.uniform(0.5, 1.5, shape) * _random.choice((-1, 1), shape)
-    return torch.as_tensor(numbers, dtype=like.dtype, device=like.device)
+def _direction(entry: Tap, like: Tensor, probe: int) -> Tensor:
+    """It depends on the row alone, so the bends add up where a batch is evaluated twice.
+
+    No element is near zero, so that one can divide by it.
+    """
+    seeds = puppet.scramble(np.frombuffer(entry.rows, np.uint64) + np.uint64(probe + 1))
+    numbers = 2 * puppet.uniform(seeds, like.numel() // entry.length) - 1
+    numbers += 0.5 * np.sign(numbers)
+    return torch.as_tensor(numbers, dtype=like.dtype, device=like.device).view(like.shape)
 
 
 def _bend(

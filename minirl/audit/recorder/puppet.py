@@ -24,7 +24,7 @@ def scramble(numbers: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(numbers ^ (numbers >> np.uint64(31)))
 
 
-def _uniform(seeds: NDArray[Any], count: int) -> NDArray[Any]:
+def uniform(seeds: NDArray[Any], count: int) -> NDArray[Any]:
     """[N] -> [N, count] numbers in [0, 1)."""
     offsets = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     return np.asarray(scramble(seeds[:, None] + offsets) / 2.0**64)
@@ -63,9 +63,9 @@ def answers(rows: NDArray[Any], width: int, version: Version) -> NDArray[Any]:
     Both come in small and in large sizes, to fall on each side of any clip or of Huber's bend.
     """
     seeds = rows ^ np.uint64(version.lineage)
-    traits = _uniform(seeds, 3 + width)
+    traits = uniform(seeds, 3 + width)
     size = np.where(traits[:, :1] < 0.15, 1.6, 0.4)
     restlessness = 0.05 * 24 ** traits[:, 1:2]
     changes = (version.age + traits[:, 2]).astype(np.uint64)
-    drift = _uniform(scramble(seeds + changes), width)
+    drift = uniform(scramble(seeds + changes), width)
     return np.asarray(size * (2 * traits[:, 3:] - 1) + restlessness * (2 * drift - 1))

@@ -107,6 +107,8 @@ class Watcher(TorchFunctionMode):
             journal.write(use)
 
     def before_backward(self, tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
+        if torch._C._len_torch_function_stack():  # torch calls it once more, through this mode
+            return
         self.skimming = journal.skimming()
         if self.skimming:
             self.parameters.record()

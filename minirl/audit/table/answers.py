@@ -1,0 +1,46 @@
+"""Looks up what a head last answered for an observation."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from minirl.audit.recorder.records import Output
+from minirl.audit.table import Array
+from minirl.audit.table.steps import NEVER
+
+
+class Answer(NamedTuple):
+    time: int
+    output: Output
+    observations: Array  # [N]
+
+    @property
+    def kind(self) -> tuple[frozenset[int], str]:
+        """Answers of one kind come from the same code and the same network."""
+        return self.output.layers, self.output.path
+
+    @property
+    def width(self) -> int:
+        return int(self.output.values.shape[1])
+
+
+class Lookup:
+    def __init__(self, answers: Sequence[Answer], width: int) -> None:
+        answers = [answer for answer in answers if answer.width == width]
+        keys = [np.array([-2 * NEVER]), *(a.observations * NEVER + a.time for a in answers)]
+        values = [np.full((1, width), np.nan), *(answer.output.values for answer in answers)]
+        order = np.argsort(np.concatenate(keys), kind="stable")
+        self.keys, self.values = np.concatenate(keys)[order], np.concatenate(values)[order]
+
+    def latest(self, observations: Array, before: Array) -> Array:
+        """[...] -> [..., width]. NaN where the observation had not been evaluated."""
+        return np.asarray(self.values[self._places(observations, before)])
+
+    def time_of_latest(self, observations: Array, before: Array) -> Array:
+        return np.asarray(self.keys[self._places(observations, before)] % NEVER)
+
+    def _places(self, observations: Array, before: Array) -> Array:
+        places = np.searchsorted(self.keys, observations * NEVER + before) - 1
+        found = (observations >= 0) & (self.keys[places] // NEVER == observations)
+        return np.where(found, places, 0)
