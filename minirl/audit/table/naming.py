@@ -119,4 +119,4 @@ def _nearest(points: Array, tags: Array, shown: Array) -> tuple[Array, Array]:
         distances[part, 1] = gaps.min(1)
     best, second = np.sqrt(np.maximum(distances + np.square(points).sum(1)[:, None], 0)).T
     # A running normaliser starts far from where it settles, and those rows stay unnamed.
-    return nearest, (best < second / 3) & (best <= 10 * np.median(best) + 1e-3) & (best < 0.2 * 3)
+    return nearest, (best < second / 3) & (best <= 10 * np.median(best) + 1e-3) & (best < 0.5)

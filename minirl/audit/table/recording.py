@@ -47,6 +47,9 @@ class Recording:
     def all(self, kind: type[Record]) -> list[Record]:
         return [record for _, record in self._by_type[kind]]
 
+    def merged(self, *kinds: type) -> list[tuple[int, Any]]:
+        return sorted(entry for kind in kinds for entry in self._by_type[kind])
+
     @property
     def actions(self) -> records.Actions:
         return self.all(records.Actions)[0]
@@ -69,14 +72,33 @@ class Recording:
         return self.updates[0].backward.site
 
     def _updates(self) -> Iterator[Update]:
-        rounds, began, shown = -1, 0, -1
+        rounds, began, shown, discarded = -1, 0, -1, self._discarded()
         for time, backward in self.timed(records.Backward):
             before, shown = shown, int(np.searchsorted(self.steps.shown_at, time))
             if shown != before:
                 rounds, began = rounds + 1, time
-            yield Update(time, rounds, began, backward, self._merged(backward.slopes))
+            slopes = [
+                (answer, slope)
+                for answer, slope in self._added_up(backward.slopes)
+                if not all((time, layer) in discarded for layer in answer.output.layers)
+            ]
+            yield Update(time, rounds, began, backward, slopes)
 
-    def _merged(self, slopes: list[Slope]) -> list[tuple[Answer, Slope]]:
+    def _discarded(self) -> set[tuple[int, int]]:
+        """(time, parameter) of each gradient that was cleared before an optimizer saw it."""
+        discarded, waiting = set(), defaultdict[int, list[int]](list)
+        for time, event in self.merged(records.Backward, records.Applied):
+            if isinstance(event, records.Applied):
+                for number in event.norms:
+                    waiting[number].clear()
+                continue
+            for number, carried in event.carried.items():
+                if not carried and number in self.applied:
+                    discarded |= {(earlier, number) for earlier in waiting.pop(number, ())}
+                waiting[number].append(time)
+        return discarded
+
+    def _added_up(self, slopes: list[Slope]) -> list[tuple[Answer, Slope]]:
         """A batch that went through a network twice counts once, with its derivatives added."""
         merged: dict[Any, tuple[Answer, Slope]] = {}
         for slope in slopes:

@@ -1,0 +1,96 @@
+"""Exact fits. The right formula matches to float precision, so a row either fits or does not."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from minirl.audit.table import Array
+
+PRECISION = 2e-5  # of a float32 target, after a sum over an episode and a division by its weight
+TRIALS, SCORED_ROWS = 120, 400
+
+
+def close(found: Array, expected: Array | float, precision: float = PRECISION) -> Array:
+    return np.asarray(np.abs(found - expected) <= precision * (1 + np.abs(found)))
+
+
+def consensus(y: Array, columns: Array, precision: float = PRECISION) -> tuple[Array, Array]:
+    """[N], [N, K] -> the coefficients [K] that match the most rows, and those rows [N] (RANSAC)."""
+    random, size = np.random.default_rng(0), columns.shape[1]
+    if len(y) <= size:
+        return np.zeros(size), np.zeros(len(y), bool)
+    drawn = random.integers(len(y), size=(TRIALS, size + 1))
+    candidates = (np.linalg.pinv(columns[drawn]) @ y[drawn, None])[..., 0]
+    scored = random.permutation(len(y))[:SCORED_ROWS]
+    best = candidates[close(y[scored], candidates @ columns[scored].T, precision).sum(1).argmax()]
+    for _ in range(2):
+        fits = close(y, columns @ best, precision)
+        best = np.linalg.lstsq(columns[fits], y[fits])[0] if fits.any() else best
+    return best, close(y, columns @ best, precision)
+
+
+class GroupFit(NamedTuple):
+    coefficients: Array  # [N, K]: those of each row's group
+    fits: Array  # [N]
+
+
+def fit_groups(y: Array, columns: Array, group: Array, tolerance: Array) -> GroupFit:
+    """Least squares in each group, without its outliers. [N, E], [N, E, K], [N], [N]."""
+    count, size = group.max() + 1, columns.shape[2]
+    squares, products = np.einsum("nej,nek->njk", columns, columns), np.einsum("nek,ne->nk", columns, y)
+    kept = np.ones(len(y), bool)
+    for _ in range(6):
+        left, right = np.zeros((count, size, size)), np.zeros((count, size, 1))
+        np.add.at(left, group[kept], squares[kept])
+        np.add.at(right, group[kept], products[kept, :, None])
+        coefficients = (np.linalg.pinv(left, 1e-10, hermitian=True) @ right)[group, :, 0]
+        misses = np.linalg.norm(y - np.einsum("nek,nk->ne", columns, coefficients), axis=1)
+        typical = np.sqrt(group_mean(np.square(misses), group, kept))
+        before, kept = kept, misses <= np.maximum(0.1 * tolerance, 2 * typical)
+        if (before == kept).all():
+            break
+    return GroupFit(coefficients, misses <= tolerance)
+
+
+def group_mean(values: Array, group: Array, among: Array | None = None) -> Array:
+    """[N] -> [N]: the mean of each row's group."""
+    among = np.ones(len(values), bool) if among is None else among
+    sums, counts = np.bincount(group, np.where(among, values, 0)), np.bincount(group, among)
+    return np.asarray((sums / np.maximum(counts, 1))[group])
+
+
+def share(rows: Array) -> float:
+    return float(rows.mean()) if len(rows) else 0.0
+
+
+def roundest(low: float, high: float) -> float:
+    """The number in [low, high] with the fewest digits: the one that someone would have typed."""
+    if low <= 0 <= high:
+        return 0.0
+    middle = (low + high) / 2
+    for digits in range(-math.ceil(math.log10(abs(middle))), 16):
+        for number in round(middle, digits), round(2 * middle, digits) / 2:
+            if low <= number <= high:
+                return float(number)
+    return middle
+
+
+def rounded(number: float, precision: float = PRECISION) -> float:
+    margin = abs(number) * precision
+    return roundest(float(number - margin), float(number + margin))
+
+
+def bracket(below: Array, above: Array, times: tuple[Array, Array]) -> tuple[float, float]:
+    """The interval between two sets of numbers, as of the last time at which it was not empty.
+
+    A threshold may be on a schedule, and then this is about its first value.
+    """
+    low, high = 0.0, math.inf
+    for time in np.unique(np.concatenate(times)):
+        new_low = below[times[0] == time].max(initial=low)
+        new_high = above[times[1] == time].min(initial=high)
+        if new_low > new_high + 1e-5:
+            break
+        low, high = float(new_low), float(new_high)
+    return low - 1e-5, high + 1e-5

@@ -1,0 +1,72 @@
+"""How the env's reward becomes the one in a target."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from minirl.audit.findings import Finding, Result, Setting, passed
+from minirl.audit.judges.fitting import close, rounded, share
+from minirl.audit.table import Array
+
+TRANSFORMS: dict[str | None, Callable[[Array], Array]] = {
+    None: lambda rewards: rewards,
+    "clip": lambda rewards: rewards.clip(-1, 1),
+    "sign": np.sign,
+}
+
+
+class Rewards(NamedTuple):
+    scale: float = 1.0
+    shift: float = 0.0
+    transform: str | None = None  # one of TRANSFORMS, or "running"
+
+    def shaped(self, rewards: Array) -> Array:
+        """Before the scale and the shift. Under a running scale, only a zero is known."""
+        if self.transform == "running":
+            return np.where(rewards == 0, 0.0, np.nan)
+        return TRANSFORMS[self.transform](rewards)
+
+
+def read_rewards(paid: Array, rewards: Array, discounts: Array, shift: float) -> Rewards | None:
+    """`paid` [N] is what targets hold beyond their bootstrap, of rewards [N, n] in time's order."""
+    single = np.count_nonzero(rewards, axis=1) == 1
+    if single.sum() < 5:
+        return None
+    matches = {}
+    for name, transform in TRANSFORMS.items():
+        sums = transform(rewards) @ discounts
+        scale = rounded(float(np.median(paid[single] / sums[single])), 1e-4)
+        fits = close(paid, scale * sums, 2e-4 * min(1, 10 * abs(scale)))
+        if scale and share(fits[single]) > 0.5 and share(fits[rewards.any(1)]) > 0.5:
+            matches[Rewards(scale, shift, name)] = share(fits)
+    if matches:
+        return max(matches, key=matches.__getitem__)
+    # A running scale keeps each reward's sign, and changes little from one step to the next.
+    scales = paid[single] / (rewards @ discounts)[single]
+    if share(scales > 1e-6) > 0.95 and np.median(np.abs(np.diff(np.log(np.abs(scales))))) < 0.2:
+        return Rewards(1.0, shift, "running")
+    return None
+
+
+def judge_rewards(rewards: Rewards) -> Iterator[Finding]:
+    running = rewards.transform == "running"
+    note = "a scale that moves; targets are read where the reward is 0" if running else ""
+    yield Setting("reward_transform", rewards.transform, note)
+    if not running:
+        yield Setting("reward_scale", rewards.scale)
+    if rewards.shift:
+        yield Setting("reward_shift", rewards.shift)
+    observed = "r times a running scale" if running else f"{rewards.scale:g} r"
+    if rewards.scale > 0:
+        yield passed("reward_scaling", observed)
+        return
+    yield Result(
+        "reward_scaling",
+        "fail",
+        f"{-rewards.scale:g} r",
+        observed,
+        "the reward's sign is flipped",
+        f"a reward of 1 enters the target as {rewards.scale:g}",
+        "Add the reward to the target. As it is, the agent learns to earn as little as it can.",
+    )

@@ -1,0 +1,78 @@
+"""A critic's targets and values, as they stood when each update's targets were made.
+
+Most trainers make them once, before a round. Some make them anew for each epoch. A *frame* is the
+stretch of updates that share one set.
+"""
+
+import numpy as np
+
+from minirl.audit.table import Array
+from minirl.audit.table.answers import Lookup
+from minirl.audit.table.errors import Errors
+from minirl.audit.table.roles import Roles
+from minirl.audit.table.steps import NEVER
+from minirl.audit.table.visits import Visits, groups
+
+MAX_EPOCHS = 1024
+
+
+class Critic:
+    def __init__(self, roles: Roles, errors: Errors) -> None:
+        assert roles.value is not None
+        self.recording, self.steps = roles.recording, roles.recording.steps
+        self.layers, self.errors = roles.value.output.layers, errors
+        trained = {slope.output for update in self.recording.updates for _, slope in update.slopes}
+        self.values = Lookup(roles.values(), 1)
+        self.detached = Lookup([a for a in roles.values() if a.output.number not in trained], 1)
+
+        named = errors[errors.observation >= 0]
+        seen = named[named.weight != 0]
+        step = groups(seen.round, seen.observation)
+        first = np.unique(step, return_index=True)[1][step]
+        repeats = np.abs(seen.target - seen.target[first])[first != np.arange(len(seen))]
+        self.targets_move = bool(len(repeats) and np.mean(repeats > 1e-3) > 0.02)
+        evaluated = self.detached.time_of_latest(seen.observation, seen.time)
+        self.reevaluates = bool((evaluated > seen.round_began).any())
+
+        # One visit of each step in each frame, and one that shows the target if any does.
+        keys = self._keys(named)
+        order = np.lexsort((named.weight == 0, keys))
+        self.keys, chosen = np.unique(keys[order], return_index=True)
+        self.frames = self.keys // NEVER
+        self.visits = named[order[chosen]]
+        self.target = self.visits.target
+        self.first_trained = np.full(len(self.steps.env), -1)
+        self.first_trained[named.observation[named.trained][::-1]] = named.round[named.trained][::-1]
+        here = self.visits.observation
+        self.ends_rollout = self.is_last_of_rollout(here, self.visits) & self.steps.real[here]
+        self.ordinary = self.steps.real[here] & ~self.steps.ended[here] & ~self.ends_rollout
+
+    def is_last_of_rollout(self, observations: Array, at: Visits) -> Array:
+        following = self.steps.following[observations]
+        not_taken = self.steps.stepped_at[following] > at.round_began
+        return np.asarray(not_taken | (self.first_trained[following] > at.round))
+
+    def value_of(self, observations: Array, at: Visits | None = None) -> Array:
+        """In the frame of each visit `at`, by default the critic's own. NaN if never computed."""
+        at = self.visits if at is None else at
+        if not self.targets_move:
+            return self.values.latest(observations, at.round_began)[..., 0]
+        fresh = self.detached.latest(observations, at.time)[..., 0]
+        return np.where(np.isnan(fresh), self.values.latest(observations, at.time)[..., 0], fresh)
+
+    def target_of(self, observations: Array, targets: Array | None = None) -> Array:
+        """In the frame of each of the critic's visits. `targets` replaces those that were read."""
+        keys = self.frames * NEVER + observations
+        return self._find(keys, self.target if targets is None else targets)
+
+    def target_at(self, visits: Visits) -> Array:
+        """For the visits of another head."""
+        return self._find(self._keys(visits), self.target)
+
+    def _keys(self, visits: Visits) -> Array:
+        epoch = visits.earlier_in_round() if self.targets_move else 0
+        return np.asarray((visits.round * MAX_EPOCHS + epoch) * NEVER + visits.observation)
+
+    def _find(self, keys: Array, targets: Array) -> Array:
+        places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+        return np.where(self.keys[places] == keys, targets[places], np.nan)

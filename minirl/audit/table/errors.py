@@ -1,0 +1,57 @@
+"""The visits of a value head or a Q head, with the target that each was pulled towards.
+
+A loss of weight/2 * (value - target)^2 has the second derivative `weight`, and the gradient
+weight * (value - target). So the two derivatives give the target.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from minirl.audit.recorder.records import Slope
+from minirl.audit.table import Array
+from minirl.audit.table.answers import Answer
+from minirl.audit.table.recording import Recording
+from minirl.audit.table.visits import Visits
+
+
+@dataclass(frozen=True)
+class Errors(Visits):
+    column: Array  # the one with the largest gradient: for Q-values, the action that is scored
+    columns: Array  # how many have a gradient
+    value: Array
+    gradient: Array
+    weight: Array  # 0 where a Huber loss or a clip hides the target
+    tangled: Array  # whether this gradient changes with another row's value
+
+    @property
+    def target(self) -> Array:
+        """NaN where it is hidden."""
+        return np.asarray(self.value - self.gradient / np.where(self.weight, self.weight, np.nan))
+
+    @property
+    def trained(self) -> Array:
+        return np.asarray((self.gradient != 0) | (self.weight != 0))
+
+
+def read_errors(recording: Recording, like: Answer) -> Errors:
+    return Errors.of(
+        [
+            (update, answer, _columns(answer, slope))
+            for update in recording.updates
+            for answer, slope in update.slopes
+            if answer.kind == like.kind
+        ]
+    )
+
+
+def _columns(answer: Answer, slope: Slope) -> tuple[Array, ...]:
+    sizes = np.abs(slope.gradient)
+    chosen = np.arange(len(sizes)), sizes.argmax(1)
+    # Both probes show the same weight, unless another row's probe leaks in.
+    first, second = np.nan_to_num(slope.bends.astype(float) / slope.probes)
+    tangled = np.abs(first - second).max(1) > 1e-3 * np.abs(first).max()
+    columns = (sizes > 1e-4 * sizes.max(1, keepdims=True)).sum(1)
+    value, gradient = answer.output.values[chosen], slope.gradient[chosen]
+    weight = (first + second)[chosen] / 2
+    return chosen[1], columns, value.astype(float), gradient.astype(float), weight, tangled

@@ -1,0 +1,60 @@
+"""The steps that a DQN's updates drew, and what its two networks said of any observation then."""
+
+import copy
+from collections import Counter
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from minirl.audit.table import Array
+from minirl.audit.table.answers import Lookup
+from minirl.audit.table.errors import Errors
+from minirl.audit.table.roles import Roles
+
+
+class QValues(NamedTuple):
+    online: Array  # [visits, actions]
+    target: Array  # [visits, actions]
+    own_action: Array  # [visits], of the step that is trained
+    next_action: Array  # [visits], which was played from the observation
+
+
+class Replayed:
+    def __init__(self, roles: Roles, errors: Errors) -> None:
+        assert roles.value is not None
+        self.recording, self.steps = roles.recording, roles.recording.steps
+        self.layers, width = roles.value.output.layers, roles.value.width
+        self.visits = errors[errors.trained & self.steps.real[errors.observation]]
+        self.answers = roles.values()
+        rows = Counter[frozenset[int]]()
+        for answer in self.answers:
+            if answer.output.layers != self.layers and answer.time > errors.time[0]:
+                rows[answer.output.layers] += len(answer.observations)
+        self.target_layers = max(rows, key=rows.__getitem__, default=frozenset[int]())
+        self.online, self.target = (
+            Lookup([answer for answer in self.answers if answer.output.layers == layers], width)
+            for layers in (self.layers, self.target_layers)
+        )
+        self.action = (self.steps.action[:, 0] - self.recording.actions.low[0]).astype(int)
+
+    def __getitem__(self, rows: Array) -> Self:
+        some = copy.copy(self)
+        some.visits = self.visits[rows]
+        return some
+
+    def at(self, observations: Array) -> QValues:
+        """One observation for each visit."""
+        time = self.visits.time
+        both = self.online.latest(observations, time), self.target.latest(observations, time)
+        return QValues(*both, self.action[self.visits.observation], self.action[observations])
+
+    def window(self, n: int) -> tuple[Array, Array]:
+        """Each visit's observation and the n after it, [visits, n + 1], and whether none ends.
+
+        -1 stands past the end of the episode, and for what had not happened yet.
+        """
+        steps, window = self.steps, [self.visits.observation]
+        for _ in range(n):
+            goes_on = steps.real[window[-1]] & (steps.stepped_at[window[-1]] < self.visits.time)
+            window.append(np.where(goes_on, steps.next[window[-1]], -1))
+        return np.stack(window, 1), (window[-1] >= 0) & ~steps.final[window[-1]]

@@ -1,0 +1,44 @@
+"""Tells a recording's answers apart: which are a policy's, and which are values."""
+
+from collections import Counter
+
+from minirl.audit.table.answers import Answer
+from minirl.audit.table.recording import Recording
+
+Kind = tuple[frozenset[int], str]
+
+
+class Roles:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        answers = list(recording.answers.values())
+        stages = ("logits",) if recording.actions.sizes else ("mean", "std")
+        policies = [answer for answer in answers if answer.output.stage in stages]
+        if not policies and not recording.actions.sizes:  # a Gaussian that is written by hand
+            draws = [answer for answer in answers if answer.output.stage == "draw"]
+            policies = [recording.answers[draw.output.parents[0]] for draw in draws]
+        self.policies = policies
+        self.policy_kinds = {answer.kind for answer in policies}
+        trained = [answer for update in recording.updates for answer, _ in update.slopes]
+        self.trains_policy = any(answer.kind in self.policy_kinds for answer in trained)
+        self.policy_sources = {
+            source.kind
+            for answer in (policies if self.trains_policy else ())
+            for source in (answer, *recording.ancestors(answer))
+        }
+        others = [answer for answer in trained if answer.kind not in self.policy_sources]
+        # The trained values' widths, and one answer of the main kind.
+        self.widths = {answer.width for answer in others}
+        counts = Counter(answer.kind for answer in others)
+        self.value = max(
+            others, key=lambda a: (recording.is_optimized(a), counts[a.kind]), default=None
+        )
+
+    def values(self) -> list[Answer]:
+        """The answers of the trained value head, and of its copies."""
+        path = self.value.output.path if self.value else "head1"
+        return [
+            answer
+            for answer in self.recording.answers.values()
+            if answer.output.path == path and answer.kind not in self.policy_sources
+        ]
