@@ -21,6 +21,10 @@ class Result:
     wants_more: bool = False  # whether a longer run could decide it
     known: str | None = None  # the user's reason for accepting a failure
 
+    @property
+    def name(self) -> str:
+        return self.rule
+
 
 @dataclass(frozen=True)
 class Setting:

@@ -98,6 +98,13 @@ class Script:
     def exit_code(self) -> int | None:
         return self.process.poll()
 
+    def runs_python(self) -> bool:
+        for process in self._processes():
+            with contextlib.suppress(psutil.Error):
+                if process.name().startswith("python") and sum(process.cpu_times()[:2]) > 1:
+                    return True
+        return False
+
     def tail(self) -> str:
         text = (self.scratch / "output").read_text(errors="replace")
         return "\n".join(text.strip().splitlines()[-TAIL_LINES:])

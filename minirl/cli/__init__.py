@@ -9,6 +9,7 @@ from minirl.errors import Interrupted, MinirlError, SettingsError
 
 # name: (module, function, summary)
 COMMANDS = {
+    "audit": ("minirl.audit.command", "main", "read what a torch RL script computes, unedited"),
     "check": ("minirl.testing.command", "main", "run the conformance suite on an RL library"),
     "new-adapter": ("minirl.testing.command", "new_adapter", "start an adapter for your trainer"),
     "train": ("minirl.cli.train", "main", "train PPO, APPO, DQN, or your own copy of one"),

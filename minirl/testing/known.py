@@ -17,13 +17,18 @@ class Known(NamedTuple):
         return fnmatchcase(check, self.check) and fnmatchcase(case, self.case)
 
 
-def read_known(path: Path) -> list[Known]:
-    """Raises ValueError, naming the line, for an entry that is malformed or matches nothing."""
+def read_known(
+    path: Path, cells: Sequence[tuple[str, str]] = (), listing: str = "minirl check --list"
+) -> list[Known]:
+    """Raises ValueError, naming the line, for an entry that is malformed or matches nothing.
+
+    `cells` are what an entry may match, by default the suite's, and `listing` is what shows them.
+    """
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise ValueError(f"Cannot read the known failures in {path}: {error}") from None
-    cells = [(check.name, str(case)) for check in all_checks() for case in check.cases]
+    cells = cells or [(check.name, str(case)) for check in all_checks() for case in check.cases]
     entries = []
     for number, line in enumerate(lines, start=1):
         patterns, _, reason = line.partition("#")
@@ -36,7 +41,7 @@ def read_known(path: Path) -> list[Known]:
                 raise ValueError(f"{path}:{number}: write `CHECK CASE  # reason`, not {line!r}.")
         if not any(entries[-1].covers(*cell) for cell in cells):
             raise ValueError(
-                f"{path}:{number}: `{check} {case}` matches nothing. See `minirl check --list`."
+                f"{path}:{number}: `{check} {case}` matches nothing. See `{listing}`."
             )
     return entries
 

@@ -37,7 +37,7 @@ def judge(recording: Recording, stated: str | None = None) -> Judgement:
     for remark in recording.all(Remark):
         if remark.topic == "obstacle":
             obstacle, _, fix = remark.text.rpartition(". ")
-            return _unknown(obstacle or fix, f"{fix}." if obstacle else TRY_THE_SUITE)
+            return _unknown(obstacle, f"{fix}.")
     roles = Roles(recording)
     trained = [answer for update in recording.updates for answer, _ in update.slopes]
     if not trained:

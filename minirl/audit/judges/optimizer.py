@@ -123,6 +123,7 @@ def _judge_clipping(recording: Recording) -> Iterator[Finding]:
 
 
 def _ceiling(sizes: list[float]) -> float | None:
-    """A limit shows as a largest size that recurs exactly."""
-    at_top = np.isclose(sizes, max(sizes), rtol=1e-4).sum()
-    return rounded(max(sizes), 1e-4) if at_top >= 3 and max(sizes) else None
+    """A limit shows as a largest size that recurs exactly, and is a round number."""
+    top = rounded(max(sizes), 1e-5)
+    recurs = np.isclose(sizes, top, rtol=1e-5).sum() >= 3
+    return top if top and recurs and top == float(f"{top:.2g}") else None

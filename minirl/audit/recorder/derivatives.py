@@ -140,7 +140,8 @@ def _bend(
                 allow_unused=True,
             )
     except RuntimeError as error:
-        journal.remark("obstacle", f"torch cannot differentiate the loss twice ({error})")
+        text = f"torch cannot differentiate the loss twice ({error})"
+        journal.remark("obstacle", f"{text}. Write that operation with others for the audit")
         return {entry: torch.full_like(g, torch.nan) for entry, g in gradients.items()}
     return {
         entry: torch.zeros_like(gradient) if bend is None else bend

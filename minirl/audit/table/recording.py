@@ -33,11 +33,14 @@ class Recording:
             self._by_type[type(record)].append((time, record))
         self.steps = Steps(self.timed(records.Step))
         self.names = Names(self.timed(records.Sight), self.steps)
+        self.parameters = {parameter.number: parameter for parameter in self.all(records.Parameter)}
+        # In its first pass, a hidden layer is recorded as a head.
+        hidden = {number for number, layer in self.parameters.items() if len(layer.feeds) > 1}
         self.answers = {
             output.number: Answer(time, output, self.names(output.rows))
             for time, output in self.timed(records.Output)
+            if hidden.isdisjoint(output.layers)
         }
-        self.parameters = {parameter.number: parameter for parameter in self.all(records.Parameter)}
         self.applied = {n for applied in self.all(records.Applied) for n in applied.norms}
         self.updates = list(self._updates())
 
@@ -55,9 +58,9 @@ class Recording:
         return self.all(records.Actions)[0]
 
     def ancestors(self, answer: Answer) -> Iterator[Answer]:
-        for number in answer.output.parents:
-            yield self.answers[number]
-            yield from self.ancestors(self.answers[number])
+        for parent in filter(None, map(self.answers.get, answer.output.parents)):
+            yield parent
+            yield from self.ancestors(parent)
 
     def is_optimized(self, answer: Answer) -> bool:
         """Not so a target network that is merely left attached to the graph."""
@@ -101,7 +104,7 @@ class Recording:
     def _added_up(self, slopes: list[Slope]) -> list[tuple[Answer, Slope]]:
         """A batch that went through a network twice counts once, with its derivatives added."""
         merged: dict[Any, tuple[Answer, Slope]] = {}
-        for slope in slopes:
+        for slope in (slope for slope in slopes if slope.output in self.answers):
             answer = self.answers[slope.output]
             sources = tuple(parent.kind for parent in self.ancestors(answer))
             key = answer.kind, sources, answer.output.rows.tobytes(), answer.output.values.tobytes()

@@ -1,6 +1,7 @@
 """Tells a recording's answers apart: which are a policy's, and which are values."""
 
 from collections import Counter
+from itertools import islice
 
 from minirl.audit.table.answers import Answer
 from minirl.audit.table.recording import Recording
@@ -16,7 +17,7 @@ class Roles:
         policies = [answer for answer in answers if answer.output.stage in stages]
         if not policies and not recording.actions.sizes:  # a Gaussian that is written by hand
             draws = [answer for answer in answers if answer.output.stage == "draw"]
-            policies = [recording.answers[draw.output.parents[0]] for draw in draws]
+            policies = [mean for draw in draws for mean in islice(recording.ancestors(draw), 1)]
         self.policies = policies
         self.policy_kinds = {answer.kind for answer in policies}
         trained = [answer for update in recording.updates for answer, _ in update.slopes]

@@ -1,0 +1,67 @@
+"""`--expect NAME=VALUE`, which turns the reading of a setting into a rule."""
+
+import difflib
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from minirl.audit.findings import Result, Setting, passed, unread
+from minirl.audit.rules import SETTINGS
+from minirl.errors import SettingsError
+
+Value = float | str | bool | None
+
+
+class Expectation(NamedTuple):
+    name: str
+    value: Value
+
+    @property
+    def rule(self) -> str:
+        return f"expect_{self.name}"
+
+
+def parse_expectation(text: str) -> Expectation:
+    name, equals, word = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise SettingsError(f"write --expect NAME=VALUE, as in gamma=0.99, and not {text!r}")
+    if name not in SETTINGS:
+        near = difflib.get_close_matches(name, SETTINGS, n=1)
+        hint = f"Did you mean {near[0]}?" if near else "`minirl audit --list` shows the settings."
+        raise SettingsError(f"--expect: there is no setting {name!r}. {hint}")
+    kind = SETTINGS[name]
+    words: dict[str, Value] = {"true": True, "false": False} if kind is bool else {"none": None}
+    words |= {choice: choice for choice in kind} if isinstance(kind, tuple) else {}
+    if word.lower() in words:
+        return Expectation(name, words[word.lower()])
+    try:
+        if kind is float and math.isfinite(float(word)):
+            return Expectation(name, float(word))
+    except ValueError:
+        pass
+    choices = ", ".join(["a number"] * (kind is float) + list(words))
+    raise SettingsError(f"--expect: {name} cannot be {word!r}. It takes one of: {choices}")
+
+
+def judge_expectation(expectation: Expectation, settings: Mapping[str, Setting]) -> Result:
+    (name, value), rule = expectation, expectation.rule
+    setting = settings.get(name)
+    if setting is None or (setting.wants_more and setting.value is None):
+        fix = "Mend the other findings first, and check that this algorithm has such a setting."
+        return unread(rule, f"{name} could not be read", fix)
+    expected, observed = f"{name} = {show(value)}", f"{name} = {show(setting.value)}"
+    if _agrees(value, setting):
+        return passed(rule, observed, expected)
+    fix = f"Follow {name} from where you set it to where it is used: it is lost on the way."
+    return Result(rule, "fail", expected, observed, f"{name} is not what you expect", fix=fix)
+
+
+def show(value: Value) -> str:
+    return f"{value:.10g}" if type(value) in (int, float) else str(value).lower()
+
+
+def _agrees(value: Value, setting: Setting) -> bool:
+    if type(value) is not float or not isinstance(setting.value, int | float):
+        return value == setting.value
+    low, high = setting.bounds or (setting.value, setting.value)
+    return low - 1e-5 * abs(low) <= value <= high + 1e-5 * abs(high)

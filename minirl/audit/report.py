@@ -1,0 +1,159 @@
+"""The audit's answer: a result for every rule, the causes behind the failures, and the settings."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from minirl.audit.expectations import Expectation, judge_expectation, show
+from minirl.audit.findings import Result, Setting, unread
+from minirl.audit.judges.algorithms import UNKNOWN
+from minirl.audit.recorder.records import Site
+from minirl.audit.rules import RULES, SETTINGS, rules_of
+from minirl.audit.session import Outcome
+from minirl.testing.known import Known, reason_for
+
+# Where one of these does not pass, the judges cannot go on to the rules that build on it.
+FOUNDATIONS = "detached_targets", "softmax", "scored_action", "ordinary_target", "gae", "ratio"
+
+
+class Cause(NamedTuple):
+    """One fault, or one obstacle, and the other rules that it shows in."""
+
+    result: Result
+    also: list[str]
+
+    def lines(self) -> dict[str, str]:
+        result = self.result
+        lines = {
+            "rule": RULES[result.rule].statement if result.rule in RULES else "",
+            "found": result.observed,
+            "right": result.expected,
+            "example": result.example,
+            "fix": result.fix,
+            "where": where(result.site) or "",
+            "also in": ", ".join(self.also),
+        }
+        return {label: text for label, text in lines.items() if text}
+
+
+@dataclass(frozen=True)
+class Report:
+    command: str
+    algorithm: str
+    results: list[Result]
+    settings: list[Setting]
+    outcome: Outcome
+
+    @classmethod
+    def of(
+        cls,
+        command: Sequence[str],
+        outcome: Outcome,
+        expectations: Sequence[Expectation] = (),
+        known: Sequence[Known] = (),
+    ) -> "Report":
+        algorithm, findings = outcome.judgement
+        read = {finding.name: finding for finding in findings if isinstance(finding, Setting)}
+        judged = {finding.rule: finding for finding in findings if isinstance(finding, Result)}
+        names = [name for name in RULES if name in judged or name in rules_of(algorithm)]
+        results = [judged.get(name) or _blocked(name, judged) for name in names]
+        results += [judge_expectation(expectation, read) for expectation in expectations]
+        results = [replace(r, known=reason_for(known, r.rule, algorithm)) for r in results]
+        settings = [read[name] for name in SETTINGS if name in read]
+        return cls(shlex.join(command), algorithm, results, settings, outcome)
+
+    @property
+    def causes(self) -> list[Cause]:
+        return _merged([r for r in self.results if r.verdict == "fail" and not r.known])
+
+    @property
+    def obstacles(self) -> list[Cause]:
+        return _merged([result for result in self.results if result.verdict == "unread"])
+
+    @property
+    def exit_code(self) -> int:
+        if self.causes:
+            return 1
+        unread_core = any(
+            result.verdict == "unread" and (result.rule not in RULES or RULES[result.rule].core)
+            for result in self.results
+        )
+        return 3 if unread_core or self.outcome.trouble else 0
+
+    @property
+    def heading(self) -> str:
+        name = "No known algorithm" if self.algorithm == UNKNOWN else self.algorithm.upper()
+        return f"{name}, in {self.outcome.steps:,} env steps and {self.outcome.updates:,} updates"
+
+    @property
+    def tally(self) -> str:
+        counts = Counter("known" if r.known and r.verdict == "fail" else r.verdict for r in self.results)
+        return ", ".join(f"{counts[word]} {word}" for word in ("fail", "known", "unread", "pass") if counts[word])
+
+    def notes(self) -> list[str]:
+        """On the rules that the user's file of known failures lists."""
+        return [
+            f"known: {result.rule}, {result.diagnosis} ({result.known})"
+            if result.verdict == "fail"
+            else f"listed as known, but passes: {result.rule}"
+            for result in self.results
+            if result.known and result.verdict != "unread"
+        ]
+
+    def setting_rows(self) -> list[tuple[str, str, str]]:
+        return [(setting.name, show(setting.value), _note(setting)) for setting in self.settings]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "command": self.command,
+            "algorithm": self.algorithm,
+            "exit_code": self.exit_code,
+            "trouble": self.outcome.trouble,
+            "steps": self.outcome.steps,
+            "updates": self.outcome.updates,
+            "settings": {setting.name: setting.value for setting in self.settings},
+            "results": [_as_json(result) for result in self.results],
+            "causes": [
+                _as_json(result) | {"rules": [result.rule, *also]} for result, also in self.causes
+            ],
+        }
+
+
+def where(site: Site | None) -> str | None:
+    if site is None:
+        return None
+    file = Path(site.file)
+    return f"{file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file}:{site.line}"
+
+
+def _blocked(rule: str, judged: dict[str, Result]) -> Result:
+    reasons = [*FOUNDATIONS, "parameters_move"]
+    blockers = [name for name in reasons if name in judged and judged[name].verdict != "pass"]
+    if not blockers:
+        return unread(rule, "the critic gets no gradient", "Add the value loss to the loss.")
+    fix = "Deal with that first, and run the audit again."
+    return unread(rule, f"it builds on {blockers[0]}, which did not pass", fix)
+
+
+def _merged(results: list[Result]) -> list[Cause]:
+    causes: dict[str, Cause] = {}
+    for result in results:
+        if result.diagnosis in causes:
+            causes[result.diagnosis].also.append(result.rule)
+        causes.setdefault(result.diagnosis, Cause(result, []))
+    return list(causes.values())
+
+
+def _note(setting: Setting) -> str:
+    low, high = setting.bounds or (0, float("inf"))
+    interval = f"between {low:.4g} and {high:.4g}" if high < float("inf") else ""
+    return ", ".join(filter(None, [setting.note, interval]))
+
+
+def _as_json(result: Result) -> dict[str, Any]:
+    fields = "rule", "verdict", "expected", "observed", "diagnosis", "example", "fix", "known"
+    core = result.rule not in RULES or RULES[result.rule].core
+    return {name: getattr(result, name) for name in fields} | {"core": core, "where": where(result.site)}
