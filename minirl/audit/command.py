@@ -3,6 +3,7 @@
 import argparse
 import json
 import signal
+import tempfile
 from pathlib import Path
 
 from minirl.audit import page, terminal
@@ -102,6 +103,8 @@ def _prepare(path: Path, known: Path | None, command: list[str]) -> None:
         raise SettingsError(f"the report would replace {path}, which is an input. Name another file")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.open("a").close()
+        tempfile.TemporaryFile(dir=path.parent).close()
+        if path.exists():
+            path.open("a").close()
     except OSError as error:
         raise SettingsError(f"cannot write the report to {path}: {error.strerror}") from None

@@ -17,6 +17,8 @@ from minirl.testing.known import Known, reason_for
 
 # Where one of these does not pass, the judges cannot go on to the rules that build on it.
 FOUNDATIONS = "detached_targets", "softmax", "scored_action", "ordinary_target", "gae", "ratio"
+# What these rules judge is made outside the autograd graph, which shows only where it is used.
+MADE_ELSEWHERE = "ordinary_target", "termination", "time_limit", "rollout_end", "bootstrap", "gae"
 
 
 class Cause(NamedTuple):
@@ -27,13 +29,14 @@ class Cause(NamedTuple):
 
     def lines(self) -> dict[str, str]:
         result = self.result
+        used = ", where it enters the loss" if result.rule in MADE_ELSEWHERE else ""
         lines = {
             "rule": RULES[result.rule].statement if result.rule in RULES else "",
             "found": result.observed,
             "right": result.expected,
             "example": result.example,
             "fix": result.fix,
-            "where": where(result.site) or "",
+            "where": f"{where(result.site)}{used}" if result.site else "",
             "also in": ", ".join(self.also),
         }
         return {label: text for label, text in lines.items() if text}

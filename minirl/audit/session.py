@@ -52,7 +52,7 @@ class Session:
                 return self._conclude()  # without the recorder, nothing guards the user's files
             if self.obstructed:
                 return self._conclude()
-            if self.rounds < due or (self.rows < FIRST_ROWS and self.rounds < FIRST_ROUNDS):
+            if self.learning or self.rounds < due or (self.rows < FIRST_ROWS and self.rounds < FIRST_ROUNDS):
                 continue
             judgement = self._judge()
             wanted = {finding.name for finding in judgement.findings if finding.wants_more}

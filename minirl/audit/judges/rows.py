@@ -117,6 +117,8 @@ def _problem(
 def _read_kl_stop(played: Played, rounds: list[Scores], lengths: list[int]) -> Iterator[Setting]:
     """Rounds of one size but of several lengths were stopped early."""
     sizes = {int(visits.batch_size().max()) for visits in rounds}
+    if played.steps.shown_at[:-1].max() < rounds[-1].time[-1]:  # the audit may have cut it short
+        rounds, lengths = rounds[:-1], lengths[:-1]
     if len(set(lengths)) == 1 or len(sizes) > 1 or len(rounds) < 2:
         yield Setting("kl_stop", None, "no round was seen to stop early")
         return
