@@ -30,8 +30,8 @@ FAULTS = {
 }
 
 
-def write_trainer(folder, trainer, edits=()):
-    source = (HERE / "trainers" / f"{trainer}.py").read_text()
+def write_trainer(folder, trainer, edits=(), seed=0):
+    source = (HERE / "trainers" / f"{trainer}.py").read_text().replace("SEED = 0", f"SEED = {seed}")
     for old, new in edits:
         assert source.count(old) == 1, old
         source = source.replace(old, new)
@@ -60,7 +60,7 @@ def assert_clean(report, algorithm, **settings):
 def assert_caught(folder, names, seed=0):
     """Plants faults of one trainer together."""
     faults = [FAULTS[name] for name in names]
-    write_trainer(folder, faults[0].trainer, [edit for fault in faults for edit in fault.edits])
+    write_trainer(folder, faults[0].trainer, [edit for fault in faults for edit in fault.edits], seed)
     arguments = max((fault.arguments for fault in faults), key=len)
     report = audit(folder, *arguments, options=[f"--seed={seed}"])
     expected = {rule: words for fault in faults for rule, words in fault.fails.items()}

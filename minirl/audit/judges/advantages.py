@@ -115,7 +115,7 @@ def read_advantages(
     forms = [(ratio, axes[0]) for ratio in ratios] + [(ratios[0], axis) for axis in axes[1:]]
     found = []
     for ratio, axis in forms:
-        estimates = _from_critic(played, critic)
+        estimates = _from_critic(played, critic, returns)
         own = _own_sums(reader, critic, returns, ratio[1], axis[1]) if returns else iter(())
         for source in estimates, own:
             for estimate in source:
@@ -125,14 +125,32 @@ def read_advantages(
     return max(found, key=lambda advantages: advantages.share)
 
 
-def _from_critic(played: Played, critic: Critic) -> Iterator[Estimate]:
+def find_swapped_actions(played: Played, surrogate: Surrogate, critic: Critic) -> Array | None:
+    """Of two actions, one's probability is 1 minus the other's. So a ratio of the wrong one shows
+    only as a flipped advantage. -> the rows that score it, if that explains all of them.
+    """
+    if played.recording.actions.sizes != (2,) or not surrogate.power:
+        return None
+    reader, group = _Reader(played, surrogate), played.group
+    used, advantage = reader.used(next(reader.ratios())[1]), next(_from_critic(played, critic, None)).values
+    rows = reader.usable & ~np.isnan(advantage) & (np.bincount(group)[group] > 2 * MIN_BATCH)
+    if not rows.any():
+        return None
+    squares, powers = used[rows] ** 2, advantage[rows, None, None] ** np.arange(3)
+    factors, fits = fit_groups(squares[:, None], powers, group[rows], TOLERANCE * group_mean(squares, group[rows]))
+    swapped = np.zeros(len(used), bool)
+    swapped[rows] = used[rows] * (advantage[rows] + factors[:, 1] / factors[:, 2] / 2) < 0
+    return swapped if share(fits) > ENOUGH and 0.02 < share(swapped[rows]) < 0.98 else None
+
+
+def _from_critic(played: Played, critic: Critic, returns: Returns | None) -> Iterator[Estimate]:
     scores, steps = played.scores, played.steps
     here, target = scores.observation, critic.target_at(scores)
     advantage = target - critic.value_of(here, scores)
     yield Estimate(TARGET_MINUS_VALUE, advantage)
     for lookup in critic.values, critic.detached:  # the value may be computed anew for each update
         yield Estimate(TARGET_MINUS_VALUE, target - lookup.latest(here, scores.time)[:, 0])
-    yield Estimate("target", target, blame=NOT_CENTRED)
+    yield Estimate("target", target, blame=NOT_CENTRED if returns else None)  # it may be the target's fault
     next_value = critic.value_of(steps.next[here], scores)
     yield Estimate("target - V(next)", target - next_value, blame=NOT_CENTRED)
     yield Estimate("target + V(t)", 2 * target - advantage, blame=NOT_CENTRED)

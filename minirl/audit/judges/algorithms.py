@@ -1,19 +1,21 @@
 """Works out which algorithm a recording is of, and calls the judges of that one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from minirl.audit.findings import Finding, Result, passed, too_few, unread
 from minirl.audit.judges import policy, q_head, ratios, regularizers, replay, rows, values
-from minirl.audit.judges.advantages import ENOUGH, RIGHT_RATIO, read_advantages
+from minirl.audit.judges.advantages import ENOUGH, RIGHT_RATIO, find_swapped_actions, read_advantages
 from minirl.audit.judges.critic import judge_critic, read_returns
 from minirl.audit.judges.fitting import share
 from minirl.audit.judges.optimizer import judge_optimizer
 from minirl.audit.judges.q_targets import Bellman, judge_q_targets, read_bellman, td_errors
-from minirl.audit.judges.surrogate import Played, Surrogate, read_surrogate
+from minirl.audit.judges.surrogate import ANOTHER, Played, Surrogate, read_surrogate
 from minirl.audit.judges.target_network import judge_refresh
+from minirl.audit.judges.targets import BROADCAST
 from minirl.audit.recorder.records import Remark
 from minirl.audit.table.critic import Critic
 from minirl.audit.table.errors import read_errors
@@ -101,8 +103,9 @@ def _q_learner(roles: Roles) -> Judgement:
         yield (action := q_head.judge_trained_action(replayed))
         if action.verdict == "pass":
             bellman = read_bellman(replayed)
-            yield from judge_q_targets(replayed, bellman)
-            yield from replay.judge_priorities(replayed, td_errors(replayed, bellman or Bellman()))
+            yield from (targets := list(judge_q_targets(replayed, bellman)))
+            if not any(isinstance(f, Result) and f.diagnosis == BROADCAST for f in targets):
+                yield from replay.judge_priorities(replayed, td_errors(replayed, bellman or Bellman()))
 
     return Judgement("dqn", list(findings()))
 
@@ -156,8 +159,12 @@ def _judge_actor_critic(
     yield from judge_critic(critic, returns)
     if is_ppo:
         yield from values.judge_value_clipping(critic)
+    swapped = find_swapped_actions(played, surrogate, critic)
+    if swapped is not None:
+        other = np.where(swapped[:, None], 1 - surrogate.actions, surrogate.actions)
+        surrogate = replace(surrogate, scored=ANOTHER, actions=other)
     yield policy.judge_action(played, surrogate)
-    if share(surrogate.fits) < ENOUGH:
+    if share(surrogate.fits) < ENOUGH or swapped is not None:
         return
     found = read_advantages(played, surrogate, critic, returns)
     findings = list(policy.judge_advantages(played, surrogate, found, returns))

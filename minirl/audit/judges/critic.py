@@ -55,8 +55,8 @@ def judge_critic(critic: Critic, returns: Returns | None) -> Iterator[Finding]:
     yield Setting("gamma", gamma)
     yield Setting("critic_lambda", lam, {0: "one-step targets", 1: "sums of rewards"}.get(lam, ""))
     yield Setting("return_normalization", "rollout" if standardized else None)
-    yield from judge_rewards(rewards)
     table = _table(critic, _unstandardized(critic) if standardized else critic.target, returns)
+    yield from judge_rewards(rewards, table.site)
     readable = steps.real[observation] & ~np.isnan(table.y + table.terms["r"].values)
     continued = readable & critic.ordinary & ~(np.isnan(table.terms["A(t+1)"].values) & (lam > 0))
     last = {"r": rewards.scale} | ({CONSTANT: rewards.shift} if rewards.shift else {})
@@ -70,10 +70,10 @@ def judge_critic(critic: Critic, returns: Returns | None) -> Iterator[Finding]:
         if rule == "time_limit" and steps.played_on.any() and not ends_so.any():
             yield Setting("time_limits", "ignored", "the script plays on, so no episode is cut")
             yield judge_situation(rule, table[continued & steps.played_on[observation]], summed)
-        elif ends_so[observation].any():
+        elif (ends_so[observation] & critic.visits.trained).any():
             yield judge_situation(rule, table[readable & ends_so[observation]], right)
         else:
-            yield judge_untrained(rule, np.count_nonzero(taken & ends_so))
+            yield judge_untrained(rule, np.count_nonzero(taken & ends_so), table.site)
     cut = critic.ends_rollout & ~steps.ended[observation]
     if not cut.any() and critic.visits.round[-1] >= 4:
         yield passed("rollout_end", "every rollout ends with an episode")

@@ -9,7 +9,7 @@ import numpy as np
 
 from minirl.audit.findings import Finding, Result, Setting, passed
 from minirl.audit.judges import targets as blames
-from minirl.audit.judges.bootstraps import BOOTSTRAPS, judge_bootstrap
+from minirl.audit.judges.bootstraps import BOOTSTRAPS, DOUBLE, PLAIN, judge_bootstrap
 from minirl.audit.judges.fitting import PRECISION, close, consensus, group_mean, rounded, share
 from minirl.audit.judges.formulas import CONSTANT, Term, evaluate
 from minirl.audit.judges.rewards import Rewards, judge_rewards, read_rewards
@@ -63,7 +63,7 @@ class Bellman(NamedTuple):
 
     gamma: float = 0.0
     n: int = 1
-    bootstrap: str = next(iter(BOOTSTRAPS))
+    bootstrap: str = PLAIN
     rescaling: Rescaling = Rescaling()
     rewards: Rewards | None = None  # None if they follow no scale
 
@@ -93,16 +93,18 @@ def read_bellman(replayed: Replayed) -> Bellman | None:
 def judge_q_targets(replayed: Replayed, bellman: Bellman | None) -> Iterator[Finding]:
     steps, visits = replayed.steps, replayed.visits
     if bellman is None or bellman.rewards is None:
-        yield _judge_without_bellman(replayed, bellman or Bellman())
+        guesses = [bellman] if bellman else [Bellman(bootstrap=name) for name in (PLAIN, DOUBLE)]
+        results = [_judge_without_bellman(replayed, guess) for guess in guesses]
+        yield min(results, key=lambda result: (result.verdict, len(result.observed)))  # the simplest
         return
     gamma, n, bootstrap, rescaling, rewards = bellman
     assert rewards is not None
     yield Setting("gamma", gamma)
     yield Setting("n_step", n)
     yield Setting("value_rescaling", rescaling.outer or rescaling.inner)
-    yield from judge_rewards(rewards)
     yield from judge_bootstrap(replayed, bootstrap, replayed.window(n)[0][:, n])
     table, last = _table(replayed, bellman, _window_lengths(replayed, bellman))
+    yield from judge_rewards(rewards, table.site)
     paid, future = list(table.terms)[:2]
     ending = {paid: rewards.scale} | ({CONSTANT: rewards.shift} if rewards.shift else {})
     bootstrapped = ending | {future: table.terms[future].usual}
@@ -122,7 +124,7 @@ def judge_q_targets(replayed: Replayed, bellman: Bellman | None) -> Iterator[Fin
         elif ends_so[last].any():
             yield judge_situation(rule, table[readable & ends_so[last]], right)
         else:
-            yield judge_untrained(rule, drawn * np.count_nonzero(before & ends_so))
+            yield judge_untrained(rule, drawn * np.count_nonzero(before & ends_so), table.site)
 
 
 def td_errors(replayed: Replayed, bellman: Bellman) -> Array:

@@ -71,7 +71,7 @@ def judge_kl_penalty(played: Played, surrogate: Surrogate, weights: Array) -> It
 
 def read_value_weight(played: Played, errors: Errors, weights: Array) -> Iterator[Setting]:
     """Only where one loss holds both: two optimizers have no common scale."""
-    shown = errors[errors.weight > 0]
+    shown = errors[errors.weight != 0]
     places = np.searchsorted(shown.time, played.scores.time).clip(max=len(shown) - 1)
     together = shown.time[places] == played.scores.time
     coefficient = _first_value(played, shown.weight[places] / 2 / weights, together)

@@ -58,7 +58,7 @@ def judge_priorities(replayed: Replayed, errors: Array) -> Iterator[Finding]:
     x, y = (v - group_mean(v, update) for v in (last_errors[rows], np.log(visits.weight[rows])))
     weighted = share(np.abs(y) > 1e-3) > 0.2
     exponent = -float(np.median(y / x)) if weighted else 0.0
-    weighted_by_error = weighted and abs(np.corrcoef(x, y)[0, 1]) > 0.5
+    weighted_by_error = weighted and abs(np.corrcoef(x, y)[0, 1]) > 0.25
     yield Setting("prioritized", bool(prioritized))
     if prioritized:
         bounds = alpha - 4 * deviation - 0.05, alpha + 4 * deviation + 0.05

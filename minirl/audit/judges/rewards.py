@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from minirl.audit.findings import Finding, Result, Setting, passed
-from minirl.audit.judges.fitting import close, rounded, share
+from minirl.audit.judges.fitting import close, consensus, rounded, share
+from minirl.audit.recorder.records import Site
 from minirl.audit.table import Array
 
 TRANSFORMS: dict[str | None, Callable[[Array], Array]] = {
@@ -42,6 +43,8 @@ def read_rewards(paid: Array, rewards: Array, discounts: Array, shift: float) ->
             matches[Rewards(scale, shift, name)] = share(fits)
     if matches:
         return max(matches, key=matches.__getitem__)
+    if share(consensus(paid[single], rewards[single])[1]) > 0.8:
+        return None  # each place in the window has a fixed factor, which is not its discount
     # A running scale keeps each reward's sign, and changes little from one step to the next.
     scales = paid[single] / (rewards @ discounts)[single]
     if share(scales > 1e-6) > 0.95 and np.median(np.abs(np.diff(np.log(np.abs(scales))))) < 0.2:
@@ -49,7 +52,7 @@ def read_rewards(paid: Array, rewards: Array, discounts: Array, shift: float) ->
     return None
 
 
-def judge_rewards(rewards: Rewards) -> Iterator[Finding]:
+def judge_rewards(rewards: Rewards, site: Site) -> Iterator[Finding]:
     running = rewards.transform == "running"
     note = "a scale that moves; targets are read where the reward is 0" if running else ""
     yield Setting("reward_transform", rewards.transform, note)
@@ -69,4 +72,5 @@ def judge_rewards(rewards: Rewards) -> Iterator[Finding]:
         "the reward's sign is flipped",
         f"a reward of 1 enters the target as {rewards.scale:g}",
         "Add the reward to the target. As it is, the agent learns to earn as little as it can.",
+        site,
     )

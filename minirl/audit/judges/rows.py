@@ -93,7 +93,7 @@ def _problem(
     steps, here = played.steps, visits.observation
     noise = 0 if played.recording.names.exact else 3 + 0.02 * len(fresh)
     earlier = played.all.observation[played.all.round < visits.round[0]]
-    stale = np.intersect1d(here[steps.real[here] & visits.trained], earlier)
+    stale = np.intersect1d(here[steps.real[here]], earlier)
     if len(stale) > max(noise, 0.2 * len(fresh)):
         observed = f"{len(stale)} steps of an earlier rollout were used again"
         return observed, "old rollouts are trained on", stale[0], "Empty the buffer after each round."

@@ -22,7 +22,7 @@ from minirl.audit.table.scores import Policy, Scores
 from minirl.audit.table.visits import groups
 
 Gradient = Callable[[Array], Array]  # of some term, at any parameters
-DRAWN = "the action that was drawn"
+DRAWN, ANOTHER = "the action that was drawn", "another action"
 RECEIVED, REDRAWN = "the action after clipping", "an action that is drawn anew"
 PENALTIES = None, "KL(old || new)", "KL(new || old)", "-log ratio", "(log ratio)^2 / 2"
 MIN_BATCH, SEARCHED_ROWS, TOLERANCE = 4, 2000, 1e-3
@@ -145,7 +145,7 @@ def _fit_any_action(played: Played, power: float) -> Surrogate:
     for _ in range(3):
         rest = observed - weight[:, None] * entropy
         actions = np.abs((patterns * rest).sum(2)).argmax(0)[:, None]
-        form = _fit(played, everything, power, "another action", None, actions)
+        form = _fit(played, everything, power, ANOTHER, None, actions)
         weight = form.entropy
     return form
 

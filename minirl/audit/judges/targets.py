@@ -61,7 +61,9 @@ SHIFTED_REWARD = (
     "rewards are off by one step",
     "Store each reward with the observation and the action that earned it.",
 )
+ON_ADVANTAGE = ("the critic is trained on the advantage", "Add the old value to it to get the target.")
 LOST_REWARD = ("the reward is missing", "Add the step's reward. An ending removes only what follows.")
+BROADCAST = "values and targets are broadcast against each other"
 OTHER = ("the target is not the paper's", "Make the target follow the expected formula.")
 
 
@@ -133,7 +135,7 @@ def judge_without_discount(targets: Targets, expected: str) -> Result:
     return Result(rule, "fail", expected, observed, diagnosis, example, fix, targets.site)
 
 
-def judge_untrained(rule: str, expected_visits: float) -> Result:
+def judge_untrained(rule: str, expected_visits: float, site: Site) -> Result:
     """For a kind of step that no update used, where chance alone would have given that many."""
     if expected_visits < 20:
         return too_few(rule, "such steps")
@@ -147,10 +149,13 @@ def judge_untrained(rule: str, expected_visits: float) -> Result:
         "terminal steps are left out",
         f"about {expected_visits:.0f} of them should have been in an update, and none was",
         "Store the step before you leave the episode's loop. It is the one that anchors all values.",
+        site,
     )
 
 
 def _blame(rule: str, found: Formula, right: Formula, terms: Terms) -> Blame:
+    if found.get("V(t)") == -1:
+        return ON_ADVANTAGE
     for name in found:
         if name not in right and (blame := terms[name].blame):
             return blame
@@ -208,7 +213,7 @@ def broadcast(target: float, expected: str, site: Site) -> Result:
         "fail",
         expected,
         "target = the mean of the minibatch's targets",
-        "values and targets are broadcast against each other",
+        BROADCAST,
         f"every row of the last update had the target {target:.4g}",
         "Give both the same shape. [N, 1] minus [N] is [N, N], which pairs each row with all.",
         site,

@@ -10,6 +10,7 @@ import threading
 from types import FrameType
 from typing import Any
 
+from . import journal
 from .imports import after_import
 
 
@@ -42,6 +43,12 @@ def _take_over_made_envs(registration: Any) -> None:
     registration.make = scripted_make
     if make_vec:
         registration.make_vec = scripted_make_vec
+
+
+def _refuse_old_gym(gym: Any) -> None:
+    if tuple(map(int, gym.__version__.split(".")[:2])) < (0, 26):
+        text = f"gym {gym.__version__} does not tell a time limit from a termination"
+        journal.remark("obstacle", f"{text}. Run the script on gym 0.26 or on gymnasium")
 
 
 def _taken_over(env: Any) -> Any:
@@ -90,6 +97,7 @@ def _new_scripted_env(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def install(named: str | None) -> None:
+    after_import("gym", _refuse_old_gym)
     if named is None:
         for gym in ("gym", "gymnasium"):
             after_import(f"{gym}.envs.registration", _take_over_made_envs)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+SEED = 0
 HORIZON, EPOCHS, GAMMA, LAMBDA, CLIP = 40, 3, 0.9, 0.8, 0.15
 
 
@@ -39,6 +40,7 @@ def learn(net, optimizer, memory):
 
 
 def main():
+    torch.manual_seed(SEED)
     env, net, memory = gym.make("CartPole-v1"), Net(), []
     optimizer = torch.optim.RMSprop(net.parameters(), lr=1e-3)
     for _ in range(5000):

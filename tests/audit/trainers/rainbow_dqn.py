@@ -13,6 +13,7 @@ from torch import nn
 parser = argparse.ArgumentParser()
 parser.add_argument("--n", type=int, default=1)
 N = parser.parse_args().n
+SEED = 0
 GAMMA, EPSILON, ALPHA, BETA = 0.95, 0.3, 0.7, 0.5
 CAPACITY, WARM_UP, BATCH, TRAIN_EVERY, PERIOD = 600, 400, 96, 8, 120
 
@@ -66,6 +67,8 @@ def update(online, target, optimizer, replay):
 
 
 def main():
+    for seed in random.seed, np.random.seed, torch.manual_seed:
+        seed(SEED)
     env, online, replay = gym.make("Acrobot-v1"), Dueling(), Replay()
     target = copy.deepcopy(online)
     optimizer = torch.optim.Adam(online.parameters(), lr=1e-3)

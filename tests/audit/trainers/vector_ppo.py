@@ -11,6 +11,7 @@ from torch.distributions import Categorical, Normal
 parser = argparse.ArgumentParser()
 parser.add_argument("--env", default="CartPole-v1")
 ENV = parser.parse_args().env
+SEED = 0
 ENVS, STEPS, EPOCHS, BATCH = 8, 32, 4, 64
 GAMMA, LAMBDA, CLIP, ENTROPY, VALUE = 0.97, 0.9, 0.25, 0.02, 0.5
 
@@ -88,6 +89,7 @@ def update(agent, optimizer, obs, actions, old_log_probs, old_values, advantages
 
 
 def main():
+    torch.manual_seed(SEED)
     envs = [gym.make(ENV) for _ in range(ENVS)]
     agent = Agent(envs[0])
     optimizer = torch.optim.Adam(agent.parameters(), lr=3e-4)

@@ -1,0 +1,48 @@
+"""The audit's power and its false alarms: each planted fault alone, and correct trainers."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+
+SEEDS = range(100, 120)
+
+
+def load(name):
+    return pytest.importorskip(f"tests.audit.{name}", reason="the trainers are in a checkout only")
+
+
+def failures(checks):
+    """`checks` take a folder. -> why each one failed that did."""
+    failed = {}
+    for name, check in checks.items():
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                check(Path(folder))
+            except AssertionError as error:
+                failed[name] = str(error)
+    return failed
+
+
+def test_the_audit_names_each_fault(smoke, note):
+    planted = load("planted")
+    names = list(planted.FAULTS)[: 1 if smoke else None]
+    checks = {n: lambda folder, n=n: planted.assert_caught(folder, [n], SEEDS[0]) for n in names}
+    failed = failures(checks)
+    note(faults=len(names), missed_or_misnamed=list(failed))
+    assert not failed
+
+
+def test_the_audit_fails_no_choice(smoke, note):
+    choices = list(load("correct").CHOICES.items())[: 1 if smoke else None]
+    failed = failures({n: lambda folder, c=c: c.check(folder, SEEDS[0]) for n, c in choices})
+    note(trainers=len(choices), alarms_or_misreadings=list(failed))
+    assert not failed
+
+
+@pytest.mark.parametrize("name", ["reference-ppo", "reference-dqn", "sb3-ppo", "sb3-a2c", "sb3-dqn"])
+def test_the_audit_raises_no_false_alarm(name, smoke, note):
+    trainer, seeds = load("correct").LIBRARIES[name], SEEDS[: 1 if smoke else None]
+    failed = failures({seed: lambda folder, s=seed: trainer.check(folder, s) for seed in seeds})
+    note(seeds=len(seeds), alarms_or_misreadings=list(failed))
+    assert not failed

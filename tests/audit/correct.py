@@ -1,0 +1,195 @@
+"""Correct trainers, each with the settings that it is given, as the audit should read them."""
+
+import json
+import sys
+from typing import NamedTuple
+
+from tests.audit.planted import HERE, assert_clean, audit, write_trainer
+
+
+class Small(NamedTuple):
+    """One of trainers/, with edits that are choices and not faults."""
+
+    trainer: str
+    algorithm: str
+    settings: dict
+    edits: tuple = ()
+    arguments: tuple = ()
+
+    def check(self, folder, seed=0):
+        write_trainer(folder, self.trainer, self.edits, seed)
+        report = audit(folder, *self.arguments, options=[f"--seed={seed}"])
+        assert_clean(report, self.algorithm, **self.settings)
+
+
+class Reference(NamedTuple):
+    algorithm: str
+    given: dict
+    settings: dict
+
+    def check(self, folder, seed=0):
+        given = {"env": "CartPole-v1", "steps": 1_000_000, "out": "run", "seed": seed} | self.given
+        flags = [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+            for name, value in given.items()
+        ]
+        command = sys.executable, "-m", "minirl", "train", self.algorithm, *flags
+        report = audit(folder, options=[f"--seed={seed}"], command=command)
+        assert_clean(report, self.algorithm, **self.settings)
+
+
+class SB3(NamedTuple):
+    algorithm: str
+    env: str
+    given: dict
+    settings: dict
+
+    def run(self, folder, seed=0):
+        given = json.dumps(self.given | {"seed": seed})
+        command = sys.executable, HERE / "trainers" / "library.py", self.algorithm, self.env, given
+        return audit(folder, options=[f"--seed={seed}"], command=command)
+
+    def check(self, folder, seed=0):
+        assert_clean(self.run(folder, seed), self.algorithm.lower(), **self.settings)
+
+
+VECTOR = dict(gamma=0.97, gae_lambda=0.9, clip=0.25, entropy_coef=0.02, value_coef=0.5)
+RAINBOW = dict(gamma=0.95, double_q=True, dueling="mean", prioritized=True, importance_exponent=0.35)
+STANDARDIZE = "    advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)\n"
+PENDULUM = "--env", "Pendulum-v1"
+
+# Each of these is audited on 20 seeds every night.
+LIBRARIES = {
+    "reference-ppo": Reference(
+        "ppo",
+        dict(gamma=0.98, lam=0.9, clip=0.3, entropy_coef=0.02, value_coef=0.7, value_clip=0.4),
+        dict(gamma=0.98, gae_lambda=0.9, clip=0.3, entropy_coef=0.02, value_coef=0.7, value_clip=0.4)
+        | dict(advantage_normalization="rollout", reward_transform="running", epochs=4),
+    ),
+    "reference-dqn": Reference(
+        "dqn",
+        dict(gamma=0.98, n_step=4, target_every_steps=400),
+        dict(gamma=0.98, n_step=4, target_period=400, target_tau=1, double_q=True, dueling="mean")
+        | dict(loss="huber", prioritized=True, importance_exponent=0.24),
+    ),
+    "sb3-ppo": SB3(
+        "PPO",
+        "CartPole-v1",
+        dict(envs=8, n_steps=64, n_epochs=5, gamma=0.98, gae_lambda=0.9, clip_range=0.3, ent_coef=0.02),
+        dict(gamma=0.98, gae_lambda=0.9, clip=0.3, entropy_coef=0.02, value_coef=0.5, epochs=5)
+        | dict(advantage_normalization="minibatch", value_clip=None, max_grad_norm=0.5),
+    ),
+    "sb3-a2c": SB3(
+        "A2C",
+        "Pendulum-v1",
+        dict(envs=4, gamma=0.95, gae_lambda=0.8, ent_coef=0.03, vf_coef=0.25),
+        dict(gamma=0.95, gae_lambda=0.8, entropy_coef=0.03, value_coef=0.25)
+        | dict(advantage_normalization=None),
+    ),
+    "sb3-dqn": SB3(
+        "DQN",
+        "CartPole-v1",
+        dict(gamma=0.97, target_update_interval=250, tau=0.5, batch_size=64),
+        dict(gamma=0.97, n_step=1, target_period=250, target_tau=0.5, double_q=False, dueling=None)
+        | dict(loss="huber", prioritized=False, max_grad_norm=10),
+    ),
+}
+
+CHOICES = {
+    "vector": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(value_clip=0.3, value_clipping="pessimistic", max_grad_norm=0.5, epochs=4),
+    ),
+    "episodic": Small(
+        "episodic_ppo",
+        "ppo",
+        dict(gamma=0.9, gae_lambda=0.8, critic_lambda=0, clip=0.15, reward_scale=0.1, loss="huber"),
+    ),
+    "rainbow": Small("rainbow_dqn", "dqn", RAINBOW | dict(n_step=1, target_period=120)),
+    "gaussian-kl-penalty": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(kl_coef=0.3, advantage_normalization=None),
+        [
+            (STANDARDIZE, ""),
+            ("    optimizer.zero_grad()", "    loss += 0.3 * (ratio - 1 - ratio.log()).mean()\n    optimizer.zero_grad()"),
+        ],
+        PENDULUM,
+    ),
+    "wide-upper-and-dual-clip": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(clip_above=0.4),
+        [("1 + CLIP)", "1.4)"), ("min(ratio * advantages,", "min(ratio.clamp(max=2.5) * advantages,")],
+    ),
+    "shaped-rewards": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(reward_transform="clip", reward_scale=0.5, reward_shift=-0.1),
+        [("deltas = rewards +", "deltas = rewards.clamp(-1, 1) / 2 - 0.1 - 3 * terminated +")],
+    ),
+    "standardized-returns": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(return_normalization="rollout"),
+        [("        columns = [c", "        returns = (returns - returns.mean()) / returns.std()\n        columns = [c")],
+    ),
+    "accumulated-gradients": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(backwards_per_step=2),
+        [
+            ("    optimizer.zero_grad()\n    loss.backward()\n", "    (loss / 2).backward()\n    update.calls = getattr(update, 'calls', 0) + 1\n    if update.calls % 2:\n        return\n"),
+            ("    optimizer.step()\n", "    optimizer.step()\n    optimizer.zero_grad()\n"),
+        ],
+    ),
+    "polyak-rescaled-three-steps": Small(
+        "rainbow_dqn",
+        "dqn",
+        dict(gamma=0.95, n_step=3, value_rescaling=True, target_tau=0.01, target_period=1),
+        [
+            ("step % PERIOD == 0", "step > WARM_UP"),
+            (
+                "target.load_state_dict(online.state_dict())",
+                "for own, other in zip(target.parameters(), online.parameters()):\n"
+                "                own.data.lerp_(other.data, 0.01)",
+            ),
+            (
+                "    goal = reward + discount * future\n",
+                "    root = ((1 + 4e-3 * (future.double().abs() + 1.001)).sqrt() - 1) / 2e-3\n"
+                "    goal = reward + discount * future.sign() * (root**2 - 1).float()\n"
+                "    goal = goal.sign() * ((goal.abs() + 1).sqrt() - 1) + 1e-3 * goal\n",
+            ),
+        ],
+        ("--n", "3"),
+    ),
+    "images-in-a-dict-and-several-choices": SB3(
+        "PPO",
+        "Camera-v0",
+        dict(envs=8, n_steps=32, n_epochs=4, ent_coef=0.01, policy_kwargs=dict(features_extractor_kwargs=dict(cnn_output_dim=16))),
+        dict(gamma=0.99, gae_lambda=0.95, clip=0.2, entropy_coef=0.01),
+    ),
+    "normalized-envs-in-processes": SB3(
+        "PPO",
+        "Pendulum-v1",
+        dict(envs=2, processes=True, normalize=True, n_steps=256, n_epochs=4, clip_range_vf=0.3),
+        dict(gamma=0.99, clip=0.2, reward_transform="running", value_clip=0.3, value_clipping="plain"),
+    ),
+    "sb3-n-step": SB3(
+        "DQN",
+        "Acrobot-v1",
+        dict(envs=2, n_steps=3, target_update_interval=200, batch_size=64, buffer_size=500),
+        dict(gamma=0.99, n_step=3, target_period=200),
+    ),
+    "reference-gaussian-kl-stop": Reference(
+        "ppo",
+        dict(env="Pendulum-v1", target_kl=0.05, normalize_observations=True),
+        dict(gamma=0.99, gae_lambda=0.95, clip=0.2, entropy_coef=0.01),
+    ),
+    "reference-dqn-rescaled": Reference(
+        "dqn",
+        dict(value_rescaling=True, loss="squared", target_tau=0.1, target_every_steps=64),
+        dict(gamma=0.99, n_step=3, value_rescaling=True, loss="squared", target_tau=0.1),
+    ),
+}

@@ -1,0 +1,134 @@
+"""The command's options, its messages, and the report's forms."""
+
+import sys
+
+import pytest
+
+from minirl.audit import page
+from minirl.audit.expectations import parse_expectation
+from minirl.audit.findings import Result, Setting, passed, unread
+from minirl.audit.judges.algorithms import Judgement
+from minirl.audit.report import Report
+from minirl.audit.rules import RULES, SETTINGS, rules_of
+from minirl.audit.session import Outcome
+from minirl.cli import main
+from minirl.testing.known import Known
+from tests.audit.planted import FAULTS, HERE, audit, write_trainer
+
+OWN_ENV = """
+class Maze:
+    observation_space, action_space = gym.spaces.Box(-5, 5, (4,)), gym.spaces.Discrete(2)
+
+
+def make_maze():
+    return Maze()
+
+
+def mlp("""
+PLAY = "env = gym.make('CartPole-v1'); env.reset()\nwhile True: env.step(0)"
+
+
+def report_of(*findings, expect=(), known=(), command=("train",)):
+    given = {finding.name for finding in findings}
+    rest = [passed(rule, "") for rule in rules_of("ppo") if rule not in given]
+    outcome = Outcome(Judgement("ppo", [*findings, *rest]), 100, 10)
+    return Report.of(command, outcome, list(map(parse_expectation, expect)), known)
+
+
+def test_a_run_with_every_option(tmp_path):
+    own_env = [("\ndef mlp(", OWN_ENV), ("gym.make(ENV)", "make_maze()")]
+    write_trainer(tmp_path, "vector_ppo", own_env + FAULTS["time-limit-as-termination"].edits)
+    (tmp_path / "known.txt").write_text("time_limit ppo  # the limit is part of the task\n")
+    options = "--algorithm ppo --env train.py:Maze --known known.txt --html out/a.html --expect "
+    report = audit(tmp_path, options=(options + "gamma=0.97 clip=0.25 gae_lambda=0.95").split())
+    assert [cause["rules"] for cause in report["causes"]] == [["expect_gae_lambda"]]
+    assert report["causes"][0]["observed"] == "gae_lambda = 0.9"
+    assert "the limit is part of the task" in report["text"]
+    assert "gae_lambda is not what you expect" in (tmp_path / "out" / "a.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "words"),
+    [
+        ("print('[red]last words'); 1 / 0", [], ["crashed", "[red]last words", "ZeroDivision"]),
+        ("print('done')", [], ["never played in an env", "--env", "done"]),
+        ("pass", ["--env=Maze"], ["never played in an env made by `Maze`"]),
+        (f"import gymnasium as gym; {PLAY}", ["--max-seconds=4"], ["never trained"]),
+        (
+            "class A: step = None\ndef make(): return A()\nprint(type(make().step).__name__)",
+            ["--env=make"],
+            ["method"],
+        ),
+    ],
+    ids=["crash", "no env", "wrong env", "no training", "factory"],
+)
+def test_a_script_that_cannot_be_read_never_passes(source, options, words, tmp_path):
+    report = audit(tmp_path, options=options, command=[sys.executable, "-c", source])
+    assert report["exit_code"] == 3
+    assert all(word in report["text"] for word in words), report["text"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("python train.py", "put `--`"),
+        ("--env-id A -- python train.py", "`--env-id` is no option"),
+        ("-- no-such-program", "cannot run no-such-program"),
+        ("--expect gama=1 -- python", "Did you mean gamma?"),
+        ("--expect gamma -- python", "NAME=VALUE"),
+        ("--expect gamma=nan -- python", "a number, none"),
+        ("--expect loss=1 -- python", "squared, huber"),
+        ("--max-seconds 0 -- python", "more than 0"),
+        ("--known missing.txt -- python", "missing.txt"),
+        ("--known known.txt -- python", "known.txt:1: `time_limt ppo` matches nothing"),
+        ("--json . -- python", "cannot write"),
+        ("--json known.txt -- python known.txt", "is an input"),
+    ],
+)
+def test_bad_options_are_explained(arguments, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "known.txt").write_text("time_limt ppo")
+    assert main(["audit", *arguments.split()]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_exit_codes():
+    failure, obstacle = Result("row_use", "fail"), unread("gae", "", "")
+    assert report_of().exit_code == 0
+    assert report_of(unread("row_use", "", "")).exit_code == 0
+    assert report_of(obstacle).exit_code == 3
+    assert report_of(obstacle, failure).exit_code == 1
+    assert report_of(failure, known=[Known("row_*", "*", "why")]).exit_code == 0
+    assert report_of(failure, known=[Known("row_use", "a2c", "why")]).exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("setting", "expectation", "code"),
+    [
+        (Setting("gamma", 0.99), "gamma=0.99", 0),
+        (Setting("gamma", 0.99), "gamma=0.9901", 1),
+        (Setting("clip", 0.2, bounds=(0.199, 0.202)), "clip=0.201", 0),
+        (Setting("clip", 0.2, bounds=(0.199, 0.202)), "clip=0.21", 1),
+        (Setting("value_clip", None), "value_clip=0.2", 1),
+        (Setting("value_clip", None), "value_clip=None", 0),
+        (Setting("double_q", False), "double_q=true", 1),
+        (Setting("gamma", 0.99), "n_step=3", 3),
+    ],
+)
+def test_expectations(setting, expectation, code):
+    assert report_of(setting, expect=[expectation]).exit_code == code
+
+
+def test_one_diagnosis_is_one_cause_and_the_worst_comes_first():
+    names = {"row_use": "small", "time_limit": "large", "gae": "large"}
+    report = report_of(*(Result(rule, "fail", diagnosis=name) for rule, name in names.items()))
+    assert [cause["rules"] for cause in report.as_json()["causes"]] == [["gae", "time_limit"], ["row_use"]]
+
+
+def test_the_page_keeps_text_as_text():
+    assert "<script>" not in page.render(report_of(command=["python", "<script>"]))
+
+
+def test_the_manual_names_every_rule_and_setting():
+    manual = (HERE.parents[1] / "docs" / "audit.md").read_text(encoding="utf-8")
+    assert [name for name in [*RULES, *SETTINGS] if f"`{name}`" not in manual] == []

@@ -1,0 +1,33 @@
+"""Every rule fails on a planted fault, and prints the formula that the fault has.
+
+Faults are planted several at a time, which is quick, and shows that one does not hide another. The
+nightly plants each of them alone.
+"""
+
+import pytest
+
+from minirl.audit.rules import RULES
+from tests.audit.planted import FAULTS, assert_caught
+
+TOGETHER = [
+    "time-limit-as-termination rollout-end-as-termination entropy-sign no-zero-grad "
+    "clip-without-min value-clip-with-min dropout-in-policy layer-not-optimized",
+    "bootstrap-past-termination advantages-per-env kl-rewarded drawn-with-replacement "
+    "value-loss-maximised reward-negated",
+    "clipped-action-scored advantage-sign ratio-against-itself clip-before-backward",
+    "reset-row-trained softmax-twice",
+    "own-sum-runs-on",
+    "q-time-limit-as-termination networks-swapped polyak-swapped weights-inverted plays-the-worst",
+    "n-step-one-discount dueling-over-batch priorities-inverted buffer-stops-filling",
+    "q-target-attached",
+]
+
+
+@pytest.mark.parametrize("names", TOGETHER, ids=lambda names: names.split()[0])
+def test_planted_faults_are_named(names, tmp_path):
+    assert_caught(tmp_path, names.split())
+
+
+def test_every_rule_has_a_fault():
+    failing = {rule for names in TOGETHER for name in names.split() for rule in FAULTS[name].fails}
+    assert failing == set(RULES) - {"algorithm"}  # which is read or unread, and never fails
