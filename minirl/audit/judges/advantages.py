@@ -89,8 +89,6 @@ class _Reader:
     def used(self, ratios: Array) -> Array:
         """Weight times advantage, as each row's slope shows it."""
         power, slope = self.surrogate.power, self.surrogate.slope
-        if self.surrogate.penalty == "-log ratio":  # as part of the estimator ratio - 1 - log ratio
-            slope = slope - self.surrogate.kl * ratios
         return np.asarray(-slope / (power * ratios**power) if power else -slope)
 
     def fit(self, estimate: Estimate, ratio: tuple[str, Array], axis: tuple[str, Array]) -> Advantages:

@@ -17,12 +17,14 @@ from minirl.audit.judges.surrogate import ANOTHER, Played, Surrogate, read_surro
 from minirl.audit.judges.target_network import judge_refresh
 from minirl.audit.judges.targets import BROADCAST
 from minirl.audit.recorder.records import Remark
+from minirl.audit.table import Array
 from minirl.audit.table.critic import Critic
 from minirl.audit.table.errors import read_errors
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.replayed import Replayed
 from minirl.audit.table.roles import Roles
 from minirl.audit.table.scores import Policy
+from minirl.audit.table.steps import Steps
 from minirl.audit.table.visits import Visits
 
 UNKNOWN = "unknown"
@@ -47,17 +49,22 @@ def judge(recording: Recording, stated: str | None = None) -> Judgement:
             "no loss was seen to come from a network's last linear layer",
             "Networks must be made of torch's layers, and must run in the script's main thread.",
         )
-    if share(np.concatenate([answer.observations for answer in trained]) >= 0) < 0.3:
-        if not recording.actions.sizes and not roles.trains_policy:
-            return _unknown("it trains no Gaussian policy on Box actions, as DDPG and TD3 do not")
-        if roles.trains_policy and any(not (a.observations >= 0).any() for a in trained) and not recording.actions.sizes:
-            return _unknown("its critic is given actions too, as SAC's is")
-        result = unread(
-            "algorithm",
-            "the rows that the network learns from could not be matched to the env's observations",
-            "Switch off whatever changes observations other than by a scale and a shift.",
+    if not recording.actions.sizes and not roles.trains_policy:
+        return _unknown(
+            "it trains no Gaussian policy by its log-probabilities. It may train through its "
+            "critic, as SAC, TD3 and DDPG do, or have another distribution"
         )
-        return Judgement(UNKNOWN, [result])
+    if share(np.concatenate([answer.observations for answer in trained]) >= 0) < 0.3:
+        return _unknown(
+            "the rows that the network learns from could not be matched to the env's observations",
+            "Switch off frame skipping, and whatever changes an observation's numbers other than by "
+            "a scale and a shift.",
+        )
+    if _skips_frames(recording.steps, np.concatenate([answer.observations for answer in trained])):
+        return _unknown(
+            "a wrapper repeats each action, so the trainer's steps are not the env's",
+            "Run the script without frame skipping.",
+        )
     with np.errstate(all="ignore"):  # NaN stands for what is unknown
         found = _actor_critic(roles, stated) if roles.trains_policy else _q_learner(roles)
     if stated and found.algorithm not in (stated, UNKNOWN):
@@ -68,6 +75,12 @@ def judge(recording: Recording, stated: str | None = None) -> Judgement:
 
 def _unknown(why: str, fix: str = TRY_THE_SUITE) -> Judgement:
     return Judgement(UNKNOWN, [unread("algorithm", why, fix)])
+
+
+def _skips_frames(steps: Steps, trained: Array) -> bool:
+    here = np.unique(trained[steps.real[trained] & ~steps.ended[trained]])
+    repeated = (steps.action[steps.next[here]] == steps.action[here]).all(1)
+    return share(repeated) > 0.9 and share(np.isin(steps.next[here], trained)) < 0.3
 
 
 def _replays(visits: Visits) -> bool:

@@ -75,7 +75,7 @@ def judge_critic(critic: Critic, returns: Returns | None) -> Iterator[Finding]:
         else:
             yield judge_untrained(rule, np.count_nonzero(taken & ends_so), table.site)
     cut = critic.ends_rollout & ~steps.ended[observation]
-    if not cut.any() and critic.visits.round[-1] >= 4:
+    if not cut.any() and critic.visits.round[-1] >= 3:
         yield passed("rollout_end", "every rollout ends with an episode")
     else:
         yield judge_situation("rollout_end", table[readable & cut], bootstrapped)

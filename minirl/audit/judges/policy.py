@@ -39,7 +39,7 @@ def judge_action(played: Played, surrogate: Surrogate) -> Result:
             "Sample the action while training. A policy gradient holds only for sampled actions.",
             site,
         )
-    differs = surrogate.fits & (surrogate.slope != 0) & (surrogate.actions != drawn).any(1)
+    differs = surrogate.fits & (surrogate.slope != 0) & (np.abs(surrogate.actions - drawn) > 1e-3).any(1)
     if not differs.any():
         return passed(rule, expected, expected)
     row = int(differs.argmax())

@@ -73,8 +73,7 @@ def judge_first_ratio(played: Played) -> Result:
 def judge_clip(played: Played, surrogate: Surrogate, found: Advantages) -> Iterator[Finding]:
     weighted, ratios, time = found.weighted, found.ratios, played.scores.time
     clear = surrogate.fits & (np.abs(weighted) > 0.05 * np.nanmedian(np.abs(weighted)))
-    slope = surrogate.slope - (surrogate.kl * ratios if surrogate.penalty == "-log ratio" else 0)
-    stopped = np.abs(slope) < 0.02 * np.abs(weighted * ratios)
+    stopped = np.abs(surrogate.slope) < 0.02 * np.abs(weighted * ratios)
     # With a flipped sign, `weighted` is what the loss rewards, whether it flipped before the min or after.
     if np.nanmedian(found.scale) < 0 and share((weighted * (ratios - 1))[clear & stopped] < 0) > 0.5:
         weighted = -weighted

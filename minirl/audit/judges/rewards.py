@@ -34,22 +34,24 @@ def read_rewards(paid: Array, rewards: Array, discounts: Array, shift: float) ->
     single = np.count_nonzero(rewards, axis=1) == 1
     if single.sum() < 5:
         return None
-    matches = {}
+    paying, matches = rewards.any(1), {}
     for name, transform in TRANSFORMS.items():
         sums = transform(rewards) @ discounts
         scale = rounded(float(np.median(paid[single] / sums[single])), 1e-4)
         fits = close(paid, scale * sums, 2e-4 * min(1, 10 * abs(scale)))
-        if scale and share(fits[single]) > 0.5 and share(fits[rewards.any(1)]) > 0.5:
-            matches[Rewards(scale, shift, name)] = share(fits)
-    if matches:
-        return max(matches, key=matches.__getitem__)
-    if share(consensus(paid[single], rewards[single])[1]) > 0.8:
+        if scale and share(fits[single]) > 0.5 and share(fits[paying]) > 0.5:
+            matches[Rewards(scale, shift, name)] = share(fits[paying])
+    fixed = max(matches, key=matches.__getitem__, default=None)
+    # A fault elsewhere in the target spoils rows that pay and rows that do not alike.
+    if fixed and matches[fixed] >= share(close(paid[~paying], 0, 1e-3)) ** 3 - 0.005:
+        return fixed
+    if not fixed and share(consensus(paid[single], rewards[single])[1]) > 0.8:
         return None  # each place in the window has a fixed factor, which is not its discount
     # A running scale keeps each reward's sign, and changes little from one step to the next.
     scales = paid[single] / (rewards @ discounts)[single]
     if share(scales > 1e-6) > 0.95 and np.median(np.abs(np.diff(np.log(np.abs(scales))))) < 0.2:
         return Rewards(1.0, shift, "running")
-    return None
+    return fixed
 
 
 def judge_rewards(rewards: Rewards, site: Site) -> Iterator[Finding]:

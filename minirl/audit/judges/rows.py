@@ -14,6 +14,15 @@ from minirl.audit.table.scores import Scores
 
 EVENLY = "each epoch uses each step of the latest rollout once"
 SHUFFLE = "Shuffle all of the rollout's indices, and go through them in slices."
+RESET_ROW = (
+    "the reset between two episodes is trained on as a step",
+        "Gymnasium's vector envs, from 1.0 on, spend the step after an ending on the reset and ignore "
+        "its action. Mask that row out of every loss, or use `AutoresetMode.SAME_STEP`.",
+)
+NO_RESET = (
+    "the script plays on after a termination",
+    "Reset the env as soon as it terminates. If yours never does, list this rule with --known.",
+)
 
 
 def judge_real_rows(recording: Recording, tables: Sequence[Errors | Scores]) -> Result:
@@ -25,16 +34,16 @@ def judge_real_rows(recording: Recording, tables: Sequence[Errors | Scores]) -> 
         ended = np.count_nonzero(steps.final & (steps.shown_at < tables[0].time[-1]))
         return passed(rule, expected, expected) if ended >= 20 else too_few(rule, "endings")
     ending = steps.previous[finals[0]]
+    diagnosis, fix = NO_RESET if steps.next[finals[0]] >= 0 else RESET_ROW
     return Result(
         rule,
         "fail",
         expected,
         f"{len(finals)} of the {len(trained)} observations that got one were an episode's final one",
-        "the reset between two episodes is trained on as a step",
+        diagnosis,
         f"{steps.describe(ending)} ended its episode. The observation that it led to got a "
         "gradient, though no action can be taken there.",
-        "Gymnasium's vector envs, from 1.0 on, spend the step after an ending on the reset and ignore "
-        "its action. Mask that row out of every loss, or use `AutoresetMode.SAME_STEP`.",
+        fix,
         recording.site(()),
     )
 
@@ -49,6 +58,9 @@ def judge_row_use(played: Played) -> Iterator[Finding]:
         began = visits.round_began[0]
         fresh = np.flatnonzero(playing & (steps.stepped_at > since) & (steps.stepped_at < began))
         since = began
+        unused = np.setdiff1d(fresh, scores.observation)
+        if not np.isin(steps.episode[unused], steps.episode[visits.observation]).any():
+            fresh = np.setdiff1d(fresh, unused)  # whole episodes, which the script may evaluate on
         if (visits.observation < 0).mean() > 0.2:
             continue
         passes = _epochs(visits)

@@ -16,7 +16,7 @@ from itertools import product
 import numpy as np
 
 from minirl.audit.judges.distributions import Categoricals, Gaussians
-from minirl.audit.judges.fitting import fit_groups, group_mean, share
+from minirl.audit.judges.fitting import consensus, fit_groups, group_mean, share
 from minirl.audit.table import Array
 from minirl.audit.table.scores import Policy, Scores
 from minirl.audit.table.visits import groups
@@ -24,7 +24,7 @@ from minirl.audit.table.visits import groups
 Gradient = Callable[[Array], Array]  # of some term, at any parameters
 DRAWN, ANOTHER = "the action that was drawn", "another action"
 RECEIVED, REDRAWN = "the action after clipping", "an action that is drawn anew"
-PENALTIES = None, "KL(old || new)", "KL(new || old)", "-log ratio", "(log ratio)^2 / 2"
+PENALTIES = None, "KL(old || new)", "KL(new || old)", "(ratio - 1 - log ratio)", "(log ratio)^2 / 2"
 MIN_BATCH, SEARCHED_ROWS, TOLERANCE = 4, 2000, 1e-3
 
 
@@ -58,7 +58,17 @@ class Played:
         yield "the action of the step after", self.drawn(steps.following[here])
         if self.policy.is_gaussian:
             yield RECEIVED, self.received[here]
+            yield RECEIVED, self._unstretched(here)
             yield REDRAWN, np.nan_to_num(self.policy.draws.latest(here, self.scores.time))
+
+    def _unstretched(self, observations: Array) -> Array:
+        """The env's actions on the policy's scale, for a script that clips and then stretches."""
+        columns = []
+        for drawn, sent in zip(self.drawn(observations).T, self.received[observations].T, strict=True):
+            inside = (sent > sent.min()) & (sent < sent.max())
+            line, _ = consensus(drawn[inside], np.c_[sent, np.ones(len(sent))][inside])
+            columns.append(np.polyval(line, sent))
+        return np.stack(columns, 1)
 
 
 @dataclass(frozen=True)
@@ -106,7 +116,7 @@ def gradients(played: Played, rows: Array, actions: Array, penalty: str | None) 
     penalties: list[Gradient] = [
         lambda at: family.kl_gradient(at, old),
         lambda at: family.reverse_kl_gradient(at, old),
-        lambda at: -family.score(at, actions),
+        lambda at: np.expm1(log_ratio(at)) * family.score(at, actions),
         lambda at: log_ratio(at) * family.score(at, actions),
     ]
     chosen = [penalties[PENALTIES.index(penalty) - 1]] if penalty else []
@@ -129,7 +139,7 @@ def _fit(
     floor = 1e-5 * np.sqrt(group_mean(size**2, group))
     weights, fits = fit_groups(rest, shared_rest, group, TOLERANCE * size + floor)
     along = (unit * (observed - np.einsum("nek,nk->ne", shared, weights))).sum(1)
-    slope = np.where(np.abs(along) > floor, along / length, 0)
+    slope = np.where(np.abs(along) > floor + TOLERANCE * size, along / length, 0)
     kl = weights[:, 1] if penalty else np.zeros(len(scores))
     return Surrogate(power, scored, penalty, actions, slope, weights[:, 0], kl, fits)
 

@@ -27,6 +27,7 @@ class Tap(NamedTuple):
 
     number: int
     parents: tuple[int, ...]
+    layers: frozenset[int]
     group: Any  # the outputs of one group are probed together
     index: int  # among its node's results
     rows: bytes
@@ -41,7 +42,8 @@ def tap(tensor: Tensor, output: Output) -> None:
     if tensor.grad_fn is not None:
         edge = get_gradient_edge(tensor)
         group = "policy" if output.stage in POLICY_STAGES else output.layers
-        entry = Tap(output.number, output.parents, group, edge.output_nr, output.rows.tobytes())
+        place = group, edge.output_nr, output.rows.tobytes()
+        entry = Tap(output.number, output.parents, output.layers, *place)
         edge.node.metadata.setdefault("minirl", []).append(entry)
 
 
@@ -51,6 +53,7 @@ def as_array(tensor: Tensor, rows: int) -> Any:
 
 def record_backward(losses: Sequence[Tensor], seeds: Any, parameters: Parameters) -> None:
     taps, leaves = _walk(losses)
+    taps = {t: edge for t, edge in taps.items() if all(map(parameters.is_head, t.layers))}
     numbers = [parameters.number(leaf) for leaf in leaves]
     carried = {
         number: leaf.grad is not None and bool(leaf.grad.to_dense().any())

@@ -25,6 +25,7 @@ class Steps:
         self.action = np.zeros((size, width))
         self.reward = np.zeros(size)
         self.terminated, self.signalled = np.zeros(size, bool), np.zeros(size, bool)
+        self.episode = np.arange(size)  # known by its first observation
         latest: dict[int, int] = {}
         for shown, (time, step) in enumerate(records):
             before, latest[step.env] = latest.get(step.env, -1), shown
@@ -32,6 +33,7 @@ class Steps:
                 self.start[self.previous[before]] = shown
             else:
                 self.next[before], self.previous[shown] = shown, before
+                self.episode[shown] = self.episode[before]
                 self.action[before, : len(step.action)] = step.action
                 self.stepped_at[before], self.reward[before] = time, step.reward
                 self.terminated[before], self.signalled[before] = step.terminated, step.truncated
