@@ -40,7 +40,9 @@ def test_the_audit_fails_no_choice(smoke, note):
     assert not failed
 
 
-@pytest.mark.parametrize("name", ["reference-ppo", "reference-dqn", "sb3-ppo", "sb3-a2c", "sb3-dqn"])
+@pytest.mark.parametrize(
+    "name", ["reference-ppo", "reference-dqn", "sb3-ppo", "sb3-a2c", "sb3-dqn"]
+)
 def test_the_audit_raises_no_false_alarm(name, smoke, note):
     trainer, seeds = load("correct").LIBRARIES[name], SEEDS[: 1 if smoke else None]
     failed = failures({seed: lambda folder, s=seed: trainer.check(folder, s) for seed in seeds})

@@ -33,9 +33,13 @@ def main(argv: list[str]) -> int:
         terminal.print_catalogue()
         return 0
     if stray and command:
-        raise SettingsError(f"`{stray[0]}` is no option of the audit. The script's own go after `--`")
+        raise SettingsError(
+            f"`{stray[0]}` is no option of the audit. The script's own go after `--`"
+        )
     if not command:
-        raise SettingsError("put `--` and then the command that trains: minirl audit -- python ppo.py")
+        raise SettingsError(
+            "put `--` and then the command that trains: minirl audit -- python ppo.py"
+        )
     if not options.max_seconds > 0:
         raise SettingsError(f"--max-seconds must be more than 0, not {options.max_seconds:g}")
     expectations = [parse_expectation(text) for text in options.expect]
@@ -100,7 +104,9 @@ def _read_known(path: Path) -> list[Known]:
 def _prepare(path: Path, known: Path | None, command: list[str]) -> None:
     """Before the run, so that a report is not lost to a path that cannot be written."""
     if any(path.absolute() == Path(word).absolute() for word in filter(None, [known, *command])):
-        raise SettingsError(f"the report would replace {path}, which is an input. Name another file")
+        raise SettingsError(
+            f"the report would replace {path}, which is an input. Name another file"
+        )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()

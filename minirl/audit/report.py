@@ -93,8 +93,12 @@ class Report:
 
     @property
     def tally(self) -> str:
-        counts = Counter("known" if r.known and r.verdict == "fail" else r.verdict for r in self.results)
-        return ", ".join(f"{counts[word]} {word}" for word in ("fail", "known", "unread", "pass") if counts[word])
+        counts = Counter(
+            "known" if r.known and r.verdict == "fail" else r.verdict for r in self.results
+        )
+        return ", ".join(
+            f"{counts[word]} {word}" for word in ("fail", "known", "unread", "pass") if counts[word]
+        )
 
     def notes(self) -> list[str]:
         """On the rules that the user's file of known failures lists."""
@@ -129,7 +133,9 @@ def where(site: Site | None) -> str | None:
     if site is None:
         return None
     file = Path(site.file)
-    return f"{file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file}:{site.line}"
+    return (
+        f"{file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file}:{site.line}"
+    )
 
 
 def _blocked(rule: str, judged: dict[str, Result]) -> Result:
@@ -159,4 +165,7 @@ def _note(setting: Setting) -> str:
 def _as_json(result: Result) -> dict[str, Any]:
     fields = "rule", "verdict", "expected", "observed", "diagnosis", "example", "fix", "known"
     core = result.rule not in RULES or RULES[result.rule].core
-    return {name: getattr(result, name) for name in fields} | {"core": core, "where": where(result.site)}
+    return {name: getattr(result, name) for name in fields} | {
+        "core": core,
+        "where": where(result.site),
+    }

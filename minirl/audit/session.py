@@ -52,7 +52,11 @@ class Session:
                 return self._conclude()  # without the recorder, nothing guards the user's files
             if self.obstructed:
                 return self._conclude()
-            if self.learning or self.rounds < due or (self.rows < FIRST_ROWS and self.rounds < FIRST_ROUNDS):
+            if (
+                self.learning
+                or self.rounds < due
+                or (self.rows < FIRST_ROWS and self.rounds < FIRST_ROUNDS)
+            ):
                 continue
             judgement = self._judge()
             wanted = {finding.name for finding in judgement.findings if finding.wants_more}
@@ -88,7 +92,9 @@ class Session:
             obstacle = "networks run in several processes"
             fix = "Run the script with one learner that acts too. Envs may be in other processes."
             return Judgement(UNKNOWN, [unread("algorithm", obstacle, fix)])
-        in_order = [message.record for message in sorted(self.messages, key=lambda m: m.nanoseconds)]
+        in_order = [
+            message.record for message in sorted(self.messages, key=lambda m: m.nanoseconds)
+        ]
         return judge(Recording(in_order, finished=self.script.exit_code == 0), self.algorithm)
 
     def _conclude(self) -> Outcome:
@@ -101,7 +107,9 @@ class Session:
         trouble = self._trouble(ending) or (f"The script {ending}." if code else None)
         can_judge = self.steps and self.updates
         judgement = self._judge() if can_judge else Judgement(UNKNOWN, [])
-        return Outcome(judgement, self.steps, self.updates, trouble, self.script.tail() if trouble else "")
+        return Outcome(
+            judgement, self.steps, self.updates, trouble, self.script.tail() if trouble else ""
+        )
 
     def _trouble(self, ending: str) -> str | None:
         crashed = bool(self.script.exit_code)
@@ -114,7 +122,9 @@ class Session:
             if crashed:
                 return f"The script {ending} before it played in an env."
             if self.script.env:
-                return f"The script {ending}, and never played in an env made by `{self.script.env}`."
+                return (
+                    f"The script {ending}, and never played in an env made by `{self.script.env}`."
+                )
             return (
                 f"The script {ending}, and never played in an env made by `gym.make`. If it has an "
                 "env of its own, name that class or function with --env."

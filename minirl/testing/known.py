@@ -40,9 +40,7 @@ def read_known(
             case _:
                 raise ValueError(f"{path}:{number}: write `CHECK CASE  # reason`, not {line!r}.")
         if not any(entries[-1].covers(*cell) for cell in cells):
-            raise ValueError(
-                f"{path}:{number}: `{check} {case}` matches nothing. See `{listing}`."
-            )
+            raise ValueError(f"{path}:{number}: `{check} {case}` matches nothing. See `{listing}`.")
     return entries
 
 

@@ -54,7 +54,9 @@ class SB3(NamedTuple):
 
 
 VECTOR = dict(gamma=0.97, gae_lambda=0.9, clip=0.25, entropy_coef=0.02, value_coef=0.5)
-RAINBOW = dict(gamma=0.95, double_q=True, dueling="mean", prioritized=True, importance_exponent=0.35)
+RAINBOW = dict(
+    gamma=0.95, double_q=True, dueling="mean", prioritized=True, importance_exponent=0.35
+)
 STANDARDIZE = "    advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)\n"
 PENDULUM = "--env", "Pendulum-v1"
 
@@ -63,7 +65,9 @@ LIBRARIES = {
     "reference-ppo": Reference(
         "ppo",
         dict(gamma=0.98, lam=0.9, clip=0.3, entropy_coef=0.02, value_coef=0.7, value_clip=0.4),
-        dict(gamma=0.98, gae_lambda=0.9, clip=0.3, entropy_coef=0.02, value_coef=0.7, value_clip=0.4)
+        dict(
+            gamma=0.98, gae_lambda=0.9, clip=0.3, entropy_coef=0.02, value_coef=0.7, value_clip=0.4
+        )
         | dict(advantage_normalization="rollout", reward_transform="running", epochs=4),
     ),
     "reference-dqn": Reference(
@@ -75,7 +79,15 @@ LIBRARIES = {
     "sb3-ppo": SB3(
         "PPO",
         "CartPole-v1",
-        dict(envs=8, n_steps=64, n_epochs=5, gamma=0.98, gae_lambda=0.9, clip_range=0.3, ent_coef=0.02),
+        dict(
+            envs=8,
+            n_steps=64,
+            n_epochs=5,
+            gamma=0.98,
+            gae_lambda=0.9,
+            clip_range=0.3,
+            ent_coef=0.02,
+        ),
         dict(gamma=0.98, gae_lambda=0.9, clip=0.3, entropy_coef=0.02, value_coef=0.5, epochs=5)
         | dict(advantage_normalization="minibatch", value_clip=None, max_grad_norm=0.5),
     ),
@@ -113,7 +125,10 @@ CHOICES = {
         VECTOR | dict(kl_coef=0.3, advantage_normalization=None),
         [
             (STANDARDIZE, ""),
-            ("    optimizer.zero_grad()", "    loss += 0.3 * (ratio - 1 - ratio.log()).mean()\n    optimizer.zero_grad()"),
+            (
+                "    optimizer.zero_grad()",
+                "    loss += 0.3 * (ratio - 1 - ratio.log()).mean()\n    optimizer.zero_grad()",
+            ),
         ],
         PENDULUM,
     ),
@@ -121,7 +136,10 @@ CHOICES = {
         "vector_ppo",
         "ppo",
         VECTOR | dict(clip_above=0.4),
-        [("1 + CLIP)", "1.4)"), ("min(ratio * advantages,", "min(ratio.clamp(max=2.5) * advantages,")],
+        [
+            ("1 + CLIP)", "1.4)"),
+            ("min(ratio * advantages,", "min(ratio.clamp(max=2.5) * advantages,"),
+        ],
     ),
     "shaped-rewards": Small(
         "vector_ppo",
@@ -133,14 +151,22 @@ CHOICES = {
         "vector_ppo",
         "ppo",
         VECTOR | dict(return_normalization="rollout"),
-        [("        columns = [c", "        returns = (returns - returns.mean()) / returns.std()\n        columns = [c")],
+        [
+            (
+                "        columns = [c",
+                "        returns = (returns - returns.mean()) / returns.std()\n        columns = [c",
+            )
+        ],
     ),
     "accumulated-gradients": Small(
         "vector_ppo",
         "ppo",
         VECTOR | dict(backwards_per_step=2),
         [
-            ("    optimizer.zero_grad()\n    loss.backward()\n", "    (loss / 2).backward()\n    update.calls = getattr(update, 'calls', 0) + 1\n    if update.calls % 2:\n        return\n"),
+            (
+                "    optimizer.zero_grad()\n    loss.backward()\n",
+                "    (loss / 2).backward()\n    update.calls = getattr(update, 'calls', 0) + 1\n    if update.calls % 2:\n        return\n",
+            ),
             ("    optimizer.step()\n", "    optimizer.step()\n    optimizer.zero_grad()\n"),
         ],
     ),
@@ -167,14 +193,22 @@ CHOICES = {
     "images-in-a-dict-and-several-choices": SB3(
         "PPO",
         "Camera-v0",
-        dict(envs=8, n_steps=32, n_epochs=4, ent_coef=0.01, policy_kwargs=dict(features_extractor_kwargs=dict(cnn_output_dim=16))),
+        dict(
+            envs=8,
+            n_steps=32,
+            n_epochs=4,
+            ent_coef=0.01,
+            policy_kwargs=dict(features_extractor_kwargs=dict(cnn_output_dim=16)),
+        ),
         dict(gamma=0.99, gae_lambda=0.95, clip=0.2, entropy_coef=0.01),
     ),
     "normalized-envs-in-processes": SB3(
         "PPO",
         "Pendulum-v1",
         dict(envs=2, processes=True, normalize=True, n_steps=256, n_epochs=4, clip_range_vf=0.3),
-        dict(gamma=0.99, clip=0.2, reward_transform="running", value_clip=0.3, value_clipping="plain"),
+        dict(
+            gamma=0.99, clip=0.2, reward_transform="running", value_clip=0.3, value_clipping="plain"
+        ),
     ),
     "sb3-n-step": SB3(
         "DQN",

@@ -60,14 +60,18 @@ def assert_clean(report, algorithm, **settings):
 def assert_caught(folder, names, seed=0):
     """Plants faults of one trainer together."""
     faults = [FAULTS[name] for name in names]
-    write_trainer(folder, faults[0].trainer, [edit for fault in faults for edit in fault.edits], seed)
+    write_trainer(
+        folder, faults[0].trainer, [edit for fault in faults for edit in fault.edits], seed
+    )
     arguments = max((fault.arguments for fault in faults), key=len)
     report = audit(folder, *arguments, options=[f"--seed={seed}"])
     expected = {rule: words for fault in faults for rule, words in fault.fails.items()}
     failed = {r["rule"]: r for r in report["results"] if r["verdict"] == "fail"}
     assert set(failed) == set(expected), report["text"]
     for rule, result in failed.items():
-        for pattern, text in zip(expected[rule], (result["diagnosis"], result["observed"]), strict=True):
+        for pattern, text in zip(
+            expected[rule], (result["diagnosis"], result["observed"]), strict=True
+        ):
             assert re.fullmatch(re.escape(pattern).replace(r"\*", ".*"), text), report["text"]
         assert result["example"]
         assert result["fix"]

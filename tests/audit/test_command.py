@@ -122,7 +122,10 @@ def test_expectations(setting, expectation, code):
 def test_one_diagnosis_is_one_cause_and_the_worst_comes_first():
     names = {"row_use": "small", "time_limit": "large", "gae": "large"}
     report = report_of(*(Result(rule, "fail", diagnosis=name) for rule, name in names.items()))
-    assert [cause["rules"] for cause in report.as_json()["causes"]] == [["gae", "time_limit"], ["row_use"]]
+    assert [cause["rules"] for cause in report.as_json()["causes"]] == [
+        ["gae", "time_limit"],
+        ["row_use"],
+    ]
 
 
 def test_the_page_keeps_text_as_text():

@@ -38,12 +38,20 @@ def test_gradients_agree_with_autograd(name):
         (sum(map(kl_divergence, olds, news)), family.kl_gradient(now, old)),
         (sum(map(kl_divergence, news, olds)), family.reverse_kl_gradient(now, old)),
     ]:
-        assert found == pytest.approx(torch.autograd.grad(term.sum(), leaf, retain_graph=True)[0].numpy())
+        assert found == pytest.approx(
+            torch.autograd.grad(term.sum(), leaf, retain_graph=True)[0].numpy()
+        )
 
 
 @pytest.mark.parametrize(
     ("low", "high", "number"),
-    [(0.1993, 0.2004, 0.2), (0.241, 0.262, 0.25), (984, 1021, 1000), (-0.0201, -0.0199, -0.02), (-1, 2, 0)],
+    [
+        (0.1993, 0.2004, 0.2),
+        (0.241, 0.262, 0.25),
+        (984, 1021, 1000),
+        (-0.0201, -0.0199, -0.02),
+        (-1, 2, 0),
+    ],
 )
 def test_roundest(low, high, number):
     assert roundest(low, high) == number

@@ -24,7 +24,10 @@ TARGET_MINUS_VALUE = "target - V(t)"
 TOGETHER = "together"
 HORIZON = 300  # steps of a sum that are followed
 TOLERANCE, ENOUGH = 2e-3, 0.97
-NOT_CENTRED = ("the advantage is not target minus value", "Subtract the step's own value from its target.")
+NOT_CENTRED = (
+    "the advantage is not target minus value",
+    "Subtract the step's own value from its target.",
+)
 OTHER_ROW = ("advantages are off by one step", "Keep each advantage with the step that it is for.")
 
 
@@ -74,7 +77,9 @@ class _Reader:
         yield RIGHT_RATIO, np.exp(now - drawn)  # where another action is scored, which is reported
         for name, other in ("before", steps.previous), ("after", steps.following):
             rows = other[scores.observation]
-            old = log_prob(played.policy.parameters(rows, steps.stepped_at[rows]), played.drawn(rows))
+            old = log_prob(
+                played.policy.parameters(rows, steps.stepped_at[rows]), played.drawn(rows)
+            )
             yield f"exp(log p(now) - log p(the step {name}))", np.exp(now - old)
 
     def axes(self) -> Iterator[tuple[str, Array]]:
@@ -91,7 +96,9 @@ class _Reader:
         power, slope = self.surrogate.power, self.surrogate.slope
         return np.asarray(-slope / (power * ratios**power) if power else -slope)
 
-    def fit(self, estimate: Estimate, ratio: tuple[str, Array], axis: tuple[str, Array]) -> Advantages:
+    def fit(
+        self, estimate: Estimate, ratio: tuple[str, Array], axis: tuple[str, Array]
+    ) -> Advantages:
         used, group = self.used(ratio[1]), axis[1]
         rows = self.usable & ~np.isnan(used + estimate.values)
         rows &= np.bincount(group, rows)[group] >= MIN_BATCH
@@ -99,7 +106,9 @@ class _Reader:
         if rows.sum() > 0.2 * self.usable.sum():
             size = np.sqrt(group_mean(used[rows] ** 2, group[rows]))
             columns = np.c_[estimate.values[rows], np.ones(rows.sum())]
-            found, fits = fit_groups(used[rows, None], columns[:, None], group[rows], TOLERANCE * size)
+            found, fits = fit_groups(
+                used[rows, None], columns[:, None], group[rows], TOLERANCE * size
+            )
             lines[group[rows]], fitting = found, share(fits)
         return Advantages(estimate, ratio[0], axis[0], ratio[1], *lines[group].T, fitting)
 
@@ -130,12 +139,17 @@ def find_swapped_actions(played: Played, surrogate: Surrogate, critic: Critic) -
     if played.recording.actions.sizes != (2,) or not surrogate.power:
         return None
     reader, group = _Reader(played, surrogate), played.group
-    used, advantage = reader.used(next(reader.ratios())[1]), next(_from_critic(played, critic, None)).values
+    used, advantage = (
+        reader.used(next(reader.ratios())[1]),
+        next(_from_critic(played, critic, None)).values,
+    )
     rows = reader.usable & ~np.isnan(advantage) & (np.bincount(group)[group] > 2 * MIN_BATCH)
     if not rows.any():
         return None
     squares, powers = used[rows] ** 2, advantage[rows, None, None] ** np.arange(3)
-    factors, fits = fit_groups(squares[:, None], powers, group[rows], TOLERANCE * group_mean(squares, group[rows]))
+    factors, fits = fit_groups(
+        squares[:, None], powers, group[rows], TOLERANCE * group_mean(squares, group[rows])
+    )
     swapped = np.zeros(len(used), bool)
     swapped[rows] = used[rows] * (advantage[rows] + factors[:, 1] / factors[:, 2] / 2) < 0
     return swapped if share(fits) > ENOUGH and 0.02 < share(swapped[rows]) < 0.98 else None
@@ -148,7 +162,9 @@ def _from_critic(played: Played, critic: Critic, returns: Returns | None) -> Ite
     yield Estimate(TARGET_MINUS_VALUE, advantage)
     for lookup in critic.values, critic.detached:  # the value may be computed anew for each update
         yield Estimate(TARGET_MINUS_VALUE, target - lookup.latest(here, scores.time)[:, 0])
-    yield Estimate("target", target, blame=NOT_CENTRED if returns else None)  # it may be the target's fault
+    yield Estimate(
+        "target", target, blame=NOT_CENTRED if returns else None
+    )  # it may be the target's fault
     next_value = critic.value_of(steps.next[here], scores)
     yield Estimate("target - V(next)", target - next_value, blame=NOT_CENTRED)
     yield Estimate("target + V(t)", 2 * target - advantage, blame=NOT_CENTRED)
@@ -174,7 +190,9 @@ ENDINGS = [
     _Endings(CUT_SHORT, blames.NO_BOOTSTRAP["rollout_end"], ("time limit",)),
     _Endings(f"{AT_LIMIT} or a rollout's end", blames.NO_BOOTSTRAP["time_limit"], ()),
     _Endings("which runs on past a time limit", blames.SUM_RUNS_ON, runs_on=("time limit",)),
-    _Endings("which runs on past any ending", blames.SUM_RUNS_ON, runs_on=("time limit", "termination")),
+    _Endings(
+        "which runs on past any ending", blames.SUM_RUNS_ON, runs_on=("time limit", "termination")
+    ),
     _Endings(
         f"{AT_LIMIT}, which runs on past any ending",
         blames.SUM_RUNS_ON,

@@ -8,7 +8,12 @@ import numpy as np
 
 from minirl.audit.findings import Finding, Result, passed, too_few, unread
 from minirl.audit.judges import policy, q_head, ratios, regularizers, replay, rows, values
-from minirl.audit.judges.advantages import ENOUGH, RIGHT_RATIO, find_swapped_actions, read_advantages
+from minirl.audit.judges.advantages import (
+    ENOUGH,
+    RIGHT_RATIO,
+    find_swapped_actions,
+    read_advantages,
+)
 from minirl.audit.judges.critic import judge_critic, read_returns
 from minirl.audit.judges.fitting import share
 from minirl.audit.judges.optimizer import judge_optimizer
@@ -28,7 +33,9 @@ from minirl.audit.table.steps import Steps
 from minirl.audit.table.visits import Visits
 
 UNKNOWN = "unknown"
-TRY_THE_SUITE = "The audit reads PPO, A2C and DQN. For others, `minirl check` has an adapter protocol."
+TRY_THE_SUITE = (
+    "The audit reads PPO, A2C and DQN. For others, `minirl check` has an adapter protocol."
+)
 
 
 class Judgement(NamedTuple):
@@ -92,7 +99,11 @@ def _replays(visits: Visits) -> bool:
 
 def _q_learner(roles: Roles) -> Judgement:
     recording = roles.recording
-    if roles.value is None or recording.actions.sizes != (roles.value.width,) or len(roles.widths) > 1:
+    if (
+        roles.value is None
+        or recording.actions.sizes != (roles.value.width,)
+        or len(roles.widths) > 1
+    ):
         return _unknown(
             "it trains neither a Categorical or Gaussian policy by `backward`, nor one Q-value for "
             "each Discrete action"
@@ -118,7 +129,9 @@ def _q_learner(roles: Roles) -> Judgement:
             bellman = read_bellman(replayed)
             yield from (targets := list(judge_q_targets(replayed, bellman)))
             if not any(isinstance(f, Result) and f.diagnosis == BROADCAST for f in targets):
-                yield from replay.judge_priorities(replayed, td_errors(replayed, bellman or Bellman()))
+                yield from replay.judge_priorities(
+                    replayed, td_errors(replayed, bellman or Bellman())
+                )
 
     return Judgement("dqn", list(findings()))
 
@@ -127,7 +140,9 @@ def _actor_critic(roles: Roles, stated: str | None) -> Judgement:
     acting = Policy(roles)
     scores = acting.scores()
     if scores is None:
-        return _unknown("its softmax is not over the env's actions, as a distributional DQN's is not")
+        return _unknown(
+            "its softmax is not over the env's actions, as a distributional DQN's is not"
+        )
     if roles.widths - {1}:
         return _unknown("it trains a policy beside Q-values, as discrete SAC and ACER do")
     if not roles.values():
@@ -136,7 +151,9 @@ def _actor_critic(roles: Roles, stated: str | None) -> Judgement:
     if _replays(scores) and (not len(played.scores) or (len({a.kind for a in roles.values()}) > 2)):
         return _unknown("it trains a policy on replayed steps with several critics, as SAC does")
     if len(played.scores) < 20:
-        return Judgement(UNKNOWN, [too_few("algorithm", "steps that the policy both played and learned from")])
+        return Judgement(
+            UNKNOWN, [too_few("algorithm", "steps that the policy both played and learned from")]
+        )
     surrogate = read_surrogate(played)
     has_ratio = surrogate.power != 0 and share(surrogate.fits) >= ENOUGH
     if _replays(scores) and not has_ratio and not stated:

@@ -37,12 +37,17 @@ BOOTSTRAPS = {
     "max of online(next)": Bootstrap(lambda q: q.online.max(1), NO_TARGET),
     "online(next)[argmax of target(next)]": Bootstrap(
         lambda q: _pick(q.online, q.target.argmax(1)),
-        ("double Q's networks are swapped", "The online network chooses, and the target one values."),
+        (
+            "double Q's networks are swapped",
+            "The online network chooses, and the target one values.",
+        ),
     ),
     "min of target(next)": Bootstrap(lambda q: q.target.min(1), NOT_BEST),
     "mean of target(next)": Bootstrap(lambda q: q.target.mean(1), NOT_BEST),
     "sum of target(next)": Bootstrap(lambda q: q.target.sum(1), NOT_BEST),
-    "target(next)[the step's own action]": Bootstrap(lambda q: _pick(q.target, q.own_action), NOT_BEST),
+    "target(next)[the step's own action]": Bootstrap(
+        lambda q: _pick(q.target, q.own_action), NOT_BEST
+    ),
     "target(next)[the action played there]": Bootstrap(
         lambda q: _pick(q.target, q.next_action), NOT_BEST
     ),

@@ -27,7 +27,10 @@ from minirl.audit.table.critic import Critic
 from minirl.audit.table.visits import groups
 
 EXPECTED = "target = r + gamma V(next) + gamma lambda A(t+1)"
-BACKWARDS = ("the sum runs the wrong way in time", "Go through the steps from the last to the first.")
+BACKWARDS = (
+    "the sum runs the wrong way in time",
+    "Go through the steps from the last to the first.",
+)
 
 
 class Returns(NamedTuple):
@@ -134,14 +137,20 @@ def _unstandardized(critic: Critic) -> Array:
         rows = visits.round == number
         if np.count_nonzero(known[0][rows & ordinary]) < 2 or (rows & ordinary).sum() < 7:
             continue
-        (scale, decay, offset, _), fits = consensus(target[rows & ordinary], columns[rows & ordinary])
+        (scale, decay, offset, _), fits = consensus(
+            target[rows & ordinary], columns[rows & ordinary]
+        )
         if share(fits) > 0.8 and scale > 0 and decay < 1 - 1e-4:
             returns[rows] = (target[rows] - offset / (1 - decay)) / scale
     return returns
 
 
 def _table(critic: Critic, target: Array, returns: Returns) -> Targets:
-    steps, here, (gamma, lam, rewards, standardized) = critic.steps, critic.visits.observation, returns
+    steps, here, (gamma, lam, rewards, standardized) = (
+        critic.steps,
+        critic.visits.observation,
+        returns,
+    )
     after, before, start = steps.next[here], steps.previous[here], steps.start[here]
 
     def advantage(observations: Array) -> Array:

@@ -38,7 +38,10 @@ class GroupFit(NamedTuple):
 def fit_groups(y: Array, columns: Array, group: Array, tolerance: Array) -> GroupFit:
     """Least squares in each group, without its outliers. [N, E], [N, E, K], [N], [N]."""
     count, size = group.max() + 1, columns.shape[2]
-    squares, products = np.einsum("nej,nek->njk", columns, columns), np.einsum("nek,ne->nk", columns, y)
+    squares, products = (
+        np.einsum("nej,nek->njk", columns, columns),
+        np.einsum("nek,ne->nk", columns, y),
+    )
     kept = np.ones(len(y), bool)
     for _ in range(6):
         left, right = np.zeros((count, size, size)), np.zeros((count, size, 1))

@@ -33,15 +33,21 @@ def _judge_movement(recording: Recording, heads: Collection[int]) -> Result:
     reached = {number for update in recording.updates for number in update.backward.carried}
     bare = [p for p in recording.parameters.values() if not p.feeds and p.trainable]
     # A copy of a network has bare parameters too, so an unreached one counts only if it is alone.
-    learners = [p for p in bare if (p.number in reached and p.number in recording.applied) or len(bare) == 1]
-    learners += [p for p in recording.parameters.values() if p.trainable and not p.feeds.isdisjoint(heads)]
+    learners = [
+        p for p in bare if (p.number in reached and p.number in recording.applied) or len(bare) == 1
+    ]
+    learners += [
+        p for p in recording.parameters.values() if p.trainable and not p.feeds.isdisjoint(heads)
+    ]
     still = [p for p in learners if len(history[p.number]) > 4 and len(set(history[p.number])) == 1]
     if not still:
         return passed(rule, f"all {len(learners)} parameters moved")
     names = ", ".join(p.name for p in still[:4]) + (", ..." if len(still) > 4 else "")
     if still[0].number not in reached:
         diagnosis = "no gradient reaches some parameters"
-        fix = "Look for a `detach` or `no_grad` after this layer, or a term that the loss leaves out."
+        fix = (
+            "Look for a `detach` or `no_grad` after this layer, or a term that the loss leaves out."
+        )
     elif len(still) == len(learners):
         diagnosis = "no weight ever changes"
         fix = "Call `zero_grad`, `backward` and `step` in this order, on this network's optimizer."
@@ -49,7 +55,9 @@ def _judge_movement(recording: Recording, heads: Collection[int]) -> Result:
         diagnosis = "the optimizer leaves out some parameters"
         fix = "Give them to the optimizer. Layers in a plain list need `nn.ModuleList`."
     expected, observed = "every trainable parameter moves", f"{len(still)} never moved: {names}"
-    example = f"{still[0].name} is what it was at the start, after {len(recording.updates)} updates."
+    example = (
+        f"{still[0].name} is what it was at the start, after {len(recording.updates)} updates."
+    )
     return Result(rule, "fail", expected, observed, diagnosis, example, fix, still[0].site)
 
 
@@ -63,7 +71,11 @@ def _judge_accumulation(recording: Recording) -> Iterator[Finding]:
                 pending[number] = pending[number] + 1 if carried else 1
                 uncleared -= set() if carried else {number}
             continue
-        reused += [(number, event.site) for number in event.norms if number in uncleared and pending[number]]
+        reused += [
+            (number, event.site)
+            for number in event.norms
+            if number in uncleared and pending[number]
+        ]
         counts.append(max((pending.pop(number, 0) for number in list(event.norms)), default=0))
         uncleared |= set(event.norms)
     expected = "each step applies only the gradients since the step before"
@@ -89,7 +101,9 @@ def _judge_clipping(recording: Recording) -> Iterator[Finding]:
     if not clippings:
         norms = [float(np.linalg.norm(list(step.norms.values()))) for step in steps]
         by_value = _ceiling([step.largest for step in steps])
-        yield Setting("max_grad_norm", _ceiling(norms), "" if _ceiling(norms) else "none was reached")
+        yield Setting(
+            "max_grad_norm", _ceiling(norms), "" if _ceiling(norms) else "none was reached"
+        )
         if by_value:
             yield Setting("max_grad_value", by_value)
         yield passed(rule, "no call of `clip_grad_norm_`")
@@ -101,7 +115,9 @@ def _judge_clipping(recording: Recording) -> Iterator[Finding]:
         if isinstance(event, Clipping):
             waiting.append(event)
         elif isinstance(event, Applied):
-            effective |= {clip.site for clip in waiting if not clip.parameters.isdisjoint(event.norms)}
+            effective |= {
+                clip.site for clip in waiting if not clip.parameters.isdisjoint(event.norms)
+            }
         else:
             waiting = [clip for clip in waiting if clip.parameters.isdisjoint(event.carried)]
     idle = [clip for clip in clippings if clip.site not in effective]

@@ -39,7 +39,9 @@ def judge_action(played: Played, surrogate: Surrogate) -> Result:
             "Sample the action while training. A policy gradient holds only for sampled actions.",
             site,
         )
-    differs = surrogate.fits & (surrogate.slope != 0) & (np.abs(surrogate.actions - drawn) > 1e-3).any(1)
+    differs = (
+        surrogate.fits & (surrogate.slope != 0) & (np.abs(surrogate.actions - drawn) > 1e-3).any(1)
+    )
     if not differs.any():
         return passed(rule, expected, expected)
     row = int(differs.argmax())
@@ -147,7 +149,10 @@ def _judge_unexplained(played: Played, surrogate: Surrogate, found: Advantages) 
     site = played.recording.site(played.policy.layers, "mul")
     if len(scores) < 100:
         return too_few("gae", "rows of the policy's loss")
-    used, update = (surrogate.slope / found.ratios**surrogate.power)[moving], groups(scores.time[moving])
+    used, update = (
+        (surrogate.slope / found.ratios**surrogate.power)[moving],
+        groups(scores.time[moving]),
+    )
     distinct = np.unique(np.c_[update, np.round(np.log(np.abs(used)), 2)], axis=0)
     if len(distinct) <= 0.2 * len(used) or not moving.any():
         return Result(

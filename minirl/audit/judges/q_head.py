@@ -21,22 +21,39 @@ def judge_trained_action(replayed: Replayed) -> Result:
     row = int(np.argmax(several | wrong))
     step = f"{replayed.steps.describe(visits.observation[row])} took action {taken[row]}"
     if several.any():
-        observed, example = "several actions are trained", f"{step}, and {visits.columns[row]} got a gradient."
+        observed, example = (
+            "several actions are trained",
+            f"{step}, and {visits.columns[row]} got a gradient.",
+        )
         fix = "Use `gather` to take each row's own action. `q[:, actions]` takes all of them."
     else:
         best = replayed.online.latest(visits.observation, visits.time).argmax(1)
         which = "the best action" if share(best == visits.column) > 0.98 else "another action"
-        observed, example = f"Q(t)[{which}] is trained", f"{step}, and {visits.column[row]} was trained."
+        observed, example = (
+            f"Q(t)[{which}] is trained",
+            f"{step}, and {visits.column[row]} was trained.",
+        )
         fix = "Store each action with the observation that it was taken from, and gather that one."
     site = replayed.recording.site(replayed.layers, "gather", "__getitem__", "max")
-    return Result(rule, "fail", expected, observed, "the loss scores another action", example, fix, site)
+    return Result(
+        rule, "fail", expected, observed, "the loss scores another action", example, fix, site
+    )
 
 
 def judge_dueling(replayed: Replayed) -> Iterator[Finding]:
     recording = replayed.recording
-    trained = (a for u in recording.updates[::-1] for a, _ in u.slopes if a.output.layers == replayed.layers)
-    answer = max((a for a, _ in zip(trained, range(8), strict=False)), key=lambda a: len(a.observations))
-    sources = [a.output.values for a in recording.ancestors(answer) if a.output.stage in ("head", "part")]
+    trained = (
+        a
+        for u in recording.updates[::-1]
+        for a, _ in u.slopes
+        if a.output.layers == replayed.layers
+    )
+    answer = max(
+        (a for a, _ in zip(trained, range(8), strict=False)), key=lambda a: len(a.observations)
+    )
+    sources = [
+        a.output.values for a in recording.ancestors(answer) if a.output.stage in ("head", "part")
+    ]
     q, shape = answer.output.values, answer.output.values.shape
     value = next((values for values in sources if values.shape == (shape[0], 1)), None)
     advantages = next((values for values in sources if values.shape == shape), None)
@@ -51,8 +68,14 @@ def judge_dueling(replayed: Replayed) -> Iterator[Finding]:
             yield Setting("dueling", name)
             yield passed("dueling", expected.replace("mean", name), expected)
             return
-    centres = {"": 0, " - A.mean(over the batch)": advantages.mean(0), " - A.mean(over everything)": advantages.mean()}
-    found = next((name for name, wrong in centres.items() if np.allclose(centre, wrong, atol=1e-5)), " - ?")
+    centres = {
+        "": 0,
+        " - A.mean(over the batch)": advantages.mean(0),
+        " - A.mean(over everything)": advantages.mean(),
+    }
+    found = next(
+        (name for name, wrong in centres.items() if np.allclose(centre, wrong, atol=1e-5)), " - ?"
+    )
     yield Result(
         "dueling",
         "fail",
@@ -68,7 +91,9 @@ def judge_dueling(replayed: Replayed) -> Iterator[Finding]:
 def judge_exploration(replayed: Replayed) -> Iterator[Finding]:
     rule, steps, count = "exploration", replayed.steps, replayed.online.values.shape[1]
     playing = steps.real & np.isin(steps.env, steps.env[replayed.visits.observation])
-    window = (steps.shown_at > replayed.visits.time[0]) & (steps.stepped_at < replayed.visits.time[-1])
+    window = (steps.shown_at > replayed.visits.time[0]) & (
+        steps.stepped_at < replayed.visits.time[-1]
+    )
     here = np.flatnonzero(playing & window)
     if len(here) < 200:
         yield too_few(rule, "steps between updates")
@@ -79,18 +104,40 @@ def judge_exploration(replayed: Replayed) -> Iterator[Finding]:
     epsilon = min(1.0, float(np.mean(np.where(asked, ~best * count / (count - 1), 1))))
     margin = 4 * np.sqrt(max(epsilon, 0.01) * count / (count - 1) / len(here))
     bounds = max(0.0, epsilon - margin), min(1.0, epsilon + margin)
-    yield Setting("epsilon", round(epsilon, 2), f"over {len(here)} steps after the first update", bounds)
+    yield Setting(
+        "epsilon", round(epsilon, 2), f"over {len(here)} steps after the first update", bounds
+    )
     noisy = any(not parameter.feeds for parameter in replayed.recording.parameters.values())
     expected = "action = argmax Q, or with probability epsilon a random one"
     site = replayed.answers[0].output.site
     if worst.sum() - best.sum() > SIGMAS * np.sqrt(worst.sum() + best.sum()):
-        example = f"{worst.sum()} of {asked.sum()} actions were the worst, and {best.sum()} the best."
+        example = (
+            f"{worst.sum()} of {asked.sum()} actions were the worst, and {best.sum()} the best."
+        )
         fix = "Play the action with the highest Q-value."
-        yield Result(rule, "fail", expected, "action = argmin Q", "the agent plays its worst action", example, fix, site)
+        yield Result(
+            rule,
+            "fail",
+            expected,
+            "action = argmin Q",
+            "the agent plays its worst action",
+            example,
+            fix,
+            site,
+        )
     elif best.all() and not noisy and len(here) >= 1000:
         example = f"all {len(here)} actions after the first update were the best one."
         fix = "Check epsilon's schedule, and the direction of the comparison with it."
-        yield Result(rule, "fail", expected, "action = argmax Q", "the agent never explores", example, fix, site)
+        yield Result(
+            rule,
+            "fail",
+            expected,
+            "action = argmax Q",
+            "the agent never explores",
+            example,
+            fix,
+            site,
+        )
     elif best.all() and not noisy:
         yield too_few(rule, "steps between updates")
     else:

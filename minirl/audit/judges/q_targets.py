@@ -84,7 +84,11 @@ def read_bellman(replayed: Replayed) -> Bellman | None:
             (factor, constant), fits = consensus(y, columns, rescaling.precision)
             if share(fits) > best_share and 0.01 < factor < 1 + rescaling.precision:
                 gamma = rounded(factor ** (1 / n), rescaling.precision / 5)
-                best, best_share, best_constant = candidate._replace(gamma=gamma), share(fits), constant
+                best, best_share, best_constant = (
+                    candidate._replace(gamma=gamma),
+                    share(fits),
+                    constant,
+                )
         if best_share > 0.95:
             break
     return best and best._replace(rewards=_read_rewards(replayed, best, best_constant))
@@ -95,7 +99,9 @@ def judge_q_targets(replayed: Replayed, bellman: Bellman | None) -> Iterator[Fin
     if bellman is None or bellman.rewards is None:
         guesses = [bellman] if bellman else [Bellman(bootstrap=name) for name in (PLAIN, DOUBLE)]
         results = [_judge_without_bellman(replayed, guess) for guess in guesses]
-        yield min(results, key=lambda result: (result.verdict, len(result.observed)))  # the simplest
+        yield min(
+            results, key=lambda result: (result.verdict, len(result.observed))
+        )  # the simplest
         return
     gamma, n, bootstrap, rescaling, rewards = bellman
     assert rewards is not None
@@ -109,7 +115,9 @@ def judge_q_targets(replayed: Replayed, bellman: Bellman | None) -> Iterator[Fin
     ending = {paid: rewards.scale} | ({CONSTANT: rewards.shift} if rewards.shift else {})
     bootstrapped = ending | {future: table.terms[future].usual}
     readable = ~np.isnan(table.y + table.terms[paid].values)
-    ordinary = judge_situation("ordinary_target", table[readable & ~steps.ended[last]], bootstrapped)
+    ordinary = judge_situation(
+        "ordinary_target", table[readable & ~steps.ended[last]], bootstrapped
+    )
     yield _with_rescaling(ordinary, rescaling, table)
 
     before = steps.real & (steps.stepped_at < np.median(visits.time))
@@ -149,7 +157,9 @@ def _read_rewards(replayed: Replayed, bellman: Bellman, constant: float) -> Rewa
     rows = np.flatnonzero(whole & ~np.isnan(paid))
     rows = rows[np.unique(window[rows, 0], return_index=True)[1]]
     discounts = gamma ** np.arange(n)
-    shift = rounded(constant / discounts.sum(), 1e-3) if abs(constant) > rescaling.precision else 0.0
+    shift = (
+        rounded(constant / discounts.sum(), 1e-3) if abs(constant) > rescaling.precision else 0.0
+    )
     return read_rewards(paid[rows], replayed.steps.reward[window[rows, :n]], discounts, shift)
 
 
@@ -203,7 +213,9 @@ def _table(replayed: Replayed, bellman: Bellman, lengths: Array) -> tuple[Target
         terms["r(t-1)"] = Term(earlier, rewards.scale, blames.SHIFTED_REWARD)
     else:
         beyond = value(steps.next[stream[n - 1]])
-        terms["rewards(past the end)"] = Term(total(each[:, :n], ~inside), rewards.scale, blames.SUM_RUNS_ON)
+        terms["rewards(past the end)"] = Term(
+            total(each[:, :n], ~inside), rewards.scale, blames.SUM_RUNS_ON
+        )
         terms["Q(past the end)"] = Term(beyond, gamma**n, blames.SUM_RUNS_ON)
         terms["Q(next)"] = Term(value(steps.next[last]), gamma**n, LONG_DISCOUNT)
     y, recording = rescaling.undo(visits.target, rescaling.outer), replayed.recording

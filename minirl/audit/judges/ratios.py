@@ -27,7 +27,9 @@ def judge_ratio(played: Played, surrogate: Surrogate, found: Advantages) -> Resu
         return passed("ratio", expected, expected)
     other_policy = found.ratio_formula, "the ratio is not against the policy that acted"
     averaged = "exp(mean over the action's dimensions of the log ratio)", "the ratio is a root"
-    formula, diagnosis = other_policy if surrogate.power == 1 else POWERS.get(surrogate.power, averaged)
+    formula, diagnosis = (
+        other_policy if surrogate.power == 1 else POWERS.get(surrogate.power, averaged)
+    )
     right = _true_ratios(played)
     row = int(np.abs(np.log(right)).clip(max=1).argmax())
     used = found.ratios[row] ** surrogate.power
@@ -53,7 +55,9 @@ def judge_first_ratio(played: Played) -> Result:
     if first.any() and share(np.abs(ratios - 1) < 2e-5) > 0.8:
         return passed(rule, "ratio = 1", "ratio = 1")
     if not first.any() or stepped < scores.time[0]:
-        obstacle = "the policy's first update came after other weights had moved, or had no named row"
+        obstacle = (
+            "the policy's first update came after other weights had moved, or had no named row"
+        )
         return unread(rule, obstacle, "Nothing: the other rules do not depend on this one.")
     row = int(np.abs(ratios - 1).argmax())
     return Result(
@@ -75,7 +79,10 @@ def judge_clip(played: Played, surrogate: Surrogate, found: Advantages) -> Itera
     clear = surrogate.fits & (np.abs(weighted) > 0.05 * np.nanmedian(np.abs(weighted)))
     stopped = np.abs(surrogate.slope) < 0.02 * np.abs(weighted * ratios)
     # With a flipped sign, `weighted` is what the loss rewards, whether it flipped before the min or after.
-    if np.nanmedian(found.scale) < 0 and share((weighted * (ratios - 1))[clear & stopped] < 0) > 0.5:
+    if (
+        np.nanmedian(found.scale) < 0
+        and share((weighted * (ratios - 1))[clear & stopped] < 0) > 0.5
+    ):
         weighted = -weighted
     widths = {}
     for rule, direction in ("clip_above", 1), ("clip_below", -1):
@@ -89,7 +96,9 @@ def judge_clip(played: Played, surrogate: Surrogate, found: Advantages) -> Itera
             kept = ratios[side & ~gains & ~stopped].max(initial=1)
             yield _setting("dual_clip", (kept, ratios[losses_held].min()), refine=False)
             losses_held[:] = False
-        yield _judge_side(rule, played, found, distance, (free, held, losses_held), bool(surrogate.penalty))
+        yield _judge_side(
+            rule, played, found, distance, (free, held, losses_held), bool(surrogate.penalty)
+        )
     above, below = widths.values()
     both = max(above[0], below[0]), min(above[1], below[1])
     if both[0] <= both[1] < math.inf:
@@ -118,17 +127,29 @@ def _judge_side(
         row = int(np.argmax(distance * among))
         step = played.steps.describe(played.scores.observation[row])
         sign = "positive" if found.weighted[row] > 0 else "negative"
-        example = f"{step}: its ratio was {found.ratios[row]:.4g} and its advantage {sign}. {outcome}"
+        example = (
+            f"{step}: its ratio was {found.ratios[row]:.4g} and its advantage {sign}. {outcome}"
+        )
         fix = f"Maximise `{OBJECTIVE}`. For a loss, negate all of it, or take the max of the negated terms."
         return Result(rule, "fail", OBJECTIVE, observed, diagnosis, example, fix, site)
 
     if losses_held.sum() > noise:
         form = "clamp(ratio) x A" if held.any() else "max(ratio x A, clamp(ratio) x A)"
-        return fail(form, "the clip stops losses", losses_held, "It got no gradient, so it cannot come back.")
+        return fail(
+            form,
+            "the clip stops losses",
+            losses_held,
+            "It got no gradient, so it cannot come back.",
+        )
     if held.sum() <= noise and (distance[free] > FAR).sum() > noise:
         if has_penalty:
             return passed(rule, "there is no clip, and a KL penalty in its place")
-        return fail(f"ratio x A, however far {side}", "the ratio is not clipped", free, "It was still pushed.")
+        return fail(
+            f"ratio x A, however far {side}",
+            "the ratio is not clipped",
+            free,
+            "It was still pushed.",
+        )
     if held.sum() <= noise or not free.any():
         if np.abs(distance).max() < 1e-3 and played.scores.round[-1] > 3:
             obstacle = "each rollout gets one update, so no ratio ever leaves 1"
@@ -139,9 +160,16 @@ def _judge_side(
     beyond = free & (distance > nearest_held[time] + 1e-3)
     if beyond.sum() > noise:
         observed = "rows are stopped by something other than their ratio"
-        return fail(observed, "the clip is not on the ratio", beyond, "Nearer ones were stopped, and not it.")
+        return fail(
+            observed,
+            "the clip is not on the ratio",
+            beyond,
+            "Nearer ones were stopped, and not it.",
+        )
     low, high = bracket(distance[free], distance[held], (time[free], time[held]))
-    return passed(rule, f"gains are free up to {low:.4f} {side}, and stopped from {high:.4f}", OBJECTIVE)
+    return passed(
+        rule, f"gains are free up to {low:.4f} {side}, and stopped from {high:.4f}", OBJECTIVE
+    )
 
 
 def _setting(name: str, bounds: tuple[float, float], refine: bool = True) -> Setting:
@@ -151,4 +179,6 @@ def _setting(name: str, bounds: tuple[float, float], refine: bool = True) -> Set
 
 def _true_ratios(played: Played) -> Array:
     drawn, log_prob = played.drawn(played.scores.observation), played.family.log_prob
-    return np.asarray(np.exp(log_prob(played.scores.parameters, drawn) - log_prob(played.acted, drawn)))
+    return np.asarray(
+        np.exp(log_prob(played.scores.parameters, drawn) - log_prob(played.acted, drawn))
+    )

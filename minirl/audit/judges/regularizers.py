@@ -53,7 +53,9 @@ def judge_entropy(played: Played, surrogate: Surrogate, weights: Array) -> Itera
 def judge_kl_penalty(played: Played, surrogate: Surrogate, weights: Array) -> Iterator[Finding]:
     coefficient = _first_value(played, surrogate.kl / weights, ~played.scores.real) or 0.0
     yield Setting("kl_coef", coefficient, surrogate.penalty or "")
-    expected = f"loss = ... + {abs(coefficient):g} {surrogate.penalty}" if coefficient else "no KL term"
+    expected = (
+        f"loss = ... + {abs(coefficient):g} {surrogate.penalty}" if coefficient else "no KL term"
+    )
     if coefficient >= 0:
         yield passed("kl_penalty", expected, expected)
         return
@@ -97,7 +99,9 @@ def _entropy_of_bare_deviation(played: Played, surrogate: Surrogate) -> Array:
     """
     scores, everyone, width = played.scores, played.all, played.policy.width
     rows, at = np.ones(len(scores), bool), scores.parameters
-    entropy, *penalty = (g(at) for g in gradients(played, rows, surrogate.actions, surrogate.penalty))
+    entropy, *penalty = (
+        g(at) for g in gradients(played, rows, surrogate.actions, surrogate.penalty)
+    )
     others = surrogate.slope[:, None] * played.family.score(at, surrogate.actions)
     others += surrogate.kl[:, None] * sum(penalty)
     counts = rows_in_loss(played)
@@ -108,6 +112,8 @@ def _entropy_of_bare_deviation(played: Played, surrogate: Surrogate) -> Array:
         for to_deviation, derivative in TO_DEVIATION if len(own) and not unread_rows else ():
             if np.allclose(to_deviation(value), at[own[0], width:], 1e-4):
                 rest = gradient.sum() - (others[own, width:] * derivative(value)).sum()
-                found[own] = rest / (entropy[own[0], width:] * derivative(value)).sum() / counts[own]
+                found[own] = (
+                    rest / (entropy[own[0], width:] * derivative(value)).sum() / counts[own]
+                )
                 break
     return found

@@ -22,13 +22,17 @@ def judge_buffer(replayed: Replayed) -> Iterator[Finding]:
     oldest = int((now - position).max())
     if oldest < 0.9 * now[-1]:
         margin = 50 + 0.15 * oldest  # some buffers count resets too
-        yield Setting("buffer_size", oldest, "the age of the oldest step drawn", (oldest, oldest + margin))
+        yield Setting(
+            "buffer_size", oldest, "the age of the oldest step drawn", (oldest, oldest + margin)
+        )
     else:
         yield Setting("buffer_size", oldest, "at least: it had not filled", (oldest, np.inf))
     due, fresh = float(((now - now[0]) / now).sum()), np.count_nonzero(position >= now[0])
     expected = "steps that are taken after the first update are drawn too"
     if fresh:
-        yield passed("buffer", f"{fresh} draws were of steps taken after the first update", expected)
+        yield passed(
+            "buffer", f"{fresh} draws were of steps taken after the first update", expected
+        )
     elif due < 50:
         yield too_few("buffer", "draws")
     else:
@@ -64,27 +68,77 @@ def judge_priorities(replayed: Replayed, errors: Array) -> Iterator[Finding]:
         bounds = alpha - 4 * deviation - 0.05, alpha + 4 * deviation + 0.05
         yield Setting("priority_alpha", round(alpha, 2), "from how often steps were drawn", bounds)
     if weighted_by_error:
-        yield Setting("importance_exponent", rounded(exponent, 0.01), "alpha times beta", (0.97 * exponent, 1.03 * exponent))
+        yield Setting(
+            "importance_exponent",
+            rounded(exponent, 0.01),
+            "alpha times beta",
+            (0.97 * exponent, 1.03 * exponent),
+        )
 
-    right, found = "P(step) ~ |last TD error|^alpha, with alpha >= 0", f"P(step) ~ |last TD error|^{alpha:.2f}"
+    right, found = (
+        "P(step) ~ |last TD error|^alpha, with alpha >= 0",
+        f"P(step) ~ |last TD error|^{alpha:.2f}",
+    )
     example = f"a step with twice the error was drawn {2**alpha:.2f} times as often."
     if prioritized and alpha < 0:
         fix = "Make the priority grow with the size of the TD error."
-        yield Result("prioritized_sampling", "fail", right, found, "small errors are preferred", example, fix, site)
+        yield Result(
+            "prioritized_sampling",
+            "fail",
+            right,
+            found,
+            "small errors are preferred",
+            example,
+            fix,
+            site,
+        )
     elif weighted_by_error and not prioritized:
         fix = "Draw with the probabilities that the weights are computed from."
-        yield Result("prioritized_sampling", "fail", right, found, "sampling ignores the priorities", example, fix, site)
+        yield Result(
+            "prioritized_sampling",
+            "fail",
+            right,
+            found,
+            "sampling ignores the priorities",
+            example,
+            fix,
+            site,
+        )
     else:
-        yield passed("prioritized_sampling", found if prioritized else "steps are drawn evenly", right)
+        yield passed(
+            "prioritized_sampling", found if prioritized else "steps are drawn evenly", right
+        )
 
     right, found = "weight ~ P(step)^-beta", f"weight ~ |last TD error|^{-exponent + 0:.2f}"
     example = f"a step with twice the error was drawn {2**alpha:.2f} times as often, and weighed {2**-exponent:.2f} times as much."
     fix = "Multiply each row's loss by its own (N x P)^-beta before the mean. Both must have one shape."
     if prioritized and not weighted_by_error:
-        found = "weights that do not follow the errors" if weighted else "weight = the same for all rows"
-        yield Result("importance_weights", "fail", right, found, "importance weights have no effect", example, fix, site)
+        found = (
+            "weights that do not follow the errors"
+            if weighted
+            else "weight = the same for all rows"
+        )
+        yield Result(
+            "importance_weights",
+            "fail",
+            right,
+            found,
+            "importance weights have no effect",
+            example,
+            fix,
+            site,
+        )
     elif prioritized and exponent * alpha < 0:
-        yield Result("importance_weights", "fail", right, found, "importance weights are inverted", example, fix, site)
+        yield Result(
+            "importance_weights",
+            "fail",
+            right,
+            found,
+            "importance weights are inverted",
+            example,
+            fix,
+            site,
+        )
     else:
         yield passed("importance_weights", found if weighted else "all rows weigh the same", right)
 
@@ -104,7 +158,10 @@ def _follow_priorities(replayed: Replayed, log_errors: Array) -> tuple[Array, fl
         here = visits.observation[rows]
         before[rows] = latest[here]
         kept = visits.time[rows[0]] - steps.stepped_at <= oldest
-        pool, drawn = latest[kept & (latest > np.log(FLOOR))], before[rows][before[rows] > np.log(FLOOR)]
+        pool, drawn = (
+            latest[kept & (latest > np.log(FLOOR))],
+            before[rows][before[rows] > np.log(FLOOR)],
+        )
         if len(drawn):
             chances = np.exp(alphas[:, None] * pool)
             chances /= chances.sum(1, keepdims=True)

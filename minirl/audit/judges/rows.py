@@ -16,8 +16,8 @@ EVENLY = "each epoch uses each step of the latest rollout once"
 SHUFFLE = "Shuffle all of the rollout's indices, and go through them in slices."
 RESET_ROW = (
     "the reset between two episodes is trained on as a step",
-        "Gymnasium's vector envs, from 1.0 on, spend the step after an ending on the reset and ignore "
-        "its action. Mask that row out of every loss, or use `AutoresetMode.SAME_STEP`.",
+    "Gymnasium's vector envs, from 1.0 on, spend the step after an ending on the reset and ignore "
+    "its action. Mask that row out of every loss, or use `AutoresetMode.SAME_STEP`.",
 )
 NO_RESET = (
     "the script plays on after a termination",
@@ -65,7 +65,9 @@ def judge_row_use(played: Played) -> Iterator[Finding]:
             continue
         passes = _epochs(visits)
         epochs.append(len(passes))
-        problem = _problem(played, visits, passes, fresh, stops_early=len(set(lengths)) > 1 or len(rounds) < 2)
+        problem = _problem(
+            played, visits, passes, fresh, stops_early=len(set(lengths)) > 1 or len(rounds) < 2
+        )
         judged += 1
         if problem:
             observed, diagnosis, observation, fix = problem
@@ -75,7 +77,9 @@ def judge_row_use(played: Played) -> Iterator[Finding]:
             yield Result("row_use", "fail", EVENLY, observed, diagnosis, example, fix, site)
             return
     if not judged:
-        yield unread("row_use", "too many rows had no name", "Switch off the observation normaliser.")
+        yield unread(
+            "row_use", "too many rows had no name", "Switch off the observation normaliser."
+        )
         return
     yield passed("row_use", EVENLY, EVENLY)
     yield Setting("epochs", max(epochs))
@@ -108,7 +112,12 @@ def _problem(
     stale = np.intersect1d(here[steps.real[here]], earlier)
     if len(stale) > max(noise, 0.2 * len(fresh)):
         observed = f"{len(stale)} steps of an earlier rollout were used again"
-        return observed, "old rollouts are trained on", stale[0], "Empty the buffer after each round."
+        return (
+            observed,
+            "old rollouts are trained on",
+            stale[0],
+            "Empty the buffer after each round.",
+        )
     batch = visits.batch_size().max()
     for number, updates in enumerate(passes, start=1):
         for rows in updates:
@@ -140,7 +149,9 @@ def _read_kl_stop(played: Played, rounds: list[Scores], lengths: list[int]) -> I
     times, update = np.unique(scores.time, return_inverse=True)
     kl = np.bincount(update, np.expm1(log_ratios) - log_ratios) / np.bincount(update)
     last = np.isin(times, [visits.time[-1] for visits in rounds])
-    short = np.isin(times, [v.time[-1] for v, n in zip(rounds, lengths, strict=True) if n < max(lengths)])
+    short = np.isin(
+        times, [v.time[-1] for v, n in zip(rounds, lengths, strict=True) if n < max(lengths)]
+    )
     epoch_ends = [v.time[updates[-1][0]] for v in rounds for updates in _epochs(v)]
     for tested in np.ones(len(times), bool), np.isin(times, epoch_ends):
         low, high = kl[tested & ~last].max(initial=0), kl[short].min(initial=np.inf)

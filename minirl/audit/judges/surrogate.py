@@ -64,7 +64,9 @@ class Played:
     def _unstretched(self, observations: Array) -> Array:
         """The env's actions on the policy's scale, for a script that clips and then stretches."""
         columns = []
-        for drawn, sent in zip(self.drawn(observations).T, self.received[observations].T, strict=True):
+        for drawn, sent in zip(
+            self.drawn(observations).T, self.received[observations].T, strict=True
+        ):
             inside = (sent > sent.min()) & (sent < sent.max())
             line, _ = consensus(drawn[inside], np.c_[sent, np.ones(len(sent))][inside])
             columns.append(np.polyval(line, sent))
@@ -129,7 +131,9 @@ def _fit(
     scores, actions, group = played.scores[rows], actions[rows], groups(played.group[rows])
     observed = scores.derivatives.reshape(len(scores), -1).astype(float)
     pattern = _pattern(played, scores, actions, power)
-    shared = np.stack([_derivatives(g, scores) for g in gradients(played, rows, actions, penalty)], 2)
+    shared = np.stack(
+        [_derivatives(g, scores) for g in gradients(played, rows, actions, penalty)], 2
+    )
     length = np.linalg.norm(pattern, axis=1) + 1e-30
     unit = pattern / length[:, None]
     # Each row's own slope takes all that lies along its pattern. The shared terms fit the rest.

@@ -32,11 +32,19 @@ def judge_refresh(replayed: Replayed) -> Iterator[Finding]:
         for layers in (replayed.layers, replayed.target_layers)
     )
     if len(own) != len(copies):
-        yield unread(RULE, "the two networks have different layers", "Make one a copy of the other.")
+        yield unread(
+            RULE, "the two networks have different layers", "Make one a copy of the other."
+        )
         return
-    records = [(t, w.sketches) for t, w in recording.timed(Weights) if {p.number for p in own + copies} <= set(w.sketches)]
+    records = [
+        (t, w.sketches)
+        for t, w in recording.timed(Weights)
+        if {p.number for p in own + copies} <= set(w.sketches)
+    ]
     times = np.array([time for time, _ in records])
-    online, target = (np.array([[s[p.number] for p in group] for _, s in records]) for group in (own, copies))
+    online, target = (
+        np.array([[s[p.number] for p in group] for _, s in records]) for group in (own, copies)
+    )
     moved = target[1:] != target[:-1]  # [records - 1, parameters]
     refreshes, updates = np.flatnonzero(moved.any(1)), len(recording.updates)
     if not len(refreshes):
@@ -51,20 +59,35 @@ def judge_refresh(replayed: Replayed) -> Iterator[Finding]:
             "condition for it is ever true.",
         )
         return
-    stale = [p for p, moves, learns in zip(copies, moved.any(0), np.ptp(online, axis=0), strict=True) if learns and not moves]
+    stale = [
+        p
+        for p, moves, learns in zip(copies, moved.any(0), np.ptp(online, axis=0), strict=True)
+        if learns and not moves
+    ]
     tau = _rate(online, target, refreshes)
     if stale:
         example = f"{stale[0].name} stayed as it was through {len(refreshes)} refreshes."
         observed = f"{len(stale)} of its {len(copies)} parameters are never refreshed"
-        yield fail(observed, "only part of the target network is refreshed", example, "Copy all of it.")
+        yield fail(
+            observed, "only part of the target network is refreshed", example, "Copy all of it."
+        )
     elif tau is None:
         example = f"it changed {len(refreshes)} times in {updates} updates, in other directions."
-        fix = "Keep the target out of the optimizer, and make the two factors of an average sum to 1."
-        yield fail("target = something else", "the target does not follow the online network", example, fix)
+        fix = (
+            "Keep the target out of the optimizer, and make the two factors of an average sum to 1."
+        )
+        yield fail(
+            "target = something else", "the target does not follow the online network", example, fix
+        )
     elif 0.9 <= tau < 1:
         observed = f"target = {1 - tau:.4g} target + {tau:g} online"
         example = f"each refresh took it {tau:.1%} of the way, so it hardly lags."
-        yield fail(observed, "Polyak's two factors are swapped", example, "Give the online weights the small one.")
+        yield fail(
+            observed,
+            "Polyak's two factors are swapped",
+            example,
+            "Give the online weights the small one.",
+        )
     else:
         formula = "target = online" if tau == 1 else f"target = {1 - tau:g} target + {tau:g} online"
         yield passed(RULE, formula, EXPECTED)
@@ -77,7 +100,9 @@ def _rate(online: Array, target: Array, refreshes: Array) -> float | None:
     old, change = target[refreshes], target[refreshes + 1] - target[refreshes]
     gaps = np.stack([online[refreshes] - old, online[refreshes + 1] - old])
     rates = (gaps * change).sum(2) / ((gaps**2).sum(2) + 1e-300)
-    misses = np.linalg.norm(change - rates[..., None] * gaps, axis=2) / np.linalg.norm(change, axis=1)
+    misses = np.linalg.norm(change - rates[..., None] * gaps, axis=2) / np.linalg.norm(
+        change, axis=1
+    )
     best = misses.argmin(0), np.arange(len(refreshes))
     if np.median(misses[best]) > 0.05 or np.median(rates[best]) <= 0:
         return None

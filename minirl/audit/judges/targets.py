@@ -61,8 +61,14 @@ SHIFTED_REWARD = (
     "rewards are off by one step",
     "Store each reward with the observation and the action that earned it.",
 )
-ON_ADVANTAGE = ("the critic is trained on the advantage", "Add the old value to it to get the target.")
-LOST_REWARD = ("the reward is missing", "Add the step's reward. An ending removes only what follows.")
+ON_ADVANTAGE = (
+    "the critic is trained on the advantage",
+    "Add the old value to it to get the target.",
+)
+LOST_REWARD = (
+    "the reward is missing",
+    "Add the step's reward. An ending removes only what follows.",
+)
 BROADCAST = "values and targets are broadcast against each other"
 OTHER = ("the target is not the paper's", "Make the target follow the expected formula.")
 
@@ -186,13 +192,17 @@ def _example(wrong: Targets, found: Formula, right: Formula) -> str:
     )
     text = f"{wrong.steps.describe(wrong.observation[row])}: {given}. The target was "
     text += f"{wrong.y[row].round(6) + 0:.4g}"
-    return text + (f", and should be {should[row]:.4g}." if right and should[row] == should[row] else ".")
+    return text + (
+        f", and should be {should[row]:.4g}." if right and should[row] == should[row] else "."
+    )
 
 
 def _unexplained(rule: str, wrong: Targets, right: Formula, portion: float) -> Result:
     """A script may add to the reward, so a target that fits nothing is not yet a wrong one."""
     expected, example = f"target = {write(right)}", _example(wrong, {}, right)
-    observed = f"{portion:.0%} of the targets follow no formula of {', '.join(list(wrong.terms)[:4])}, ..."
+    observed = (
+        f"{portion:.0%} of the targets follow no formula of {', '.join(list(wrong.terms)[:4])}, ..."
+    )
     misses = wrong.y - evaluate(right, wrong.terms)
     spread = np.abs(misses - group_mean(misses, groups(wrong.observation)))
     varies = bool(right) and share(spread > 1e-3) > 0.2  # a reward would be the same at each visit

@@ -19,7 +19,11 @@ def judge_detached(roles: Roles, errors: Errors) -> Result:
     assert roles.value is not None
     layers = roles.value.output.layers
     coupled = [
-        [answer for answer, slope in update.slopes if slope.coupled and recording.is_optimized(answer)]
+        [
+            answer
+            for answer, slope in update.slopes
+            if slope.coupled and recording.is_optimized(answer)
+        ]
         for update in recording.updates
     ]
     pairs = [answers for answers in coupled if len({answer.kind for answer in answers}) > 1]
@@ -64,7 +68,9 @@ def judge_value_loss(roles: Roles, errors: Errors) -> Iterator[Finding]:
         typical = np.abs(errors.gradient / (group_mean(errors.weight, update, curved) + 1e-30))
         bend = float(np.median(typical[straight]))
         weighted = not np.allclose(typical[straight], bend, 0.5) or bend < largest * 0.999
-        yield Setting("huber_delta", rounded(largest * 1.01, 0.011) if weighted else rounded(bend, 0.02))
+        yield Setting(
+            "huber_delta", rounded(largest * 1.01, 0.011) if weighted else rounded(bend, 0.02)
+        )
     if share(errors.weight[curved] > 0) > 0.5:
         yield passed("value_loss", "loss = + (value - target)^2")
         return

@@ -111,7 +111,9 @@ def _slopes(edges: dict[Tap, Any], gradients: dict[Tap, Tensor]) -> list[Slope]:
                 elif bend.abs().max() > 1e-5 * gradients[entry].abs().max():
                     coupled.add(entry)
     return [
-        Slope(t.number, as_array(g, t.length), np.stack(probes[t]), np.stack(bends[t]), t in coupled)
+        Slope(
+            t.number, as_array(g, t.length), np.stack(probes[t]), np.stack(bends[t]), t in coupled
+        )
         for t, g in gradients.items()
     ]
 

@@ -38,7 +38,9 @@ class Layers:
         trace = Trace(trace.rows, layers)
         if name in MEMORIES or name in ATTENTION:
             text = f"the network has a memory or attention ({name}), and only feed-forward ones are"
-            journal.remark("obstacle", f"{text} read. `minirl check` covers it", journal.caller()[0])
+            journal.remark(
+                "obstacle", f"{text} read. `minirl check` covers it", journal.caller()[0]
+            )
             trace = Trace(None, layers)
         for tensor in tensors_in([result]):
             mark(tensor, trace)

@@ -45,7 +45,9 @@ class Puppet:
         """None for a head's first weights. They give real answers, to show the real network."""
         checksum = zlib.crc32(weights.tobytes())
         if checksum not in self.versions:
-            self.versions[checksum] = self._after(self.latest[head]) if head in self.latest else None
+            self.versions[checksum] = (
+                self._after(self.latest[head]) if head in self.latest else None
+            )
         self.latest[head] = self.versions[checksum]
         return self.latest[head]
 

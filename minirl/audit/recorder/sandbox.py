@@ -57,7 +57,9 @@ def _open(real: Any, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> A
         _state.inside = False
         return real(path, mode, *args, **kwargs)
     where = _resolve(path)
-    where = OVERLAY.writing(where, "w" not in mode) if {*mode} & {*"wax+"} else OVERLAY.reading(where)
+    where = (
+        OVERLAY.writing(where, "w" not in mode) if {*mode} & {*"wax+"} else OVERLAY.reading(where)
+    )
     file = real(where, mode, *args, **kwargs)
     raw = getattr(file, "buffer", file)
     getattr(raw, "raw", raw).name = os.fspath(path)
@@ -193,6 +195,8 @@ def install() -> None:
     # These write from native code.
     anew = _through(lambda path: OVERLAY.writing(path, keep=False))
     after_import("torch", lambda torch: _redirect(torch._C, "PyTorchFileWriter", anew))
-    after_import("sqlite3.dbapi2", lambda module: _redirect(module, "connect", _connect, "database"))
+    after_import(
+        "sqlite3.dbapi2", lambda module: _redirect(module, "connect", _connect, "database")
+    )
     after_import("safetensors.torch", _redirect_safetensors)
     sys.addaudithook(_refuse_other_writes)

@@ -17,8 +17,8 @@ SUMS = {"add", "sub"}
 SPLITS = {"split", "chunk", "tensor_split", "__getitem__"}
 # These keep a tensor exact: they are what a dueling head does between its layers and its sums.
 EXACT = {
-    *"view reshape view_as flatten squeeze unsqueeze contiguous clone float double to".split(),
-    *"expand expand_as repeat mean max amax".split(),
+    *["view", "reshape", "view_as", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "float", "double", "to"],
+    *["expand", "expand_as", "repeat", "mean", "max", "amax"],
 }
 
 _numbers = itertools.count()
@@ -70,7 +70,9 @@ def _takes_columns(name: str, args: Any, result: Tensor) -> bool:
     if not isinstance(args[1], tuple) or not isinstance(args[1][-1], (int, slice)):
         return False
     *leading, _ = args[1]
-    whole = all(axis is ... or (isinstance(axis, slice) and axis == slice(None)) for axis in leading)
+    whole = all(
+        axis is ... or (isinstance(axis, slice) and axis == slice(None)) for axis in leading
+    )
     return whole and result.numel() < args[0].numel()
 
 

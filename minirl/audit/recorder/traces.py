@@ -16,9 +16,9 @@ from torch import Tensor
 
 # These may change which rows a tensor holds, or their order. Any other operation keeps both.
 MOVES = {
-    *"__getitem__ index_select gather narrow select split chunk unbind tensor_split".split(),
-    *"cat concat concatenate stack hstack vstack flip roll repeat repeat_interleave tile".split(),
-    *"transpose swapaxes permute movedim t T mT expand expand_as masked_select".split(),
+    *["__getitem__", "index_select", "gather", "narrow", "select", "split", "chunk", "unbind", "tensor_split"],
+    *["cat", "concat", "concatenate", "stack", "hstack", "vstack", "flip", "roll", "repeat", "repeat_interleave", "tile"],
+    *["transpose", "swapaxes", "permute", "movedim", "t", "T", "mT", "expand", "expand_as", "masked_select"],
 }
 
 

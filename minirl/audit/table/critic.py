@@ -42,7 +42,9 @@ class Critic:
         self.visits = named[order[chosen]]
         self.target = self.visits.target
         self.first_trained = np.full(len(self.steps.env), -1)
-        self.first_trained[named.observation[named.trained][::-1]] = named.round[named.trained][::-1]
+        self.first_trained[named.observation[named.trained][::-1]] = named.round[named.trained][
+            ::-1
+        ]
         here = self.visits.observation
         self.ends_rollout = self.is_last_of_rollout(here, self.visits) & self.steps.real[here]
         self.ordinary = self.steps.real[here] & ~self.steps.ended[here] & ~self.ends_rollout

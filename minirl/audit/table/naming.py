@@ -67,7 +67,9 @@ def _learn_map(
     own = np.flatnonzero(steps.env == env)
     latest = np.searchsorted(steps.shown_at[own], [time for time, _ in sights]) - 1
     # The last sight before the env's next step is the actor's, unless a learner's came later.
-    usual = Counter(len(sight.rows) for _, sight in sights if len(sight.rows) <= steps.env.max() + 1)
+    usual = Counter(
+        len(sight.rows) for _, sight in sights if len(sight.rows) <= steps.env.max() + 1
+    )
     size = usual.most_common(1)[0][0] if usual else 0
     pairs = {
         own[index]: sight.glimpses[0]
