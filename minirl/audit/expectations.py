@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from minirl.audit.findings import Result, Setting, passed, unread
+from minirl.audit.findings import Check, Diagnosis, Result, Setting
 from minirl.audit.rules import SETTINGS
 from minirl.errors import SettingsError
 
@@ -44,16 +44,16 @@ def parse_expectation(text: str) -> Expectation:
 
 
 def judge_expectation(expectation: Expectation, settings: Mapping[str, Setting]) -> Result:
-    (name, value), rule = expectation, expectation.rule
-    setting = settings.get(name)
+    name, value = expectation
+    check, setting = Check(expectation.rule, f"{name} = {show(value)}"), settings.get(name)
     if setting is None or (setting.wants_more and setting.value is None):
         fix = "Mend the other findings first, and check that this algorithm has such a setting."
-        return unread(rule, f"{name} could not be read", fix)
-    expected, observed = f"{name} = {show(value)}", f"{name} = {show(setting.value)}"
+        return check.unread(Diagnosis(f"{name} could not be read", fix))
+    found = f"{name} = {show(setting.value)}"
     if _agrees(value, setting):
-        return passed(rule, observed, expected)
-    fix = f"Follow {name} from where you set it to where it is used: it is lost on the way."
-    return Result(rule, "fail", expected, observed, f"{name} is not what you expect", fix=fix)
+        return check.passed(found)
+    fix = f"Follow {name} from where you set it to where it is used."
+    return check.failed(Diagnosis(f"{name} is not what you expect", fix), found, "")
 
 
 def show(value: Value) -> str:

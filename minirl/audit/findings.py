@@ -1,7 +1,7 @@
 """What a judge returns: a verdict on a rule, or a reading of a setting."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from minirl.audit.recorder.records import Site
 
@@ -38,14 +38,31 @@ class Setting:
 Finding = Result | Setting
 
 
-def passed(rule: str, observed: str, expected: str = "") -> Result:
-    return Result(rule, "pass", expected, observed)
+class Diagnosis(NamedTuple):
+    """A fault, or an obstacle to reading a rule."""
+
+    name: str
+    fix: str
 
 
-def unread(rule: str, obstacle: str, fix: str, observed: str = "", example: str = "") -> Result:
-    return Result(rule, "unread", "", observed, obstacle, example, fix)
+class Check(NamedTuple):
+    """A rule that is being judged: the right formula, and the line that a failure points to."""
 
+    rule: str
+    right: str = ""
+    site: Site | None = None
 
-def too_few(rule: str, what: str) -> Result:
-    fix = "Let the script train for longer, and raise --max-seconds if that ended it."
-    return Result(rule, "unread", diagnosis=f"too few {what} were seen", fix=fix, wants_more=True)
+    def passed(self, found: str = "") -> Result:
+        return Result(self.rule, "pass", self.right, found or self.right)
+
+    def failed(self, fault: Diagnosis, found: str, example: str) -> Result:
+        name, fix = fault
+        return Result(self.rule, "fail", self.right, found, name, example, fix, self.site)
+
+    def unread(self, obstacle: Diagnosis, found: str = "", example: str = "") -> Result:
+        name, fix = obstacle
+        return Result(self.rule, "unread", self.right if found else "", found, name, example, fix)
+
+    def too_few(self, what: str) -> Result:
+        fix = "Let the script train for longer, and raise --max-seconds if that ended it."
+        return replace(self.unread(Diagnosis(f"too few {what} were seen", fix)), wants_more=True)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minirl.audit.expectations import Expectation, judge_expectation, show
-from minirl.audit.findings import Result, Setting, unread
+from minirl.audit.findings import Check, Diagnosis, Result, Setting
+from minirl.audit.judges import obstacles
 from minirl.audit.judges.algorithms import UNKNOWN
 from minirl.audit.recorder.records import Site
 from minirl.audit.rules import RULES, SETTINGS, rules_of
@@ -142,9 +143,9 @@ def _blocked(rule: str, judged: dict[str, Result]) -> Result:
     reasons = [*FOUNDATIONS, "parameters_move"]
     blockers = [name for name in reasons if name in judged and judged[name].verdict != "pass"]
     if not blockers:
-        return unread(rule, "the critic gets no gradient", "Add the value loss to the loss.")
-    fix = "Deal with that first, and run the audit again."
-    return unread(rule, f"it builds on {blockers[0]}, which did not pass", fix)
+        return Check(rule).unread(obstacles.IDLE_CRITIC)
+    text = f"it builds on {blockers[0]}, which did not pass"
+    return Check(rule).unread(Diagnosis(text, "Deal with that first, and run the audit again."))
 
 
 def _merged(results: list[Result]) -> list[Cause]:

@@ -82,7 +82,7 @@ class Script:
             yield Message(*_Unpickler(io.BytesIO(data)).load())
 
     def catch_up(self) -> Iterator[Message]:
-        """What other processes have sent, such as the env steps that the last sender learned from."""
+        """What other processes have sent, such as the steps that the last sender learned from."""
         sender = self.last_sender
         for _ in range(10_000):  # more than a connection holds; an actor may never stop sending
             messages = list(self.receive(0, but_not=sender))
@@ -134,7 +134,7 @@ class Script:
 
     def _accept(self) -> None:
         while not self.closing:
-            self.connections.append(self.listener.accept())  # type: ignore[arg-type]
+            self.connections.append(self.listener.accept())
 
     def _hang_up(self, accepting: threading.Thread) -> None:
         self.closing = True

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from minirl.audit.findings import unread
-from minirl.audit.judges.algorithms import UNKNOWN, Judgement, judge
+from minirl.audit.judges import obstacles
+from minirl.audit.judges.algorithms import UNKNOWN, Judgement, judge, unknown
 from minirl.audit.recorder import records
 from minirl.audit.script import Message, Script
 from minirl.audit.table.recording import Recording
@@ -89,9 +89,7 @@ class Session:
         self._count(list(self.script.catch_up()))
         with_networks = {m.pid for m in self.messages if isinstance(m.record, records.Output)}
         if len(with_networks) > 1:
-            obstacle = "networks run in several processes"
-            fix = "Run the script with one learner that acts too. Envs may be in other processes."
-            return Judgement(UNKNOWN, [unread("algorithm", obstacle, fix)])
+            return unknown(obstacles.SEVERAL_PROCESSES)
         in_order = [
             message.record for message in sorted(self.messages, key=lambda m: m.nanoseconds)
         ]

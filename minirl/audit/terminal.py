@@ -69,7 +69,7 @@ def print_catalogue() -> None:
     ]
     _print_grid(out, rules)
     out.print("\nSettings, for --expect", style="bold")
-    kinds = {float: "a number, none", bool: "true, false"}
+    kinds: dict[type, str] = {float: "a number, none", bool: "true, false"}
     values = [
         (name, ", ".join([*kind, "none"]) if isinstance(kind, tuple) else kinds[kind])
         for name, kind in SETTINGS.items()

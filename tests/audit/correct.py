@@ -154,7 +154,8 @@ CHOICES = {
         [
             (
                 "        columns = [c",
-                "        returns = (returns - returns.mean()) / returns.std()\n        columns = [c",
+                "        returns = (returns - returns.mean()) / returns.std()\n"
+                "        columns = [c",
             )
         ],
     ),
@@ -165,7 +166,9 @@ CHOICES = {
         [
             (
                 "    optimizer.zero_grad()\n    loss.backward()\n",
-                "    (loss / 2).backward()\n    update.calls = getattr(update, 'calls', 0) + 1\n    if update.calls % 2:\n        return\n",
+                "    (loss / 2).backward()\n"
+                "    update.calls = getattr(update, 'calls', 0) + 1\n"
+                "    if update.calls % 2:\n        return\n",
             ),
             ("    optimizer.step()\n", "    optimizer.step()\n    optimizer.zero_grad()\n"),
         ],

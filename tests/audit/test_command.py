@@ -6,7 +6,7 @@ import pytest
 
 from minirl.audit import page
 from minirl.audit.expectations import parse_expectation
-from minirl.audit.findings import Result, Setting, passed, unread
+from minirl.audit.findings import Result, Setting
 from minirl.audit.judges.algorithms import Judgement
 from minirl.audit.report import Report
 from minirl.audit.rules import RULES, SETTINGS, rules_of
@@ -30,7 +30,7 @@ PLAY = "env = gym.make('CartPole-v1'); env.reset()\nwhile True: env.step(0)"
 
 def report_of(*findings, expect=(), known=(), command=("train",)):
     given = {finding.name for finding in findings}
-    rest = [passed(rule, "") for rule in rules_of("ppo") if rule not in given]
+    rest = [Result(rule, "pass") for rule in rules_of("ppo") if rule not in given]
     outcome = Outcome(Judgement("ppo", [*findings, *rest]), 100, 10)
     return Report.of(command, outcome, list(map(parse_expectation, expect)), known)
 
@@ -93,9 +93,9 @@ def test_bad_options_are_explained(arguments, words, tmp_path, monkeypatch, caps
 
 
 def test_exit_codes():
-    failure, obstacle = Result("row_use", "fail"), unread("gae", "", "")
+    failure, obstacle = Result("row_use", "fail"), Result("gae", "unread")
     assert report_of().exit_code == 0
-    assert report_of(unread("row_use", "", "")).exit_code == 0
+    assert report_of(Result("row_use", "unread")).exit_code == 0
     assert report_of(obstacle).exit_code == 3
     assert report_of(obstacle, failure).exit_code == 1
     assert report_of(failure, known=[Known("row_*", "*", "why")]).exit_code == 0

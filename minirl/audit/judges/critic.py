@@ -5,164 +5,132 @@ fault at an ending does not spread to the steps before it.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.findings import Finding, Result, Setting, passed
-from minirl.audit.judges import targets as blames
-from minirl.audit.judges.fitting import PRECISION, close, consensus, group_mean, rounded, share
+from minirl.audit.findings import Check, Finding, Result, Setting
+from minirl.audit.judges import faults
+from minirl.audit.judges.fitting import PRECISION, consensus, rounded, share
 from minirl.audit.judges.formulas import CONSTANT, Term
 from minirl.audit.judges.rewards import Rewards, judge_rewards, read_rewards
 from minirl.audit.judges.targets import (
+    LOSSES,
     Targets,
+    judge_endings,
     judge_situation,
-    judge_untrained,
     judge_without_discount,
-    usual_places,
 )
 from minirl.audit.table import Array
 from minirl.audit.table.critic import Critic
-from minirl.audit.table.visits import groups
 
-EXPECTED = "target = r + gamma V(next) + gamma lambda A(t+1)"
-BACKWARDS = (
-    "the sum runs the wrong way in time",
-    "Go through the steps from the last to the first.",
-)
+RIGHT = "target = r + gamma V(next) + gamma lambda A(t+1)"
 
 
 class Returns(NamedTuple):
     """The settings that a critic's ordinary targets follow."""
 
-    gamma: float
-    lam: float
-    rewards: Rewards
+    gamma: float = 0.0
+    lam: float = 0.0
+    rewards: Rewards = Rewards()
     standardized: bool = False
 
 
 def read_returns(critic: Critic) -> Returns | None:
-    if returns := _read(critic, critic.target):
-        return returns
-    returns = _read(critic, _unstandardized(critic))
-    return returns and returns._replace(standardized=True)
+    return _read(critic, Returns()) or _read(critic, Returns(standardized=True))
 
 
 def judge_critic(critic: Critic, returns: Returns | None) -> Iterator[Finding]:
-    steps, observation = critic.steps, critic.visits.observation
     if returns is None:
         yield _judge_without_returns(critic)
         return
-    gamma, lam, rewards, standardized = returns
-    yield Setting("gamma", gamma)
-    yield Setting("critic_lambda", lam, {0: "one-step targets", 1: "sums of rewards"}.get(lam, ""))
-    yield Setting("return_normalization", "rollout" if standardized else None)
-    table = _table(critic, _unstandardized(critic) if standardized else critic.target, returns)
-    yield from judge_rewards(rewards, table.site)
-    readable = steps.real[observation] & ~np.isnan(table.y + table.terms["r"].values)
-    continued = readable & critic.ordinary & ~(np.isnan(table.terms["A(t+1)"].values) & (lam > 0))
-    last = {"r": rewards.scale} | ({CONSTANT: rewards.shift} if rewards.shift else {})
-    bootstrapped = last | {"V(next)": gamma}
-    summed = bootstrapped | ({"A(t+1)": gamma * lam} if lam else {})
-    yield judge_situation("ordinary_target", table[continued], summed)
+    steps, table = critic.steps, _table(critic, returns)
+    yield Setting("gamma", returns.gamma)
+    yield Setting("critic_lambda", returns.lam, "" if returns.lam else "one-step targets")
+    yield Setting("return_normalization", "rollout" if returns.standardized else None)
+    yield from judge_rewards(returns.rewards, table.site)
 
+    one_step, summed = table.usual("V(next)"), table.usual("V(next)", "A(t+1)")
+    next_is_hidden = np.isnan(table.terms["A(t+1)"].values) & (returns.lam > 0)
+    ordinary = table[table.readable & critic.ordinary & ~next_is_hidden]
+    yield judge_situation("ordinary_target", ordinary, summed)
     taken = steps.real & (steps.stepped_at < critic.visits.time[-1])
-    endings = ("termination", steps.terminated, last), ("time_limit", steps.truncated, bootstrapped)
-    for rule, ends_so, right in endings:
-        if rule == "time_limit" and steps.played_on.any() and not ends_so.any():
-            yield Setting("time_limits", "ignored", "the script plays on, so no episode is cut")
-            yield judge_situation(rule, table[continued & steps.played_on[observation]], summed)
-        elif (ends_so[observation] & critic.visits.trained).any():
-            yield judge_situation(rule, table[readable & ends_so[observation]], right)
-        else:
-            yield judge_untrained(rule, np.count_nonzero(taken & ends_so), table.site)
-    cut = critic.ends_rollout & ~steps.ended[observation]
+    yield from judge_endings(table[critic.visits.trained], one_step, ordinary, summed, taken)
+
+    cut = critic.ends_rollout & ~steps.ended[table.observation]
     if not cut.any() and critic.visits.round[-1] >= 3:
-        yield passed("rollout_end", "every rollout ends with an episode")
+        yield Check("rollout_end").passed("every rollout ends with an episode")
     else:
-        yield judge_situation("rollout_end", table[readable & cut], bootstrapped)
+        yield judge_situation("rollout_end", table[table.readable & cut], one_step)
 
 
 def _judge_without_returns(critic: Critic) -> Result:
-    table = _table(critic, critic.target, Returns(0.0, 0.0, Rewards()))
-    errors = critic.errors[critic.errors.weight != 0]
-    same = close(errors.target, group_mean(errors.target, groups(errors.time)), 1e-4)
-    if share(same[errors.batch_size() > 1]) > 0.9:
-        return blames.broadcast(errors.target[-1], EXPECTED, table.site)
-    known = ~np.isnan(table.y + table.terms["A(t+1)"].values)
-    result = judge_without_discount(table[critic.ordinary & known], EXPECTED)
+    table = _table(critic, Returns())
+    known = critic.ordinary & ~np.isnan(table.y + table.terms["A(t+1)"].values)
+    result = judge_without_discount(table[known], critic.errors, RIGHT)
     if result.verdict == "unread" and critic.targets_move and not critic.reevaluates:
-        return replace(
-            result,
-            verdict="fail",
-            observed="a step gets another target at each visit, though no value was computed anew",
-            diagnosis="targets belong to other rows",
-            fix="Index the targets with the same shuffle as the observations.",
-            site=table.site,
-        )
+        found = "a step gets another target at each visit, though no value was computed anew"
+        check = Check(result.rule, RIGHT, table.site)
+        return check.failed(faults.MISPLACED_TARGETS, found, result.example)
     return result
 
 
-def _read(critic: Critic, target: Array) -> Returns | None:
+def _read(critic: Critic, assumed: Returns) -> Returns | None:
     """The discounts come from steps that paid nothing, which no scaling of rewards can change."""
-    steps, observation = critic.steps, critic.visits.observation
-    terms = _table(critic, target, Returns(0.0, 0.0, Rewards())).terms
-    reward = steps.reward[observation]
-    for names in ["V(next)", CONSTANT], ["V(next)", CONSTANT, "A(t+1)"]:
-        columns = np.stack([terms[name].values for name in names], 1)
-        rows = critic.ordinary & ~np.isnan(target + columns.sum(1))
-        factors, fits = consensus(target[rows & (reward == 0)], columns[rows & (reward == 0)])
-        if share(fits) < 0.6 or fits.sum() < 10 or not 0.01 < factors[0] < 1 + PRECISION:
+    table = _table(critic, assumed)[critic.ordinary]
+    table = table[np.lexsort((table.observation, critic.steps.env[table.observation]))]
+    for names in [CONSTANT, "V(next)"], [CONSTANT, "V(next)", "A(t+1)"]:
+        columns = np.stack([table.terms[name].values for name in names], 1)
+        known = ~np.isnan(table.y + columns.sum(1))
+        y, columns, rewards = table.y[known], columns[known], table.paid[known]
+        factors, fits = consensus(y[rewards == 0], columns[rewards == 0], table.precision)
+        shift, gamma, decay = [*factors, 0.0][:3]
+        if share(fits) < 0.6 or fits.sum() < 10 or not 0.01 < gamma < 1 + PRECISION:
             continue
-        gamma, lam = rounded(factors[0]), rounded(factors[2] / factors[0]) if len(names) > 2 else 0
-        shift = rounded(factors[1], 1e-3) if abs(factors[1]) > PRECISION else 0.0
-        order = np.flatnonzero(rows)[np.lexsort((observation[rows], steps.env[observation[rows]]))]
-        paid = (target - columns @ factors)[order]
-        rewards = read_rewards(paid, reward[order, None], np.ones(1), shift)
-        if rewards and 0 <= lam <= 1:
-            return Returns(gamma, lam, rewards)
+        shift = rounded(shift, 1e-3) if abs(shift) > table.precision else 0.0
+        scaling = read_rewards(y - columns @ factors, rewards[:, None], np.ones(1), shift)
+        if scaling and 0 <= (lam := rounded(decay / gamma)) <= 1:
+            return Returns(rounded(gamma), lam, scaling, assumed.standardized)
     return None
 
 
 def _unstandardized(critic: Critic) -> Array:
-    """Undoes (return - mean) / deviation, which each round's ordinary steps give away."""
-    visits, steps, target = critic.visits, critic.steps, critic.target
-    following = steps.next[visits.observation]
-    known = steps.reward[visits.observation], critic.target_of(following), np.ones(len(target))
-    columns = np.stack([*known, np.nan_to_num(critic.value_of(following))], 1)
-    ordinary = critic.ordinary & ~np.isnan(target + columns.sum(1))
+    """Undoes (return - mean) / deviation. Then, with a scale and a shift for each round,
+
+    target = scale * r + decay * next target + (1 - decay) * shift + some V(next).
+    """
+    visits, target = critic.visits, critic.target
+    reward, after = critic.steps.reward[visits.observation], critic.steps.next[visits.observation]
+    next_value = np.nan_to_num(critic.value_of(after))
+    columns = np.c_[reward, critic.target_of(after), np.ones(len(target)), next_value]
+    known = critic.ordinary & ~np.isnan(target + columns.sum(1))
     returns = np.full(len(target), np.nan)
     for number in np.unique(visits.round):
-        rows = visits.round == number
-        if np.count_nonzero(known[0][rows & ordinary]) < 2 or (rows & ordinary).sum() < 7:
-            continue
-        (scale, decay, offset, _), fits = consensus(
-            target[rows & ordinary], columns[rows & ordinary]
-        )
-        if share(fits) > 0.8 and scale > 0 and decay < 1 - 1e-4:
-            returns[rows] = (target[rows] - offset / (1 - decay)) / scale
+        in_round = visits.round == number
+        rows = in_round & known
+        if rows.sum() >= 7 and np.count_nonzero(reward[rows]) >= 2:
+            (scale, decay, offset, _), fits = consensus(target[rows], columns[rows])
+            if share(fits) > 0.8 and scale > 0 and decay < 1 - 1e-4:
+                returns[in_round] = (target[in_round] - offset / (1 - decay)) / scale
     return returns
 
 
-def _table(critic: Critic, target: Array, returns: Returns) -> Targets:
-    steps, here, (gamma, lam, rewards, standardized) = (
-        critic.steps,
-        critic.visits.observation,
-        returns,
-    )
+def _table(critic: Critic, returns: Returns) -> Targets:
+    gamma, lam, rewards, standardized = returns
+    target = _unstandardized(critic) if standardized else critic.target
+    steps, here = critic.steps, critic.visits.observation
     after, before, start = steps.next[here], steps.previous[here], steps.start[here]
+
+    def value(observations: Array) -> Array:
+        """A plain sum of rewards needs no values, and there V and A add up to the next target."""
+        values, is_trained = (
+            critic.value_of(observations),
+            ~np.isnan(critic.target_of(observations)),
+        )
+        return np.where(np.isnan(values) & is_trained, 0, values)
 
     def advantage(observations: Array) -> Array:
         return np.asarray(critic.target_of(observations, target) - value(observations))
-
-    def value(observations: Array) -> Array:
-        """A sum of rewards needs no values, and then any number can stand in for one."""
-        values = critic.value_of(observations)
-        return np.where(np.isnan(values) & is_trained(observations), 0, values)
-
-    def is_trained(observations: Array) -> Array:
-        return np.asarray(~np.isnan(critic.target_of(observations, target)))
 
     def reward(observations: Array) -> Array:
         return rewards.shaped(steps.reward[observations])
@@ -170,16 +138,15 @@ def _table(critic: Critic, target: Array, returns: Returns) -> Targets:
     terms = {
         "r": Term(reward(here), rewards.scale),
         "V(next)": Term(value(after), gamma),
-        "A(t+1)": Term(advantage(after), gamma * lam, blames.SUM_RUNS_ON),
-        "V(t)": Term(value(here), gamma, blames.OWN_OBSERVATION),
-        "V(start)": Term(value(start), gamma, blames.NEXT_EPISODE),
-        "A(start)": Term(advantage(start), gamma * lam, blames.SUM_RUNS_ON),
-        "A(t-1)": Term(advantage(before), gamma * lam, BACKWARDS),
-        "r(t+1)": Term(reward(steps.following[here]), rewards.scale, blames.SHIFTED_REWARD),
-        "r(t-1)": Term(reward(before), rewards.scale, blames.SHIFTED_REWARD),
+        "A(t+1)": Term(advantage(after), gamma * lam, faults.SUM_RUNS_ON),
+        "V(t)": Term(value(here), gamma, faults.OWN_OBSERVATION),
+        "V(start)": Term(value(start), gamma, faults.NEXT_EPISODE),
+        "A(start)": Term(advantage(start), gamma * lam, faults.SUM_RUNS_ON),
+        "A(t-1)": Term(advantage(before), gamma * lam, faults.SUM_RUNS_FORWARDS),
+        "r(t+1)": Term(reward(steps.following[here]), rewards.scale, faults.SHIFTED_REWARD),
+        "r(t-1)": Term(reward(before), rewards.scale, faults.SHIFTED_REWARD),
         CONSTANT: Term(np.ones(len(here)), rewards.shift),
     }
-    places = usual_places(steps, here) | {"the last of a rollout": critic.ends_rollout}
-    recording, precision = critic.recording, 1e-3 if standardized else PRECISION
-    site = recording.site(critic.layers, *blames.LOSSES)
-    return Targets(target, terms, here, places, steps, recording.names.exact, precision, site)
+    precision = 1e-3 if standardized else PRECISION  # the shift is divided by 1 - decay
+    site = critic.recording.site(critic.layers, *LOSSES)
+    return Targets(target, here, here, terms, precision, critic.recording, site)

@@ -8,7 +8,8 @@ import numpy as np
 from minirl.audit.table import Array
 
 PRECISION = 2e-5  # of a float32 target, after a sum over an episode and a division by its weight
-TRIALS, SCORED_ROWS = 120, 400
+SIGMAS = 6  # for the few verdicts that rest on chance, so that chance alone fails no run
+TRIALS, SCORED_ROWS, SAMPLED_ROWS = 120, 400, 2000
 
 
 def close(found: Array, expected: Array | float, precision: float = PRECISION) -> Array:
@@ -38,10 +39,8 @@ class GroupFit(NamedTuple):
 def fit_groups(y: Array, columns: Array, group: Array, tolerance: Array) -> GroupFit:
     """Least squares in each group, without its outliers. [N, E], [N, E, K], [N], [N]."""
     count, size = group.max() + 1, columns.shape[2]
-    squares, products = (
-        np.einsum("nej,nek->njk", columns, columns),
-        np.einsum("nek,ne->nk", columns, y),
-    )
+    squares = np.einsum("nej,nek->njk", columns, columns)
+    products = np.einsum("nek,ne->nk", columns, y)
     kept = np.ones(len(y), bool)
     for _ in range(6):
         left, right = np.zeros((count, size, size)), np.zeros((count, size, 1))
@@ -61,6 +60,11 @@ def group_mean(values: Array, group: Array, among: Array | None = None) -> Array
     among = np.ones(len(values), bool) if among is None else among
     sums, counts = np.bincount(group, np.where(among, values, 0)), np.bincount(group, among)
     return np.asarray((sums / np.maximum(counts, 1))[group])
+
+
+def sample_groups(group: Array) -> Array:
+    """The rows of some whole groups, which are enough to search on."""
+    return np.asarray(group % (len(group) // SAMPLED_ROWS + 1) == 0)
 
 
 def share(rows: Array) -> float:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minirl.audit.findings import Diagnosis
 from minirl.audit.judges.fitting import close, consensus, rounded
 from minirl.audit.table import Array
 
 Formula = dict[str, float]  # each term's coefficient
-Blame = tuple[str, str]  # a diagnosis and its fix
 CONSTANT = "1"
 SPARE_ROWS = 4  # beyond a fit's free coefficients, so that it is no accident
 
@@ -18,7 +18,7 @@ SPARE_ROWS = 4  # beyond a fit's free coefficients, so that it is no accident
 class Term(NamedTuple):
     values: Array  # [N]; NaN where the script never computed it
     usual: float  # the coefficient that it would have, if it were there
-    blame: Blame | None = None  # for when it is there, and should not be
+    fault: Diagnosis | None = None  # for when it is there, and should not be
 
 
 Terms = Mapping[str, Term]

@@ -1,178 +1,127 @@
-"""The rules of a policy gradient: its action, its advantage, and how that is normalised."""
+"""The rules of a policy gradient: its softmax, its action, and its advantage."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from minirl.audit.findings import Finding, Result, Setting, passed, too_few, unread
-from minirl.audit.judges.advantages import ENOUGH, TOGETHER, Advantages
+from minirl.audit.findings import Check, Finding, Result, Setting
+from minirl.audit.judges import faults, obstacles
+from minirl.audit.judges.advantages import TOGETHER, Advantages
 from minirl.audit.judges.critic import Returns
 from minirl.audit.judges.fitting import group_mean, share
-from minirl.audit.judges.surrogate import DRAWN, RECEIVED, Played, Surrogate
+from minirl.audit.judges.played import Played
+from minirl.audit.judges.surrogate import CLIPPED, DRAWN, Surrogate
+from minirl.audit.recorder.records import Remark
 from minirl.audit.table import Array
+from minirl.audit.table.recording import Recording
 from minirl.audit.table.visits import groups
 
-RIGHT = "advantage = target - V(t), or a sum of (gamma lambda)^k TD error(t+k)"
+GAE = "advantage = target - V(t), or a sum of (gamma lambda)^k TD error(t+k)"
+
+
+def judge_softmax(recording: Recording) -> Result:
+    check = Check("softmax", "p = softmax(logits), over the actions")
+    remark = next((r for r in recording.all(Remark) if r.topic == "softmax"), None)
+    if remark is None:
+        return check.passed()
+    example = (
+        "logits of 5 and -5 should give the probabilities 1.00 and 0.00. A second softmax makes "
+        "them 0.73 and 0.27, and one over the batch makes them depend on other rows."
+    )
+    check = check._replace(site=remark.site)
+    return check.failed(faults.NOT_A_SOFTMAX, f"p = {remark.text}", example)
 
 
 def judge_action(played: Played, surrogate: Surrogate) -> Result:
-    rule, expected = "scored_action", f"log p({DRAWN})"
+    check = Check("scored_action", f"log p({DRAWN})", played.site("log_prob", "gather"))
+    if not surrogate.is_read:
+        found = f"the best such loss fits {share(surrogate.fits):.0%} of the rows"
+        return check.unread(obstacles.FOREIGN_LOSS, found)
     scores, drawn = played.scores, played.drawn(played.scores.observation)
-    site = played.recording.site(played.policy.layers, "log_prob", "gather")
-    if share(surrogate.fits) < ENOUGH:
-        return unread(
-            rule,
-            "the policy's loss is not made of a log-probability or a ratio, an entropy and a KL term",
-            "Switch off any other term for the audit. For a Gaussian, use torch's Normal, and sum "
-            "its log-probabilities over the action's dimensions.",
-            f"the best such loss fits {share(surrogate.fits):.0%} of the rows",
-        )
-    greedy = np.isclose(drawn, played.family.mode(played.acted), atol=1e-6).all(1)
+    greedy = np.all(np.abs(drawn - played.family.mode(played.acted)) < 1e-6, axis=1)
     if share(greedy[~scores.real]) > 0.99 and len(np.unique(scores.observation)) > 100:
-        return Result(
-            rule,
-            "fail",
-            "actions are drawn from the policy",
-            "every action was the most likely one",
-            "the policy acts greedily",
-            f"{played.steps.describe(scores.observation[-1])} played the mode, {_numbers(drawn[-1])}",
-            "Sample the action while training. A policy gradient holds only for sampled actions.",
-            site,
-        )
-    differs = (
-        surrogate.fits & (surrogate.slope != 0) & (np.abs(surrogate.actions - drawn) > 1e-3).any(1)
+        example = f"{played.describe(-1)} played the mode, {_numbers(drawn[-1])}."
+        return check.failed(faults.GREEDY, "every action was the most likely one", example)
+    differs = np.any(np.abs(surrogate.actions - drawn) > 1e-3, axis=1)
+    rows = np.flatnonzero(differs & surrogate.fits & (surrogate.slope != 0))
+    if not len(rows):
+        return check.passed()
+    example = (
+        f"{played.describe(rows[0])}: {_numbers(drawn[rows[0]])} was drawn, and "
+        f"{_numbers(surrogate.actions[rows[0]])} was scored."
     )
-    if not differs.any():
-        return passed(rule, expected, expected)
-    row = int(differs.argmax())
-    clipped = surrogate.scored == RECEIVED
-    return Result(
-        rule,
-        "fail",
-        expected,
-        f"log p({surrogate.scored})",
-        "the clipped action is scored" if clipped else "the loss scores another action",
-        f"{played.steps.describe(scores.observation[row])}: {_numbers(drawn[row])} was drawn, and "
-        f"{_numbers(surrogate.actions[row])} was scored.",
-        "Store the action as it was drawn, and clip only the copy that goes to the env."
-        if clipped
-        else "Store each action with its observation, and pass that action to `log_prob`.",
-        site,
-    )
+    fault = faults.CLIPPED_ACTION if surrogate.scored == CLIPPED else faults.OTHER_ACTION
+    return check.failed(fault, f"log p({surrogate.scored})", example)
 
 
 def judge_advantages(
-    played: Played, surrogate: Surrogate, found: Advantages, returns: Returns | None
+    played: Played, surrogate: Surrogate, advantages: Advantages, returns: Returns | None
 ) -> Iterator[Finding]:
-    site = played.recording.site(played.policy.layers, "mul")
-    estimate, scores = found.estimate, played.scores
-    if found.share < ENOUGH or share(np.abs(found.scale) > 1e-3 * np.abs(found.shift)) < 0.1:
-        yield _judge_unexplained(played, surrogate, found)
-        return
-    row = int(np.nanargmax(np.abs(found.weighted) * (surrogate.slope != 0)))
-    step = played.steps.describe(scores.observation[row])
-    observed = f"advantage = {estimate.formula}"
-    if estimate.blame:
-        example = f"{step}: before any normalisation, its advantage was {estimate.values[row]:.4g}."
-        diagnosis, fix = estimate.blame
-        yield Result("gae", "fail", RIGHT, observed, diagnosis, example, fix, site)
+    site, estimate = played.site("mul"), advantages.estimate
+    row = int(np.nanargmax(np.abs(advantages.weighted) * (surrogate.slope != 0)))
+    step = f"{played.describe(row)} has the advantage {estimate.values[row]:.4g}"
+
+    check, found = Check("gae", GAE, site), f"advantage = {estimate.formula}"
+    if estimate.fault:
+        yield check.failed(estimate.fault, found, f"{step}, before any normalisation.")
     else:
-        yield passed("gae", observed, RIGHT)
+        yield check.passed(found)
     if returns:
         yield Setting("gae_lambda", returns.lam if estimate.lam is None else estimate.lam)
 
-    expected = "loss = -advantage x " + ("ratio" if surrogate.power else "log p")
-    if np.nanmedian(found.scale) > 0:
-        yield passed("advantage_sign", expected, expected)
+    factor = "ratio" if surrogate.power else "log p"
+    check = Check("advantage_sign", f"loss = -advantage x {factor}", site)
+    if np.nanmedian(advantages.scale) > 0:
+        yield check.passed()
     else:
-        yield Result(
-            "advantage_sign",
-            "fail",
-            expected,
-            expected.replace("-", "+"),
-            "the advantage's sign is flipped",
-            f"{step} has the advantage {estimate.values[row]:.4g}, and its action is made "
-            f"{'less' if estimate.values[row] > 0 else 'more'} likely.",
-            "Minimise minus the objective, and take the advantage as target minus value.",
-            site,
-        )
-    if found.axis == TOGETHER:
-        yield passed("advantage_axis", "all rows of an update share one mean and one scale")
-        yield Setting("advantage_normalization", normalization(played, found))
+        is_better = advantages.weighted[row] < 0
+        example = f"{step}, and its action is made {'less' if is_better else 'more'} likely."
+        yield check.failed(faults.NEGATED_ADVANTAGE, f"loss = +advantage x {factor}", example)
+
+    check = Check("advantage_axis", "one mean and one deviation for all rows of an update", site)
+    if advantages.axis == TOGETHER:
+        yield check.passed()
+        yield Setting("advantage_normalization", _normalization(played, advantages))
     else:
-        yield Result(
-            "advantage_axis",
-            "fail",
-            "one mean and one deviation for the rollout or the minibatch",
-            f"a mean and a deviation {found.axis}",
-            "advantages are normalised along one axis",
-            f"{step}: {estimate.values[row]:.4g} was centred on "
-            f"{-found.shift[row] / found.scale[row]:.4g}, and other rows of its update on others.",
-            "Take the mean and the deviation over all elements, without `dim` or `axis`.",
-            site,
-        )
+        centre = -advantages.shift[row] / advantages.scale[row]
+        example = f"{step}. It was centred on {centre:.4g}, and others of its update elsewhere."
+        yield check.failed(faults.ONE_AXIS, f"a mean and a deviation {advantages.axis}", example)
 
 
-def normalization(played: Played, found: Advantages) -> str | None:
-    scores, known = played.scores, ~np.isnan(found.scale)
-    centre, rounds = (-found.shift / found.scale)[known], groups(scores.round[known])
+def judge_unread_advantages(played: Played, surrogate: Surrogate, best: Advantages) -> Result:
+    check, moving = Check("gae", GAE, played.site("mul")), surrogate.slope != 0
+    if len(played.scores) < 100:
+        return check.too_few("rows of the policy's loss")
+    sizes = np.log(np.abs(surrogate.slope / np.exp(played.log_ratios()) ** surrogate.power))
+    distinct = len(np.unique(np.c_[played.scores.time, sizes.round(2)][moving], axis=0))
+    if distinct <= 0.2 * moving.sum():
+        found = "advantage = the same for all rows of an update"
+        example = f"the {len(moving)} rows that were read show {distinct} different advantages."
+        return check.failed(faults.BROADCAST_ADVANTAGES, found, example)
+    found = f"the best formula, {best.estimate.formula}, fits {best.share:.0%} of the rows"
+    return check.unread(obstacles.FOREIGN_ADVANTAGES, found)
+
+
+def row_weights(played: Played, advantages: Advantages) -> Array:
+    """What each row's advantage is multiplied by in the loss: 1/N for a mean, and 1 for a sum."""
+    if advantages.axis == TOGETHER and _normalization(played, advantages) is None:
+        return np.asarray(np.abs(advantages.scale))
+    # Standardised advantages have a size of about 1, which is enough to tell the cases apart.
+    rows = played.rows_in_loss()
+    size = np.sqrt(np.nanmean((advantages.weighted * rows) ** 2))
+    if size > np.sqrt(np.median(rows)):
+        return np.ones(len(rows))
+    accumulated = max(1, round(1 / size - 0.2))
+    return np.asarray(1 / (rows * accumulated))
+
+
+def _normalization(played: Played, advantages: Advantages) -> str | None:
+    known = ~np.isnan(advantages.scale)
+    centre = (-advantages.shift / advantages.scale)[known]
     if np.median(np.abs(centre)) < 1e-4:
         return None
-    one_batch = played.group.max() <= rounds.max()
-    one_centre = np.median(np.abs(centre - group_mean(centre, rounds))) < 1e-4
-    return "rollout" if one_centre or one_batch else "minibatch"
-
-
-def row_weights(played: Played, found: Advantages) -> Array:
-    """What each row's advantage is multiplied by in the loss: 1/N for a mean, and 1 for a sum."""
-    if found.axis == TOGETHER and normalization(played, found) is None:
-        return np.abs(found.scale)
-    # Standardised advantages show the weight only roughly, since some of them are hidden.
-    rows, weighted = rows_in_loss(played), found.weighted
-    by_count = np.sqrt(np.nanmean((weighted * rows) ** 2))
-    if by_count > np.sqrt(np.median(rows)):
-        return np.ones(len(rows))
-    return np.asarray(1 / (rows * max(1, round(1 / by_count - 0.2))))  # accumulated over several
-
-
-def rows_in_loss(played: Played) -> Array:
-    """For each row, how many its update has, without the final ones if those are masked."""
-    everyone = played.all
-    final = played.steps.final[everyone.observation]
-    times, update = np.unique(everyone.time, return_inverse=True)
-    counts = np.bincount(update, ~final | everyone.trained[final].any())
-    return np.asarray(counts[np.searchsorted(times, played.scores.time)])
-
-
-def _judge_unexplained(played: Played, surrogate: Surrogate, found: Advantages) -> Result:
-    scores, moving = played.scores, surrogate.slope != 0
-    site = played.recording.site(played.policy.layers, "mul")
-    if len(scores) < 100:
-        return too_few("gae", "rows of the policy's loss")
-    used, update = (
-        (surrogate.slope / found.ratios**surrogate.power)[moving],
-        groups(scores.time[moving]),
-    )
-    distinct = np.unique(np.c_[update, np.round(np.log(np.abs(used)), 2)], axis=0)
-    if len(distinct) <= 0.2 * len(used) or not moving.any():
-        return Result(
-            "gae",
-            "fail",
-            RIGHT,
-            "advantage = the same for all rows of an update",
-            "no row's own advantage reaches the loss",
-            f"the {len(scores)} rows that were read show {len(distinct)} different advantages",
-            "Give ratios and advantages the same shape: [N] times [N, 1] pairs each row with all. "
-            "And keep the old log-probability out of the graph.",
-            site,
-        )
-    return unread(
-        "gae",
-        "the advantages are neither the critic's targets minus its values, nor sums of its TD errors",
-        "If the script clips, ranks or reweights advantages, switch that off for the audit. If it "
-        "does not, check that advantages and old log-probabilities are shuffled with their rows.",
-        f"the best formula, {found.estimate.formula}, fits {found.share:.0%} of the rows",
-    )
+    round_centre = group_mean(centre, groups(played.scores.round[known]))
+    return "rollout" if np.median(np.abs(centre - round_centre)) < 1e-4 else "minibatch"
 
 
 def _numbers(action: Array) -> str:

@@ -4,141 +4,90 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from minirl.audit.findings import Finding, Result, Setting, passed, too_few
-from minirl.audit.judges.fitting import share
+from minirl.audit.findings import Check, Finding, Result, Setting
+from minirl.audit.judges import faults
+from minirl.audit.judges.fitting import SIGMAS, share
 from minirl.audit.table.replayed import Replayed
-
-SIGMAS = 6  # so that chance alone fails no run
 
 
 def judge_trained_action(replayed: Replayed) -> Result:
-    rule, expected = "scored_action", "Q(t)[the action that was taken] is trained"
+    site = replayed.recording.site(replayed.layers, "gather", "__getitem__", "max")
+    check = Check("scored_action", "Q(t)[the action that was taken] is trained", site)
     visits = replayed.visits[replayed.visits.gradient != 0]
     taken = replayed.action[visits.observation]
-    several, wrong = visits.columns > 1, visits.column != taken
-    if share(several | wrong) <= (0 if replayed.recording.names.exact else 0.02):
-        return passed(rule, expected, expected)
-    row = int(np.argmax(several | wrong))
+    several, other = visits.columns > 1, visits.column != taken
+    if share(several | other) <= (0 if replayed.recording.names.exact else 0.02):
+        return check.passed()
+    row = int(np.argmax(several if several.any() else other))
     step = f"{replayed.steps.describe(visits.observation[row])} took action {taken[row]}"
     if several.any():
-        observed, example = (
-            "several actions are trained",
-            f"{step}, and {visits.columns[row]} got a gradient.",
-        )
-        fix = "Use `gather` to take each row's own action. `q[:, actions]` takes all of them."
-    else:
-        best = replayed.online.latest(visits.observation, visits.time).argmax(1)
-        which = "the best action" if share(best == visits.column) > 0.98 else "another action"
-        observed, example = (
-            f"Q(t)[{which}] is trained",
-            f"{step}, and {visits.column[row]} was trained.",
-        )
-        fix = "Store each action with the observation that it was taken from, and gather that one."
-    site = replayed.recording.site(replayed.layers, "gather", "__getitem__", "max")
-    return Result(
-        rule, "fail", expected, observed, "the loss scores another action", example, fix, site
-    )
+        example = f"{step}, and {visits.columns[row]} actions got a gradient."
+        return check.failed(faults.OTHER_ACTION, "several actions are trained", example)
+    best = replayed.online.latest(visits.observation, visits.time).argmax(1)
+    which = "the best action" if share(best == visits.column) > 0.98 else "another action"
+    example = f"{step}, and action {visits.column[row]} was trained."
+    return check.failed(faults.OTHER_ACTION, f"Q(t)[{which}] is trained", example)
 
 
 def judge_dueling(replayed: Replayed) -> Iterator[Finding]:
-    recording = replayed.recording
-    trained = (
-        a
-        for u in recording.updates[::-1]
-        for a, _ in u.slopes
-        if a.output.layers == replayed.layers
-    )
-    answer = max(
-        (a for a, _ in zip(trained, range(8), strict=False)), key=lambda a: len(a.observations)
-    )
-    sources = [
-        a.output.values for a in recording.ancestors(answer) if a.output.stage in ("head", "part")
-    ]
-    q, shape = answer.output.values, answer.output.values.shape
-    value = next((values for values in sources if values.shape == (shape[0], 1)), None)
-    advantages = next((values for values in sources if values.shape == shape), None)
-    if answer.output.stage != "sum" or value is None or advantages is None:
+    own = [answer for answer in replayed.answers if answer.output.layers == replayed.layers]
+    q = max(own[::-1], key=lambda answer: len(answer.observations))
+    check = Check("dueling", "Q = V + A - A.mean(over the actions)", q.output.site)
+    sources = replayed.recording.ancestors(q)
+    by_width = {a.width: a.output.values for a in sources if a.output.stage in ("head", "part")}
+    if q.output.stage != "sum" or not {1, q.width} <= set(by_width):
         yield Setting("dueling", None)
-        yield passed("dueling", "the head is not a dueling one")
+        yield check.passed("the head is not a dueling one")
         return
-    centre = value + advantages - q
-    expected = "Q = V + A - A.mean(over the actions)"
+    value, advantages = by_width[1], by_width[q.width]
+    centre = value + advantages - q.output.values
     for name, right in ("mean", advantages.mean(1)), ("max", advantages.max(1)):
         if np.allclose(centre, right[:, None], atol=1e-5):
             yield Setting("dueling", name)
-            yield passed("dueling", expected.replace("mean", name), expected)
+            yield check.passed(check.right.replace("mean", name))
             return
-    centres = {
-        "": 0,
-        " - A.mean(over the batch)": advantages.mean(0),
-        " - A.mean(over everything)": advantages.mean(),
+    wrong = {
+        "Q = V + A": 0,
+        "Q = V + A - A.mean(over the batch)": advantages.mean(0),
+        "Q = V + A - A.mean(over everything)": advantages.mean(),
     }
-    found = next(
-        (name for name, wrong in centres.items() if np.allclose(centre, wrong, atol=1e-5)), " - ?"
-    )
-    yield Result(
-        "dueling",
-        "fail",
-        expected,
-        f"Q = V + A{found}",
-        "dueling advantages are not centred over the actions",
-        f"a row whose advantages have the mean {advantages[0].mean():.4g} had {centre[0, 0]:.4g} taken off.",
-        "Subtract `A.mean(dim=-1, keepdim=True)`, so that no row depends on the rest of its batch.",
-        answer.output.site,
-    )
+    matches = (formula for formula in wrong if np.allclose(centre, wrong[formula], atol=1e-5))
+    example = f"a row's advantages had the mean {advantages[0].mean():.4g}"
+    example += f", and {centre[0, 0]:.4g} was subtracted."
+    yield check.failed(faults.DUELING_AXIS, next(matches, "Q = V + A - something else"), example)
 
 
 def judge_exploration(replayed: Replayed) -> Iterator[Finding]:
-    rule, steps, count = "exploration", replayed.steps, replayed.online.values.shape[1]
-    playing = steps.real & np.isin(steps.env, steps.env[replayed.visits.observation])
-    window = (steps.shown_at > replayed.visits.time[0]) & (
-        steps.stepped_at < replayed.visits.time[-1]
-    )
-    here = np.flatnonzero(playing & window)
+    right = "action = argmax Q, or with probability epsilon a random one"
+    check = Check("exploration", right, replayed.answers[0].output.site)
+    steps, visits = replayed.steps, replayed.visits
+    playing = steps.real & np.isin(steps.env, steps.env[visits.observation])
+    between = (steps.shown_at > visits.time[0]) & (steps.stepped_at < visits.time[-1])
+    here = np.flatnonzero(playing & between)
     if len(here) < 200:
-        yield too_few(rule, "steps between updates")
+        yield check.too_few("steps between updates")
         return
     q, taken = replayed.online.latest(here, steps.stepped_at[here]), replayed.action[here]
     asked = ~np.isnan(q[:, 0])  # a script may not even ask its network when it explores
     best, worst = asked & (q.argmax(1) == taken), asked & (q.argmin(1) == taken)
-    epsilon = min(1.0, float(np.mean(np.where(asked, ~best * count / (count - 1), 1))))
-    margin = 4 * np.sqrt(max(epsilon, 0.01) * count / (count - 1) / len(here))
-    bounds = max(0.0, epsilon - margin), min(1.0, epsilon + margin)
-    yield Setting(
-        "epsilon", round(epsilon, 2), f"over {len(here)} steps after the first update", bounds
-    )
-    noisy = any(not parameter.feeds for parameter in replayed.recording.parameters.values())
-    expected = "action = argmax Q, or with probability epsilon a random one"
-    site = replayed.answers[0].output.site
+
+    per_miss = q.shape[1] / (q.shape[1] - 1)  # a random action is sometimes the best one
+    epsilon = min(1.0, float(np.where(asked, ~best * per_miss, 1).mean()))
+    margin = 4 * np.sqrt(max(epsilon, 0.01) * per_miss / len(here))
+    bounds = max(0.0, round(epsilon - margin, 2)), min(1.0, round(epsilon + margin, 2))
+    yield Setting("epsilon", round(epsilon, 2), "after the first update", bounds)
+
+    # A noisy layer has parameters beside its weights, and the puppet hides its noise.
+    is_noisy = any(not parameter.feeds for parameter in replayed.recording.parameters.values())
     if worst.sum() - best.sum() > SIGMAS * np.sqrt(worst.sum() + best.sum()):
         example = (
             f"{worst.sum()} of {asked.sum()} actions were the worst, and {best.sum()} the best."
         )
-        fix = "Play the action with the highest Q-value."
-        yield Result(
-            rule,
-            "fail",
-            expected,
-            "action = argmin Q",
-            "the agent plays its worst action",
-            example,
-            fix,
-            site,
-        )
-    elif best.all() and not noisy and len(here) >= 1000:
-        example = f"all {len(here)} actions after the first update were the best one."
-        fix = "Check epsilon's schedule, and the direction of the comparison with it."
-        yield Result(
-            rule,
-            "fail",
-            expected,
-            "action = argmax Q",
-            "the agent never explores",
-            example,
-            fix,
-            site,
-        )
-    elif best.all() and not noisy:
-        yield too_few(rule, "steps between updates")
+        yield check.failed(faults.WORST_ACTION, "action = argmin Q", example)
+    elif is_noisy or not best.all():
+        yield check.passed(f"{share(best):.0%} of the actions were the network's best")
+    elif len(here) < 1000:
+        yield check.too_few("steps between updates")
     else:
-        yield passed(rule, f"{share(best):.0%} of the actions were the network's best", expected)
+        example = f"all {len(here)} actions after the first update were the best one."
+        yield check.failed(faults.NO_EXPLORATION, "action = argmax Q", example)

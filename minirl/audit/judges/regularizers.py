@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from minirl.audit.findings import Finding, Result, Setting, passed, unread
+from minirl.audit.findings import Check, Finding, Setting
+from minirl.audit.judges import faults, obstacles
 from minirl.audit.judges.fitting import rounded
-from minirl.audit.judges.policy import rows_in_loss
-from minirl.audit.judges.surrogate import Played, Surrogate, gradients
+from minirl.audit.judges.played import Played
+from minirl.audit.judges.surrogate import Surrogate, shared_terms
 from minirl.audit.table import Array
 from minirl.audit.table.errors import Errors
 
@@ -22,53 +23,36 @@ TO_DEVIATION: list[tuple[Callable[[Array], Array], Callable[[Array], Array]]] = 
 
 
 def judge_entropy(played: Played, surrogate: Surrogate, weights: Array) -> Iterator[Finding]:
-    in_loss = surrogate.entropy
+    check, in_loss = Check("entropy_sign", site=played.site("entropy")), surrogate.entropy
     if played.policy.is_gaussian and not played.scores.probes[..., -1].any():
         if not any(update.backward.bare for update in played.recording.updates):
-            yield passed("entropy_sign", "the deviation is not learned, so entropy has no gradient")
+            yield check.passed("the deviation is not learned, so entropy has no gradient")
             return
         in_loss = _entropy_of_bare_deviation(played, surrogate)
-    coefficient = _first_value(played, -in_loss / weights)
-    if coefficient is None:
-        obstacle = "the deviation's gradient could not be split into the policy's part and the rest"
-        yield unread("entropy_sign", obstacle, "Mend the other findings, and run the audit again.")
+    bonus = _first_value(played, -in_loss / weights)
+    if bonus is None:
+        yield check.unread(obstacles.MIXED_DEVIATION)
         return
-    yield Setting("entropy_coef", coefficient)
-    expected = f"loss = ... - {abs(coefficient):g} entropy"
-    if coefficient >= 0:
-        yield passed("entropy_sign", expected, expected)
-        return
-    yield Result(
-        "entropy_sign",
-        "fail",
-        expected,
-        f"loss = ... + {-coefficient:g} entropy",
-        "entropy is a penalty",
-        f"in each update, a nat more of entropy raises the loss by {-coefficient:g}",
-        "Subtract the entropy from the loss. If you compute it yourself, it is -sum(p log p).",
-        played.recording.site(played.policy.layers, "entropy"),
-    )
+    yield Setting("entropy_coef", bonus)
+    check = check._replace(right=f"loss = ... - {abs(bonus):g} entropy")
+    if bonus >= 0:
+        yield check.passed()
+    else:
+        example = f"in each update, a nat more of entropy raises the loss by {-bonus:g}."
+        yield check.failed(faults.ENTROPY_PENALTY, f"loss = ... + {-bonus:g} entropy", example)
 
 
 def judge_kl_penalty(played: Played, surrogate: Surrogate, weights: Array) -> Iterator[Finding]:
-    coefficient = _first_value(played, surrogate.kl / weights, ~played.scores.real) or 0.0
-    yield Setting("kl_coef", coefficient, surrogate.penalty or "")
-    expected = (
-        f"loss = ... + {abs(coefficient):g} {surrogate.penalty}" if coefficient else "no KL term"
-    )
-    if coefficient >= 0:
-        yield passed("kl_penalty", expected, expected)
-        return
-    yield Result(
-        "kl_penalty",
-        "fail",
-        expected,
-        expected.replace("+", "-", 1),
-        "the KL term is a reward",
-        f"in each update, a nat more of KL lowers the loss by {-coefficient:g}",
-        "Add the KL term to the loss, so that it holds the policy near the one that acted.",
-        played.recording.site(played.policy.layers),
-    )
+    # A real network hardly moves, so its KL is too small to read.
+    penalty = _first_value(played, surrogate.kl / weights, ~played.scores.real) or 0.0
+    yield Setting("kl_coef", penalty, surrogate.penalty or "")
+    term = f"{abs(penalty):g} {surrogate.penalty or 'KL'}"
+    check = Check("kl_penalty", f"loss = ... + {term}", played.site())
+    if penalty >= 0:
+        yield check.passed()
+    else:
+        example = f"in each update, a nat more of KL lowers the loss by {-penalty:g}."
+        yield check.failed(faults.KL_REWARD, f"loss = ... - {term}", example)
 
 
 def read_value_weight(played: Played, errors: Errors, weights: Array) -> Iterator[Setting]:
@@ -78,17 +62,16 @@ def read_value_weight(played: Played, errors: Errors, weights: Array) -> Iterato
     together = shown.time[places] == played.scores.time
     coefficient = _first_value(played, shown.weight[places] / 2 / weights, together)
     if coefficient is not None:
-        yield Setting("value_coef", coefficient, "times the squared error, with any 0.5 included")
+        yield Setting("value_coef", coefficient, "of the squared error, any 0.5 included")
 
 
 def _first_value(played: Played, values: Array, among: Array | bool = True) -> float | None:
-    """Its median over the first updates, since it may be on a schedule."""
+    """Its median over the first rounds, since it may be on a schedule."""
     known = np.flatnonzero(among & np.isfinite(values))
     if not len(known):
         return None
     rounds = played.scores.round[known]
-    early = values[known[rounds <= rounds[min(200, len(known) - 1)]]]
-    value = float(np.median(early))
+    value = float(np.median(values[known[rounds <= rounds[min(200, len(known) - 1)]]]))
     return rounded(value, 3e-3) if abs(value) > NEGLIGIBLE else 0.0
 
 
@@ -97,23 +80,20 @@ def _entropy_of_bare_deviation(played: Played, surrogate: Surrogate) -> Array:
 
     It sums over all rows, so an update with a trained row that was not read is left out.
     """
-    scores, everyone, width = played.scores, played.all, played.policy.width
-    rows, at = np.ones(len(scores), bool), scores.parameters
-    entropy, *penalty = (
-        g(at) for g in gradients(played, rows, surrogate.actions, surrogate.penalty)
-    )
-    others = surrogate.slope[:, None] * played.family.score(at, surrogate.actions)
+    scores, everyone, deviations = played.scores, played.all, slice(played.policy.width, None)
+    entropy, *penalty = (term(scores.parameters) for term in shared_terms(played, surrogate))
+    others = surrogate.slope[:, None] * played.family.score(scores.parameters, surrogate.actions)
     others += surrogate.kl[:, None] * sum(penalty)
-    counts = rows_in_loss(played)
-    found = np.full(len(scores), np.nan)
+    counts, found = played.rows_in_loss(), np.full(len(scores), np.nan)
+    trained_times, read = everyone.time[everyone.trained], scores.trained & surrogate.fits
     for time, value, gradient in played.policy.bare:
-        own = np.flatnonzero((scores.time == time) & surrogate.fits)
-        unread_rows = everyone.trained[everyone.time == time].sum() - scores.trained[own].sum()
-        for to_deviation, derivative in TO_DEVIATION if len(own) and not unread_rows else ():
-            if np.allclose(to_deviation(value), at[own[0], width:], 1e-4):
-                rest = gradient.sum() - (others[own, width:] * derivative(value)).sum()
-                found[own] = (
-                    rest / (entropy[own[0], width:] * derivative(value)).sum() / counts[own]
-                )
+        rows = np.flatnonzero((scores.time == time) & read)
+        if not 0 < len(rows) == np.count_nonzero(trained_times == time):
+            continue
+        for to_deviation, derivative in TO_DEVIATION:
+            if np.allclose(to_deviation(value), scores.parameters[rows[0], deviations], 1e-4):
+                rest = gradient.sum() - (others[rows, deviations] * derivative(value)).sum()
+                of_one_row = (entropy[rows[0], deviations] * derivative(value)).sum()
+                found[rows] = rest / (of_one_row * counts[rows])
                 break
     return found

@@ -1,18 +1,26 @@
 """How a DQN draws from its buffer: which steps, how often, and with what weights."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.findings import Finding, Result, Setting, passed, too_few
-from minirl.audit.judges.fitting import group_mean, rounded, share
-from minirl.audit.judges.q_head import SIGMAS
+from minirl.audit.findings import Check, Finding, Setting
+from minirl.audit.judges import faults
+from minirl.audit.judges.fitting import SIGMAS, group_mean, rounded, share
 from minirl.audit.judges.targets import LOSSES
 from minirl.audit.table import Array
 from minirl.audit.table.replayed import Replayed
 from minirl.audit.table.visits import groups
 
-FLOOR = 0.02  # below it, a priority is mostly the constant that scripts add
+SMALLEST_LOG_ERROR = np.log(0.02)  # below it, a priority is mostly the constant that scripts add
+ALPHAS = np.linspace(-1.5, 1.5, 13)
+
+
+class Sampling(NamedTuple):
+    last_errors: Array  # [visits]: the log of the step's error at its last visit, if it had one
+    alpha: float  # steps are drawn in proportion to error^alpha
+    deviation: float  # of that estimate
 
 
 def judge_buffer(replayed: Replayed) -> Iterator[Finding]:
@@ -21,153 +29,99 @@ def judge_buffer(replayed: Replayed) -> Iterator[Finding]:
     position = steps.taken_before(steps.stepped_at[visits.observation], visits.observation)
     oldest = int((now - position).max())
     if oldest < 0.9 * now[-1]:
-        margin = 50 + 0.15 * oldest  # some buffers count resets too
-        yield Setting(
-            "buffer_size", oldest, "the age of the oldest step drawn", (oldest, oldest + margin)
-        )
+        bounds = 0.98 * oldest, 1.15 * oldest + 50  # some buffers count resets too
+        yield Setting("buffer_size", oldest, "the age of the oldest step drawn", bounds)
     else:
         yield Setting("buffer_size", oldest, "at least: it had not filled", (oldest, np.inf))
-    due, fresh = float(((now - now[0]) / now).sum()), np.count_nonzero(position >= now[0])
-    expected = "steps that are taken after the first update are drawn too"
-    if fresh:
-        yield passed(
-            "buffer", f"{fresh} draws were of steps taken after the first update", expected
-        )
+
+    right = "steps that are taken after the first update are drawn too"
+    check = Check("buffer", right, replayed.recording.site(()))
+    due = ((now - now[0]) / now).sum()  # if all steps were drawn evenly
+    if (position >= now[0]).any():
+        yield check.passed()
     elif due < 50:
-        yield too_few("buffer", "draws")
+        yield check.too_few("draws")
     else:
-        yield Result(
-            "buffer",
-            "fail",
-            expected,
-            f"only the first {position.max() + 1} steps are ever drawn",
-            "new steps never reach an update",
-            f"{now[-1] - now[0]} steps came after the first update. Even draws would have taken {due:.0f}.",
-            "Draw from all that the buffer holds, and overwrite its oldest step when it is full.",
-            replayed.recording.site(()),
-        )
+        found = f"only the first {position.max() + 1} steps are ever drawn"
+        example = f"even draws would have taken {due:.0f} of the {now[-1] - now[0]} later steps."
+        yield check.failed(faults.FROZEN_BUFFER, found, example)
 
 
 def judge_priorities(replayed: Replayed, errors: Array) -> Iterator[Finding]:
     """`errors` are the visits' TD errors. A step's last one is what its priority would be."""
-    visits, site = replayed.visits, replayed.recording.site(replayed.layers, *LOSSES)
-    last_errors, alpha, deviation = _follow_priorities(replayed, np.log(np.abs(errors) + 1e-9))
+    site = replayed.recording.site(replayed.layers, *LOSSES)
+    drawing = Check("prioritized_sampling", "P(step) ~ |last TD error|^alpha, alpha >= 0", site)
+    weighing = Check("importance_weights", "weight ~ P(step)^-beta", site)
+    last_errors, alpha, deviation = _read_sampling(replayed, np.log(np.abs(errors) + 1e-9))
     if deviation > 0.05:
-        for rule in "prioritized_sampling", "importance_weights":
-            yield too_few(rule, "steps that were drawn twice")
+        yield from (check.too_few("steps that were drawn twice") for check in (drawing, weighing))
         return
-    prioritized = abs(alpha) > SIGMAS * deviation
-    rows = (visits.weight > 0) & (last_errors > np.log(FLOOR))
-    update = groups(visits.time[rows])
-    x, y = (v - group_mean(v, update) for v in (last_errors[rows], np.log(visits.weight[rows])))
-    weighted = share(np.abs(y) > 1e-3) > 0.2
-    exponent = -float(np.median(y / x)) if weighted else 0.0
-    weighted_by_error = weighted and abs(np.corrcoef(x, y)[0, 1]) > 0.25
-    yield Setting("prioritized", bool(prioritized))
+    prioritized, exponent = abs(alpha) > SIGMAS * deviation, _read_weights(replayed, last_errors)
+    yield Setting("prioritized", prioritized)
     if prioritized:
         bounds = alpha - 4 * deviation - 0.05, alpha + 4 * deviation + 0.05
-        yield Setting("priority_alpha", round(alpha, 2), "from how often steps were drawn", bounds)
-    if weighted_by_error:
-        yield Setting(
-            "importance_exponent",
-            rounded(exponent, 0.01),
-            "alpha times beta",
-            (0.97 * exponent, 1.03 * exponent),
-        )
+        yield Setting("priority_alpha", round(alpha, 2), "from how often steps are drawn", bounds)
+    if exponent:
+        bounds = 0.97 * exponent, 1.03 * exponent
+        yield Setting("importance_exponent", rounded(exponent, 0.01), "alpha times beta", bounds)
 
-    right, found = (
-        "P(step) ~ |last TD error|^alpha, with alpha >= 0",
-        f"P(step) ~ |last TD error|^{alpha:.2f}",
-    )
-    example = f"a step with twice the error was drawn {2**alpha:.2f} times as often."
+    found = f"P(step) ~ |last TD error|^{alpha:.2f}"
+    example = f"a step with twice the error was drawn {2**alpha:.2f} times as often"
+    example += f", and weighed {2**-exponent:.2f} times as much."
     if prioritized and alpha < 0:
-        fix = "Make the priority grow with the size of the TD error."
-        yield Result(
-            "prioritized_sampling",
-            "fail",
-            right,
-            found,
-            "small errors are preferred",
-            example,
-            fix,
-            site,
-        )
-    elif weighted_by_error and not prioritized:
-        fix = "Draw with the probabilities that the weights are computed from."
-        yield Result(
-            "prioritized_sampling",
-            "fail",
-            right,
-            found,
-            "sampling ignores the priorities",
-            example,
-            fix,
-            site,
-        )
+        yield drawing.failed(faults.INVERTED_PRIORITIES, found, example)
+    elif exponent and not prioritized:
+        yield drawing.failed(faults.IGNORED_PRIORITIES, found, example)
     else:
-        yield passed(
-            "prioritized_sampling", found if prioritized else "steps are drawn evenly", right
-        )
+        yield drawing.passed(found if prioritized else "steps are drawn evenly")
 
-    right, found = "weight ~ P(step)^-beta", f"weight ~ |last TD error|^{-exponent + 0:.2f}"
-    example = f"a step with twice the error was drawn {2**alpha:.2f} times as often, and weighed {2**-exponent:.2f} times as much."
-    fix = "Multiply each row's loss by its own (N x P)^-beta before the mean. Both must have one shape."
-    if prioritized and not weighted_by_error:
-        found = (
-            "weights that do not follow the errors"
-            if weighted
-            else "weight = the same for all rows"
-        )
-        yield Result(
-            "importance_weights",
-            "fail",
-            right,
-            found,
-            "importance weights have no effect",
-            example,
-            fix,
-            site,
-        )
+    found = f"weight ~ |last TD error|^{-exponent:.2f}" if exponent else "weight ~ 1, at any error"
+    if prioritized and not exponent:
+        yield weighing.failed(faults.IDLE_WEIGHTS, found, example)
     elif prioritized and exponent * alpha < 0:
-        yield Result(
-            "importance_weights",
-            "fail",
-            right,
-            found,
-            "importance weights are inverted",
-            example,
-            fix,
-            site,
-        )
+        yield weighing.failed(faults.INVERTED_WEIGHTS, found, example)
     else:
-        yield passed("importance_weights", found if weighted else "all rows weigh the same", right)
+        yield weighing.passed(found)
 
 
-def _follow_priorities(replayed: Replayed, log_errors: Array) -> tuple[Array, float, float]:
-    """Each visit's last log error, and the alpha that best predicts the draws, with its deviation.
+def _read_sampling(replayed: Replayed, log_errors: Array) -> Sampling:
+    """By maximum likelihood, among the steps whose last error is known.
 
-    Among the steps whose last error is known, each is drawn in proportion to error^alpha. So the
-    most likely alpha makes the drawn steps' mean log error equal to the expected one.
+    At the most likely alpha, the drawn steps' mean log error equals the expected one.
     """
     visits, steps = replayed.visits, replayed.steps
-    latest, before = np.full(len(steps.env), np.nan), np.full(len(visits), np.nan)
-    alphas = np.linspace(-1.5, 1.5, 13)
-    excess, variance = np.zeros(len(alphas)), np.zeros(len(alphas))
+    latest, last_errors = np.full(len(steps.env), np.nan), np.full(len(visits), np.nan)
+    excess, variance = np.zeros(len(ALPHAS)), np.zeros(len(ALPHAS))
     oldest = (visits.time - steps.stepped_at[visits.observation]).max()
     for rows in np.split(np.arange(len(visits)), np.flatnonzero(np.diff(visits.time)) + 1):
-        here = visits.observation[rows]
-        before[rows] = latest[here]
-        kept = visits.time[rows[0]] - steps.stepped_at <= oldest
-        pool, drawn = (
-            latest[kept & (latest > np.log(FLOOR))],
-            before[rows][before[rows] > np.log(FLOOR)],
+        here, in_buffer = (
+            visits.observation[rows],
+            visits.time[rows[0]] - steps.stepped_at <= oldest,
         )
+        last_errors[rows] = latest[here]
+        pool = latest[in_buffer & (latest > SMALLEST_LOG_ERROR)]
+        drawn = latest[here][latest[here] > SMALLEST_LOG_ERROR]
         if len(drawn):
-            chances = np.exp(alphas[:, None] * pool)
+            chances = np.exp(ALPHAS[:, None] * pool)  # [alphas, pool]
             chances /= chances.sum(1, keepdims=True)
-            mean = chances @ pool
-            excess += drawn.sum() - len(drawn) * mean
-            variance += len(drawn) * (chances @ pool**2 - mean**2)
+            expected = chances @ pool
+            excess += drawn.sum() - len(drawn) * expected
+            variance += len(drawn) * (chances @ pool**2 - expected**2)
         latest[here] = log_errors[rows]
-    alpha = float(np.interp(0, -excess, alphas))
-    return before, alpha, float(np.interp(alpha, alphas, variance) + 1e-9) ** -0.5
+    alpha = float(np.interp(0, -excess, ALPHAS))
+    return Sampling(last_errors, alpha, float(np.interp(alpha, ALPHAS, variance) + 1e-9) ** -0.5)
+
+
+def _read_weights(replayed: Replayed, last_errors: Array) -> float:
+    """The x in weight ~ error^-x within each update, or 0 if weights do not follow errors."""
+    visits = replayed.visits
+    rows = (visits.weight > 0) & (last_errors > SMALLEST_LOG_ERROR)
+    update, errors, weights = (
+        groups(visits.time[rows]),
+        last_errors[rows],
+        np.log(visits.weight[rows]),
+    )
+    errors, weights = errors - group_mean(errors, update), weights - group_mean(weights, update)
+    if share(np.abs(weights) > 1e-3) < 0.2 or abs(np.corrcoef(errors, weights)[0, 1]) < 0.25:
+        return 0.0
+    return -float(np.nanmedian(weights / errors))

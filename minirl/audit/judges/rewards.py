@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.findings import Finding, Result, Setting, passed
+from minirl.audit.findings import Check, Finding, Setting
+from minirl.audit.judges import faults
 from minirl.audit.judges.fitting import close, consensus, rounded, share
 from minirl.audit.recorder.records import Site
 from minirl.audit.table import Array
@@ -56,23 +57,15 @@ def read_rewards(paid: Array, rewards: Array, discounts: Array, shift: float) ->
 
 def judge_rewards(rewards: Rewards, site: Site) -> Iterator[Finding]:
     running = rewards.transform == "running"
-    note = "a scale that moves; targets are read where the reward is 0" if running else ""
+    note = "so targets are read where the reward is 0" if running else ""
     yield Setting("reward_transform", rewards.transform, note)
     if not running:
         yield Setting("reward_scale", rewards.scale)
     if rewards.shift:
         yield Setting("reward_shift", rewards.shift)
-    observed = "r times a running scale" if running else f"{rewards.scale:g} r"
+    check = Check("reward_scaling", f"{abs(rewards.scale):g} r", site)
     if rewards.scale > 0:
-        yield passed("reward_scaling", observed)
-        return
-    yield Result(
-        "reward_scaling",
-        "fail",
-        f"{-rewards.scale:g} r",
-        observed,
-        "the reward's sign is flipped",
-        f"a reward of 1 enters the target as {rewards.scale:g}",
-        "Add the reward to the target. As it is, the agent learns to earn as little as it can.",
-        site,
-    )
+        yield check.passed("r times a running scale" if running else "")
+    else:
+        example = f"a reward of 1 enters the target as {rewards.scale:g}."
+        yield check.failed(faults.NEGATED_REWARD, f"{rewards.scale:g} r", example)

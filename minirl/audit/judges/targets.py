@@ -1,76 +1,27 @@
 """Compares targets with the right formula, in each situation that a step can be in."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from minirl.audit.findings import Result, passed, too_few, unread
+from minirl.audit.findings import Check, Diagnosis, Finding, Result, Setting
+from minirl.audit.judges import faults, obstacles
 from minirl.audit.judges.fitting import close, group_mean, share
-from minirl.audit.judges.formulas import (
-    CONSTANT,
-    Blame,
-    Formula,
-    Terms,
-    evaluate,
-    explain,
-    take,
-    write,
-)
+from minirl.audit.judges.formulas import CONSTANT, Formula, Terms, evaluate, explain, take, write
 from minirl.audit.recorder.records import Site
 from minirl.audit.table import Array
-from minirl.audit.table.steps import Steps
+from minirl.audit.table.errors import Errors
+from minirl.audit.table.recording import Recording
 from minirl.audit.table.visits import groups
 
 LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "sub")  # where a value meets its target
-NO_BOOTSTRAP: dict[str, Blame] = {
-    "ordinary_target": (
-        "the future is cut off at a step that ends nothing",
-        "Remove the bootstrap only where this very step terminated. Check that the flag is not "
-        "inverted, and not another step's.",
-    ),
-    "time_limit": (
-        "truncation treated as termination",
-        "A time limit does not end the task. Where `truncated` is set, bootstrap from the value of "
-        "the final observation; only `terminated` makes the future worth zero.",
-    ),
-    "rollout_end": (
-        "a rollout's end treated as termination",
-        "The episode goes on after the rollout. Evaluate the observation that follows its last "
-        "step, and bootstrap from that.",
-    ),
+NO_BOOTSTRAP = {
+    "ordinary_target": faults.CUT_OFF,
+    "time_limit": faults.TRUNCATION_AS_TERMINATION,
+    "rollout_end": faults.ROLLOUT_END_AS_TERMINATION,
 }
-PAST_TERMINATION = (
-    "bootstrap past a termination",
-    "Multiply the bootstrap by `1 - terminated`, with the flag that this very step returned.",
-)
-NEXT_EPISODE = (
-    "bootstrap from the next episode",
-    "After an ending, the env may already have returned the next episode's first observation. Keep "
-    "the final one for a time limit, and bootstrap from nothing after a termination.",
-)
-SUM_RUNS_ON = (
-    "the sum runs on into the next episode",
-    "Stop the sum wherever this step ended its episode, by termination or by a time limit.",
-)
-OWN_OBSERVATION = (
-    "bootstrap from the step's own observation",
-    "Bootstrap from the observation that the step led to. If that is what you store, copy it: it "
-    "may share memory with the one before.",
-)
-SHIFTED_REWARD = (
-    "rewards are off by one step",
-    "Store each reward with the observation and the action that earned it.",
-)
-ON_ADVANTAGE = (
-    "the critic is trained on the advantage",
-    "Add the old value to it to get the target.",
-)
-LOST_REWARD = (
-    "the reward is missing",
-    "Add the step's reward. An ending removes only what follows.",
-)
-BROADCAST = "values and targets are broadcast against each other"
-OTHER = ("the target is not the paper's", "Make the target follow the expected formula.")
 
 
 @dataclass(frozen=True)
@@ -78,153 +29,169 @@ class Targets:
     """Targets that were read, each with the terms that could have gone into it."""
 
     y: Array  # [N]
-    terms: Terms
     observation: Array  # [N]
-    places: dict[str, Array]  # [N] each: kinds of step, to say where a rare fault lies
-    steps: Steps
-    exact: bool  # whether every row's name is certain
+    last: Array  # [N]: the last step that the target should hold a reward of
+    terms: Terms  # the rewards come first, and the bootstrap second
     precision: float
+    recording: Recording
     site: Site
 
-    def __getitem__(self, rows: Array) -> "Targets":
-        places = {name: where[rows] for name, where in self.places.items()}
-        own = dict(y=self.y[rows], observation=self.observation[rows])
-        return replace(self, terms=take(self.terms, rows), places=places, **own)  # type: ignore[arg-type]
+    def __len__(self) -> int:
+        return len(self.y)
 
-    def follow(self, formula: Formula) -> Array:
-        return close(self.y, evaluate(formula, self.terms), self.precision)
+    def __getitem__(self, rows: Array) -> Self:
+        y, observation, last = self.y[rows], self.observation[rows], self.last[rows]
+        return replace(self, y=y, observation=observation, last=last, terms=take(self.terms, rows))
 
+    @property
+    def paid(self) -> Array:
+        return next(iter(self.terms.values())).values
 
-def usual_places(steps: Steps, observations: Array) -> dict[str, Array]:
-    return {
-        "the first of an episode": steps.previous[observations] < 0,
-        "just before an episode's last": steps.ended[steps.next[observations]],
-    }
+    @property
+    def bootstrap(self) -> str:
+        return list(self.terms)[1]
+
+    @property
+    def readable(self) -> Array:
+        return np.asarray(
+            self.recording.steps.real[self.observation] & ~np.isnan(self.y + self.paid)
+        )
+
+    def usual(self, *names: str) -> Formula:
+        """The formula of the reward and those terms."""
+        names = next(iter(self.terms)), CONSTANT, *names
+        return {name: self.terms[name].usual for name in names if self.terms[name].usual}
 
 
 def judge_situation(rule: str, targets: Targets, right: Formula) -> Result:
-    if not len(targets.y):
-        return too_few(rule, "targets of such steps")
-    fits, expected = targets.follow(right), f"target = {write(right)}"
-    wrong = targets[~fits]
-    found = explain(wrong.y, wrong.terms, wrong.precision) if len(wrong.y) else None
-    if not targets.exact:  # a few rows may have the wrong name, or a neighbour without one
-        count = len(np.unique(wrong.observation[found[1]])) if found else 0
-        if count < 3 or (found and found[1].sum() < 0.02 * len(fits)):
-            found, fits = None, fits | (share(fits) > 0.7)
+    check = Check(rule, f"target = {write(right)}", targets.site)
+    if not len(targets):
+        return check.too_few("targets of such steps")
+    fits = close(targets.y, evaluate(right, targets.terms), targets.precision)
     if fits.all():
-        return passed(rule, expected, expected)
+        return check.passed()
+    wrong = targets[~fits]
+    found = explain(wrong.y, wrong.terms, wrong.precision)
+    if not targets.recording.names.exact:  # a few rows have the wrong name, or neighbours with none
+        alike = wrong.observation[found[1]] if found else np.zeros(0)
+        if len(np.unique(alike)) < 3 or len(alike) < 0.02 * len(targets):
+            return check.passed() if share(fits) > 0.7 else _unexplained(check, wrong, right, fits)
     if found is None:
-        return _unexplained(rule, wrong, right, share(~fits))
+        return _unexplained(check, wrong, right, fits)
     formula, matched = found
     if rule == "termination" and CONSTANT in formula and set(formula) <= {*right, CONSTANT}:
-        return passed(rule, f"target = {write(formula)}: the script pays for an ending", expected)
-    observed = f"target = {write(formula)}{_where(wrong[matched], len(fits))}"
-    diagnosis, fix = _blame(rule, formula, right, targets.terms)
-    example = _example(wrong[matched], formula, right)
-    return Result(rule, "fail", expected, observed, diagnosis, example, fix, targets.site)
+        return check.passed(f"target = {write(formula)}: the script pays for an ending")
+    observed = f"target = {write(formula)}{_where(wrong[matched], len(targets))}"
+    fault = _diagnose(rule, formula, right, targets.terms)
+    return check.failed(fault, observed, _example(wrong[matched], formula, right))
 
 
-def judge_without_discount(targets: Targets, expected: str) -> Result:
-    """For ordinary steps whose targets no discount explains."""
-    rule = "ordinary_target"
-    if len(targets.y) < 50:
-        return too_few(rule, "targets of ordinary steps")
+def judge_endings(
+    targets: Targets, bootstrap: Formula, ordinary: Targets, right: Formula, drawn: Array
+) -> Iterator[Finding]:
+    """`right` is the `ordinary` targets' formula. `drawn` is each step's chance to be trained."""
+    steps = targets.recording.steps
+    endings = {
+        "termination": (steps.terminated, targets.usual()),
+        "time_limit": (steps.truncated, bootstrap),
+    }
+    for rule, (ends_so, formula) in endings.items():
+        if rule == "time_limit" and steps.played_on.any() and not ends_so.any():
+            yield Setting("time_limits", "ignored", "the script plays on, so no episode is cut")
+            yield judge_situation(rule, ordinary[steps.played_on[ordinary.last]], right)
+        elif ends_so[targets.last].any():
+            yield judge_situation(rule, targets[targets.readable & ends_so[targets.last]], formula)
+        else:
+            yield _judge_untrained(Check(rule, "target = r", targets.site), drawn[ends_so].sum())
+
+
+def judge_without_discount(targets: Targets, errors: Errors, right: str) -> Result:
+    """For ordinary steps whose targets no discount explains. `right` has symbols for numbers."""
+    check, shown = Check("ordinary_target", right, targets.site), errors[errors.weight != 0]
+    same = close(shown.target, group_mean(shown.target, groups(shown.time)), 1e-4)
+    if share(same[shown.batch_size() > 1]) > 0.9:
+        example = f"every row of the last update had the target {shown.target[-1]:.4g}."
+        observed = "target = the mean of the minibatch's targets"
+        return check.failed(faults.BROADCAST_TARGETS, observed, example)
+    if len(targets) < 50:
+        return check.too_few("targets of ordinary steps")
     found = explain(targets.y, targets.terms, targets.precision)
     if found is None:
-        return replace(_unexplained(rule, targets, {}, 1.0), expected=expected)
+        return _unexplained(check, targets, {}, np.zeros(1, bool))
     formula, matched = found
-    names = [name for name, term in targets.terms.items() if name in expected and name != CONSTANT]
-    diagnosis, fix = _blame(rule, formula, dict.fromkeys(names, 1.0), targets.terms)
-    observed = f"target = {write(formula)}{_where(targets[matched], len(matched))}"
-    example = _example(targets[matched], formula, {})
-    return Result(rule, "fail", expected, observed, diagnosis, example, fix, targets.site)
+    right_terms = [name for name in targets.terms if name in right.split()]
+    fault = _diagnose(check.rule, formula, right_terms, targets.terms)
+    observed = f"target = {write(formula)}{_where(targets[matched], len(targets))}"
+    return check.failed(fault, observed, _example(targets[matched], formula, {}))
 
 
-def judge_untrained(rule: str, expected_visits: float, site: Site) -> Result:
-    """For a kind of step that no update used, where chance alone would have given that many."""
-    if expected_visits < 20:
-        return too_few(rule, "such steps")
-    if rule == "time_limit":
-        return passed(rule, "steps that end at a time limit are left out")
-    return Result(
-        rule,
-        "fail",
-        "target = r",
-        "no step that terminates is trained on",
-        "terminal steps are left out",
-        f"about {expected_visits:.0f} of them should have been in an update, and none was",
-        "Store the step before you leave the episode's loop. It is the one that anchors all values.",
-        site,
-    )
+def _judge_untrained(check: Check, due: float) -> Result:
+    """For a kind of step that no update used, where chance alone would have used `due`."""
+    if due < 20:
+        return check.too_few("such steps")
+    if check.rule == "time_limit":
+        return check._replace(right="").passed("steps that end at a time limit are left out")
+    example = f"about {due:.0f} of them should have been in an update, and none was."
+    return check.failed(faults.NO_TERMINAL_STEPS, "no step that terminates is trained on", example)
 
 
-def _blame(rule: str, found: Formula, right: Formula, terms: Terms) -> Blame:
+def _diagnose(rule: str, found: Formula, right: Collection[str], terms: Terms) -> Diagnosis:
     if found.get("V(t)") == -1:
-        return ON_ADVANTAGE
+        return faults.CRITIC_LEARNS_ADVANTAGE
     for name in found:
-        if name not in right and (blame := terms[name].blame):
-            return blame
-    rewards = {name for name in terms if name == CONSTANT or name.startswith("r")}
-    if set(found) <= rewards and not set(right) <= rewards:
+        if name not in right and (fault := terms[name].fault):
+            return fault
+    rewards = {name for name in terms if name.startswith("r")}
+    bootstraps = bool(set(found) - rewards - {CONSTANT})
+    if rule == "termination" and bootstraps:
+        return faults.PAST_TERMINATION
+    if rule != "termination" and not bootstraps:
         return NO_BOOTSTRAP[rule]
-    if rule == "termination" and not set(found) <= rewards:
-        return PAST_TERMINATION
-    return OTHER if set(found) & rewards - {CONSTANT} or not set(right) & rewards else LOST_REWARD
+    return faults.OTHER_TARGET if rewards & set(found) else faults.LOST_REWARD
 
 
 def _where(wrong: Targets, total: int) -> str:
-    if len(wrong.y) > 0.9 * total:
+    """Where a fault lies, if it is not in all rows."""
+    if len(wrong) > 0.9 * total:
         return ""
-    places = [name for name, where in wrong.places.items() if where.all()]
-    return f", in {len(wrong.y)} of {total} rows" + (f", each {places[0]}" if places else "")
+    steps, here = wrong.recording.steps, wrong.observation
+    update_times = [update.time for update in wrong.recording.updates]
+    updates_before = np.searchsorted(update_times, steps.stepped_at)
+    places = {
+        ", each the first of an episode": steps.previous[here] < 0,
+        ", each just before an episode's last": steps.ended[steps.next[here]],
+        ", each the last of a rollout": updates_before[steps.following[here]]
+        > updates_before[here],
+    }
+    place = next((name for name, rows in places.items() if rows.all()), "")
+    return f", in {len(wrong)} of {total} rows{place}"
 
 
 def _example(wrong: Targets, found: Formula, right: Formula) -> str:
-    """The row with the largest miss, among those that show a reward."""
+    """A row with a large miss, and with a reward if any has one."""
     should = evaluate(right, wrong.terms)
-    pays = np.nan_to_num(next(iter(wrong.terms.values())).values) != 0
-    row = int(np.argmax(np.nan_to_num(np.abs(wrong.y - should)).clip(max=1) + pays))
+    misses = np.nan_to_num(np.abs(wrong.y - should)).clip(max=1)
+    row = int(np.argmax(misses + (np.nan_to_num(wrong.paid) != 0)))
     values = {name: wrong.terms[name].values[row] for name in right | found if name != CONSTANT}
     given = ", ".join(
         f"{name} was never computed" if np.isnan(value) else f"{name} = {value:.4g}"
         for name, value in values.items()
     )
-    text = f"{wrong.steps.describe(wrong.observation[row])}: {given}. The target was "
-    text += f"{wrong.y[row].round(6) + 0:.4g}"
-    return text + (
-        f", and should be {should[row]:.4g}." if right and should[row] == should[row] else "."
+    step = wrong.recording.steps.describe(wrong.observation[row])
+    should_be = f", and should be {should[row]:.4g}" if right and np.isfinite(should[row]) else ""
+    return (
+        f"{step}{given and ': '}{given}. The target was {wrong.y[row].round(6) + 0:.4g}{should_be}."
     )
 
 
-def _unexplained(rule: str, wrong: Targets, right: Formula, portion: float) -> Result:
+def _unexplained(check: Check, wrong: Targets, right: Formula, fits: Array) -> Result:
     """A script may add to the reward, so a target that fits nothing is not yet a wrong one."""
-    expected, example = f"target = {write(right)}", _example(wrong, {}, right)
-    observed = (
-        f"{portion:.0%} of the targets follow no formula of {', '.join(list(wrong.terms)[:4])}, ..."
-    )
+    observed = f"{share(~fits):.0%} of the targets follow no formula of rewards and values"
+    example = _example(wrong, {}, right)
     misses = wrong.y - evaluate(right, wrong.terms)
     spread = np.abs(misses - group_mean(misses, groups(wrong.observation)))
     varies = bool(right) and share(spread > 1e-3) > 0.2  # a reward would be the same at each visit
-    if wrong.exact and (varies or rule in ("time_limit", "rollout_end")):
-        return Result(rule, "fail", expected, observed, OTHER[0], example, OTHER[1], wrong.site)
-    obstacle = "the targets hold something besides the env's rewards and the network's values"
-    fix = (
-        "If the script shapes rewards or normalises values, switch that off for the audit. If it "
-        "does not, the targets are wrong: check that each belongs to its row."
-    )
-    result = unread(rule, obstacle, fix, observed, example)
-    return replace(result, expected=expected, wants_more=len(wrong.y) < 10)
-
-
-def broadcast(target: float, expected: str, site: Site) -> Result:
-    return Result(
-        "ordinary_target",
-        "fail",
-        expected,
-        "target = the mean of the minibatch's targets",
-        BROADCAST,
-        f"every row of the last update had the target {target:.4g}",
-        "Give both the same shape. [N, 1] minus [N] is [N, N], which pairs each row with all.",
-        site,
-    )
+    if wrong.recording.names.exact and (varies or check.rule in ("time_limit", "rollout_end")):
+        return check.failed(faults.OTHER_TARGET, observed, example)
+    result = check.unread(obstacles.FOREIGN_TERMS, observed, example)
+    return replace(result, wants_more=len(wrong) < 10)

@@ -29,7 +29,7 @@ class Tap(NamedTuple):
     parents: tuple[int, ...]
     layers: frozenset[int]
     group: Any  # the outputs of one group are probed together
-    index: int  # among its node's results
+    result: int  # which of its node's results
     rows: bytes
 
     @property
@@ -44,7 +44,8 @@ def tap(tensor: Tensor, output: Output) -> None:
         group = "policy" if output.stage in POLICY_STAGES else output.layers
         place = group, edge.output_nr, output.rows.tobytes()
         entry = Tap(output.number, output.parents, output.layers, *place)
-        edge.node.metadata.setdefault("minirl", []).append(entry)
+        node: Any = edge.node
+        node.metadata.setdefault("minirl", []).append(entry)
 
 
 def as_array(tensor: Tensor, rows: int) -> Any:
@@ -80,13 +81,13 @@ def record_backward(losses: Sequence[Tensor], seeds: Any, parameters: Parameters
 def _walk(losses: Sequence[Tensor]) -> tuple[dict[Tap, Any], list[Tensor]]:
     """The last stage of each output that the losses depend on, and the parameters that they do."""
     frontier: list[Any] = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
-    seen, taps, leaves = set(frontier), {}, []
+    seen, taps, leaves = set(frontier), {}, list[Tensor]()
     while frontier:
         node = frontier.pop()
         if hasattr(node, "variable") and isinstance(node.variable, torch.nn.Parameter):
             leaves.append(node.variable)
         for entry in node.metadata.get("minirl", ()):
-            taps[entry] = torch.autograd.graph.GradientEdge(node, entry.index)
+            taps[entry] = torch.autograd.graph.GradientEdge(node, entry.result)
         for earlier, _ in node.next_functions:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
@@ -146,7 +147,7 @@ def _bend(
             )
     except RuntimeError as error:
         text = f"torch cannot differentiate the loss twice ({error})"
-        journal.remark("obstacle", f"{text}. Write that operation with others for the audit")
+        journal.obstacle(text, "Write that operation with others for the audit.")
         return {entry: torch.full_like(g, torch.nan) for entry, g in gradients.items()}
     return {
         entry: torch.zeros_like(gradient) if bend is None else bend

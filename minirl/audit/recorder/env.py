@@ -76,16 +76,13 @@ class ScriptedEnv:
         self.random = random.Random(f"{journal.ORDERS.seed} {self.number}")
         self.painter = Painter(self.env.observation_space)
         if not self.painter.size:
-            journal.remark(
-                "obstacle",
-                f"observations of {self.env.observation_space} cannot be told apart. Run the "
-                "script on an env whose observation holds a Box",
-            )
+            text = f"observations of {self.env.observation_space} cannot be told apart"
+            journal.obstacle(text, "Run the script on an env whose observation holds a Box.")
         actions = _describe(self.env.action_space)
         self.plain_actions = actions is not None
         if actions is None:
-            text = f"actions of {self.env.action_space} are not read. Run the script on an env with"
-            journal.remark("obstacle", f"{text} Discrete, MultiDiscrete or Box actions")
+            text = f"actions of {self.env.action_space} are not read"
+            journal.obstacle(text, "Use an env with Discrete, MultiDiscrete or Box actions.")
         else:
             journal.write(actions)
 

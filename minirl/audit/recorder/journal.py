@@ -37,9 +37,13 @@ def write(record: tuple[Any, ...]) -> None:
 
 
 @cache
-def remark(topic: str, text: str, site: Site | None = None) -> None:
+def remark(topic: str, text: str, site: Site | None = None, fix: str = "") -> None:
     """Each is sent once."""
-    write(Remark(topic, text, site))
+    write(Remark(topic, text, site, fix))
+
+
+def obstacle(text: str, fix: str) -> None:
+    remark("obstacle", text, fix=fix)
 
 
 def caller() -> tuple[Site, str | None]:

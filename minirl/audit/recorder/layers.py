@@ -37,10 +37,8 @@ class Layers:
         layers = frozenset([self.parameters.add_layer(own, trace.layers)]) if own else trace.layers
         trace = Trace(trace.rows, layers)
         if name in MEMORIES or name in ATTENTION:
-            text = f"the network has a memory or attention ({name}), and only feed-forward ones are"
-            journal.remark(
-                "obstacle", f"{text} read. `minirl check` covers it", journal.caller()[0]
-            )
+            text = f"the network has a memory or attention ({name}), at {journal.caller()[0]}"
+            journal.obstacle(text, "Only feed-forward networks are read. Use `minirl check`.")
             trace = Trace(None, layers)
         for tensor in tensors_in([result]):
             mark(tensor, trace)
@@ -71,8 +69,8 @@ class Layers:
             return
         if result.dtype in (torch.float16, torch.bfloat16):
             text = "the network computes in half precision, which is too coarse to read"
-            journal.remark("obstacle", f"{text}. Switch autocast off", journal.caller()[0])
-        version = self.puppet.version(*trace.layers, weight.detach().cpu().float().numpy())
+            journal.obstacle(text, "Switch autocast off for the audit.")
+        version = self.puppet.version(min(trace.layers), weight.detach().cpu().float().numpy())
         if version is not None:
             # The graph stays whole, since a linear layer's gradient does not need its result.
             scripted = torch.from_numpy(puppet.answers(trace.rows, width, version))

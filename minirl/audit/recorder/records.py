@@ -137,3 +137,4 @@ class Remark(NamedTuple):
     topic: str  # "obstacle" or "softmax"
     text: str
     site: Site | None = None
+    fix: str = ""

@@ -16,10 +16,8 @@ ACTIVATIONS = {"tanh", "sigmoid", "relu", "leaky_relu", "elu", "softplus"}
 SUMS = {"add", "sub"}
 SPLITS = {"split", "chunk", "tensor_split", "__getitem__"}
 # These keep a tensor exact: they are what a dueling head does between its layers and its sums.
-EXACT = {
-    *["view", "reshape", "view_as", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "float", "double", "to"],
-    *["expand", "expand_as", "repeat", "mean", "max", "amax"],
-}
+EXACT = {"view", "reshape", "view_as", "flatten", "squeeze", "unsqueeze", "contiguous", "clone"}
+EXACT |= {"float", "double", "to", "expand", "expand_as", "repeat", "mean", "max", "amax"}
 
 _numbers = itertools.count()
 

@@ -86,5 +86,5 @@ def pixels(channels: int, height: int, width: int) -> NDArray[Any]:
     """Which numbers of a flattened image a glimpse keeps: the blocks' centres, in the first and
     the last channel, one of which is a stack's newest frame."""
     down, across = (((np.arange(BLOCKS) + 0.5) * n / BLOCKS).astype(int) for n in (height, width))
-    grid = np.ix_(sorted({0, channels - 1}), down, across)
+    grid = np.ix_(np.unique([0, channels - 1]), down, across)
     return np.asarray(np.ravel_multi_index(grid, (channels, height, width))).ravel()

@@ -48,7 +48,7 @@ def _take_over_made_envs(registration: Any) -> None:
 def _refuse_old_gym(gym: Any) -> None:
     if tuple(map(int, gym.__version__.split(".")[:2])) < (0, 26):
         text = f"gym {gym.__version__} does not tell a time limit from a termination"
-        journal.remark("obstacle", f"{text}. Run the script on gym 0.26 or on gymnasium")
+        journal.obstacle(text, "Run the script on gym 0.26 or on gymnasium.")
 
 
 def _taken_over(env: Any) -> Any:
@@ -103,6 +103,6 @@ def install(named: str | None) -> None:
             after_import(f"{gym}.envs.registration", _take_over_made_envs)
         return
     finder = _Named(named)
-    builtins.__build_class__ = finder.on_class  # type: ignore[assignment]
+    builtins.__build_class__ = finder.on_class
     threading.settrace(finder.on_call)
     sys.settrace(finder.on_call)

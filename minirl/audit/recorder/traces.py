@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 # These may change which rows a tensor holds, or their order. Any other operation keeps both.
-MOVES = {
-    *["__getitem__", "index_select", "gather", "narrow", "select", "split", "chunk", "unbind", "tensor_split"],
-    *["cat", "concat", "concatenate", "stack", "hstack", "vstack", "flip", "roll", "repeat", "repeat_interleave", "tile"],
-    *["transpose", "swapaxes", "permute", "movedim", "t", "T", "mT", "expand", "expand_as", "masked_select"],
-}
+MOVES = {"__getitem__", "index_select", "gather", "narrow", "select", "masked_select"}
+MOVES |= {"split", "chunk", "unbind", "tensor_split", "flip", "roll"}
+MOVES |= {"cat", "concat", "concatenate", "stack", "hstack", "vstack"}
+MOVES |= {"repeat", "repeat_interleave", "tile", "expand", "expand_as"}
+MOVES |= {"transpose", "swapaxes", "permute", "movedim", "t", "T", "mT"}
 
 
 class Trace(NamedTuple):

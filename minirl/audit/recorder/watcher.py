@@ -192,4 +192,4 @@ def install() -> None:
     nn.utils.clip_grad_norm_ = nn.utils.clip_grad.clip_grad_norm_ = clip
     register_optimizer_step_pre_hook(watcher.before_step)
     env.before_step.append(watcher.parameters.record_if_changed)
-    watcher.__enter__()  # for the rest of the process
+    watcher.__enter__()  # type: ignore[no-untyped-call]  # for the rest of the process

@@ -18,9 +18,8 @@ MAX_EPOCHS = 1024
 
 class Critic:
     def __init__(self, roles: Roles, errors: Errors) -> None:
-        assert roles.value is not None
         self.recording, self.steps = roles.recording, roles.recording.steps
-        self.layers, self.errors = roles.value.output.layers, errors
+        self.layers, self.errors = roles.value_layers, errors
         trained = {slope.output for update in self.recording.updates for _, slope in update.slopes}
         self.values = Lookup(roles.values(), 1)
         self.detached = Lookup([a for a in roles.values() if a.output.number not in trained], 1)

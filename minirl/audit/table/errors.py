@@ -11,7 +11,7 @@ import numpy as np
 from minirl.audit.recorder.records import Slope
 from minirl.audit.table import Array
 from minirl.audit.table.answers import Answer
-from minirl.audit.table.recording import Recording
+from minirl.audit.table.roles import Roles
 from minirl.audit.table.visits import Visits
 
 
@@ -34,13 +34,13 @@ class Errors(Visits):
         return np.asarray((self.gradient != 0) | (self.weight != 0))
 
 
-def read_errors(recording: Recording, like: Answer) -> Errors:
+def read_errors(roles: Roles) -> Errors:
     return Errors.of(
         [
             (update, answer, _columns(answer, slope))
-            for update in recording.updates
+            for update in roles.recording.updates
             for answer, slope in update.slopes
-            if answer.kind == like.kind
+            if roles.value and answer.kind == roles.value.kind
         ]
     )
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from minirl.audit.recorder import records
 from minirl.audit.recorder.records import Site, Slope
+from minirl.audit.table import Array
 from minirl.audit.table.answers import Answer
 from minirl.audit.table.naming import Names
 from minirl.audit.table.steps import Steps
@@ -61,6 +62,17 @@ class Recording:
         for parent in filter(None, map(self.answers.get, answer.output.parents)):
             yield parent
             yield from self.ancestors(parent)
+
+    def feeding(self, heads: Collection[int]) -> list[records.Parameter]:
+        """The parameters of the network that ends in those heads, in the order of first use."""
+        return [p for _, p in sorted(self.parameters.items()) if not p.feeds.isdisjoint(heads)]
+
+    def sketches(self, parameters: Sequence[records.Parameter]) -> tuple[Array, Array]:
+        """The times [T] by which all of them were in use, and their sketches [T, parameters]."""
+        numbers = [parameter.number for parameter in parameters]
+        whole = [(t, w) for t, w in self.timed(records.Weights) if set(numbers) <= set(w.sketches)]
+        table = [[weights.sketches[number] for number in numbers] for _, weights in whole]
+        return np.array([time for time, _ in whole]), np.array(table)
 
     def is_optimized(self, answer: Answer) -> bool:
         """Not so a target network that is merely left attached to the graph."""

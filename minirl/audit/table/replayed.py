@@ -21,9 +21,8 @@ class QValues(NamedTuple):
 
 class Replayed:
     def __init__(self, roles: Roles, errors: Errors) -> None:
-        assert roles.value is not None
         self.recording, self.steps = roles.recording, roles.recording.steps
-        self.layers, width = roles.value.output.layers, roles.value.width
+        self.layers, width = roles.value_layers, roles.recording.actions.sizes[0]
         self.visits = errors[errors.trained & self.steps.real[errors.observation]]
         self.answers = roles.values()
         rows = Counter[frozenset[int]]()

@@ -6,8 +6,6 @@ from itertools import islice
 from minirl.audit.table.answers import Answer
 from minirl.audit.table.recording import Recording
 
-Kind = tuple[frozenset[int], str]
-
 
 class Roles:
     def __init__(self, recording: Recording) -> None:
@@ -20,7 +18,9 @@ class Roles:
             policies = [mean for draw in draws for mean in islice(recording.ancestors(draw), 1)]
         self.policies = policies
         self.policy_kinds = {answer.kind for answer in policies}
-        trained = [answer for update in recording.updates for answer, _ in update.slopes]
+        self.trained = trained = [
+            answer for update in recording.updates for answer, _ in update.slopes
+        ]
         self.trains_policy = any(answer.kind in self.policy_kinds for answer in trained)
         self.policy_sources = {
             source.kind
@@ -34,6 +34,11 @@ class Roles:
         self.value = max(
             others, key=lambda a: (recording.is_optimized(a), counts[a.kind]), default=None
         )
+
+    @property
+    def value_layers(self) -> frozenset[int]:
+        """Of the trained value head, or else of one that should have been trained."""
+        return (self.value or self.values()[0]).output.layers
 
     def values(self) -> list[Answer]:
         """The answers of the trained value head, and of its copies."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -25,7 +26,7 @@ class Visits:
     def __len__(self) -> int:
         return len(self.time)
 
-    def __getitem__(self, which: Array) -> Self:
+    def __getitem__(self, which: Array | slice) -> Self:
         return type(self)(*(getattr(self, field.name)[which] for field in fields(self)))
 
     @classmethod
@@ -50,6 +51,11 @@ class Visits:
         counts = np.empty(len(key), int)
         counts[order] = np.arange(len(key)) - np.searchsorted(key[order], key[order])
         return counts
+
+    def split(self, column: Array) -> list[Self]:
+        """Wherever the column changes."""
+        edges = [0, *(np.flatnonzero(np.diff(column)) + 1), len(column)]
+        return [self[start:end] for start, end in pairwise(edges)]
 
     def batch_size(self) -> Array:
         update = groups(self.time)

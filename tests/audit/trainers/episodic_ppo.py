@@ -1,4 +1,4 @@
-"""A correct PPO in the textbook style: one env, lists, probabilities, and one-step critic targets."""
+"""A correct PPO in the textbook style: one env, lists, probabilities, and a one-step critic."""
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +13,11 @@ HORIZON, EPOCHS, GAMMA, LAMBDA, CLIP = 40, 3, 0.9, 0.8, 0.15
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body, self.policy_head, self.value_head = nn.Linear(4, 32), nn.Linear(32, 2), nn.Linear(32, 1)
+        self.body, self.policy_head, self.value_head = (
+            nn.Linear(4, 32),
+            nn.Linear(32, 2),
+            nn.Linear(32, 1),
+        )
 
     def probs(self, state):
         return F.softmax(self.policy_head(self.body(state).relu()), dim=-1)
@@ -24,7 +28,9 @@ class Net(nn.Module):
 
 def learn(net, optimizer, memory):
     columns = (torch.tensor(np.array(column), dtype=torch.float32) for column in zip(*memory))
-    state, action, reward, reached, old_prob, dead, over = (c.reshape(len(memory), -1) for c in columns)
+    state, action, reward, reached, old_prob, dead, over = (
+        c.reshape(len(memory), -1) for c in columns
+    )
     for _ in range(EPOCHS):
         target = (reward + GAMMA * net.value(reached) * (1 - dead)).detach()
         deltas = (target - net.value(state)).detach()

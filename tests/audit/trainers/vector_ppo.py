@@ -58,7 +58,9 @@ def collect(agent, envs, obs):
         ended = torch.maximum(terminated, truncated)
         after = tensor([env.reset()[0] if e else o for env, e, o in zip(envs, ended, reached)])
         next_value = agent.value(reached)
-        rows.append((obs, action, log_prob, agent.value(obs), next_value, reward, terminated, ended))
+        rows.append(
+            (obs, action, log_prob, agent.value(obs), next_value, reward, terminated, ended)
+        )
         obs = after
     return obs, list(map(torch.stack, zip(*rows)))
 

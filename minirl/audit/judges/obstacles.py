@@ -1,0 +1,83 @@
+"""What can keep a rule from being read, and what the user can do about each."""
+
+from minirl.audit.findings import Diagnosis
+
+_OTHERS = "The audit reads PPO, A2C and DQN. `minirl check` trains others through an adapter."
+
+NO_GAUSSIAN = Diagnosis(
+    "it trains no Gaussian policy by its log-probabilities. It may train through its critic, as "
+    "SAC, TD3 and DDPG do, or have another distribution",
+    _OTHERS,
+)
+NO_Q_VALUES = Diagnosis(
+    "it trains neither a softmax policy by `backward`, nor one Q-value for each Discrete action",
+    _OTHERS,
+)
+NO_REPLAY = Diagnosis(
+    "it learns Q-values with neither a replay buffer nor a target network", _OTHERS
+)
+DISTRIBUTIONAL = Diagnosis(
+    "its softmax is not over the env's actions, as in a distributional DQN", _OTHERS
+)
+POLICY_AND_Q = Diagnosis("it trains a policy beside Q-values, as discrete SAC does", _OTHERS)
+NO_CRITIC = Diagnosis("it trains a policy without a critic, as REINFORCE does", _OTHERS)
+OFF_POLICY = Diagnosis("it trains a policy on replayed steps, as SAC and AWR do", _OTHERS)
+
+SEVERAL_PROCESSES = Diagnosis(
+    "networks run in several processes",
+    "Run the script with one learner that acts too. Envs may be in other processes.",
+)
+NO_HEAD = Diagnosis(
+    "no loss was seen to come from a network's last linear layer",
+    "Networks must begin and end with torch's linear or convolutional layers, and must run in the "
+    "script's main thread.",
+)
+UNNAMED_ROWS = Diagnosis(
+    "the rows that the network learns from could not be matched to the env's observations",
+    "Switch off frame skipping, and whatever changes an observation's numbers other than by a "
+    "scale and a shift.",
+)
+SKIPPED_FRAMES = Diagnosis(
+    "a wrapper repeats each action, so the trainer's steps are not the env's",
+    "Run the script without frame skipping.",
+)
+
+FLAT_LOSS = Diagnosis(
+    "the value loss has no second derivative, so it shows no target",
+    "Use a squared or a Huber loss for the audit.",
+)
+IDLE_CRITIC = Diagnosis("the critic gets no gradient", "Add the value loss to the loss.")
+FOREIGN_TERMS = Diagnosis(
+    "the targets hold something besides the env's rewards and the network's values",
+    "If the script shapes rewards or normalises values, switch that off for the audit. If it does "
+    "not, the targets are wrong: check that each belongs to its row.",
+)
+FOREIGN_LOSS = Diagnosis(
+    "the policy's loss is not made of a log-probability or a ratio, an entropy and a KL term",
+    "Switch off any other term for the audit. For a Gaussian, use torch's Normal, and sum its "
+    "log-probabilities over the action's dimensions.",
+)
+FOREIGN_ADVANTAGES = Diagnosis(
+    "the advantages are neither the critic's targets minus its values, nor sums of its TD errors",
+    "If the script clips, ranks or reweights advantages, switch that off for the audit. If it does "
+    "not, check the axis of the sum, and that advantages and old log-probabilities are shuffled "
+    "with their rows.",
+)
+MIXED_DEVIATION = Diagnosis(
+    "the deviation's gradient could not be split into the policy's part and the entropy's",
+    "Mend the other findings first. Make the deviation the exponential of one parameter.",
+)
+ONE_UPDATE = Diagnosis(
+    "each rollout gets one update, so no ratio ever leaves 1",
+    "Run the script with more than one epoch.",
+)
+MOVED_BEFORE = Diagnosis(
+    "other weights moved before the policy's first update, or that update had no named row",
+    "To have it read, update the policy first, and switch off any observation normaliser.",
+)
+NO_OPTIMIZER = Diagnosis(
+    "no step of a torch optimizer was seen", "Use one of `torch.optim`, and call its `step`."
+)
+UNLIKE_NETWORKS = Diagnosis(
+    "the online and the target network have different layers", "Make one a copy of the other."
+)
