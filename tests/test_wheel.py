@@ -48,6 +48,14 @@ def test_it_is_the_wheel_that_runs(run):
     assert str(ROOT / "minirl") not in run("python", "-c", "import minirl; print(minirl.__file__)")
 
 
+def test_audit(run, tmp_path):
+    """The script runs in another environment than the audit."""
+    script = ROOT / "tests" / "audit" / "trainers" / "rainbow_dqn.py"
+    output = run("minirl", "audit", "--html=a.html", "--", sys.executable, script)
+    assert output.startswith("DQN")
+    assert "target_period" in (tmp_path / "a.html").read_text()
+
+
 def test_check(run):
     assert "1 pass" in run("minirl", "check", "-k", "test_truncation[ppo]")
 

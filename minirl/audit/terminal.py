@@ -51,7 +51,7 @@ def print_report(report: Report) -> None:
         if report.settings:
             out.print("\nWhat this trainer computes", style="bold")
             _print_grid(out, report.setting_rows())
-        out.print("", *report.notes(), sep="\n", style="yellow")
+        out.print("", *report.notes(), sep="\n", style="yellow", soft_wrap=True)
         out.print(report.tally, style="bold")
     if report.outcome.trouble:
         out.print(report.outcome.trouble, style="bold red", soft_wrap=True)

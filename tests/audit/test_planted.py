@@ -13,8 +13,8 @@ TOGETHER = [
     "time-limit-as-termination rollout-end-as-termination entropy-sign no-zero-grad "
     "clip-without-min value-clip-with-min dropout-in-policy layer-not-optimized",
     "bootstrap-past-termination advantages-per-env kl-rewarded drawn-with-replacement "
-    "value-loss-maximised reward-negated",
-    "clipped-action-scored advantage-sign ratio-against-itself clip-before-backward",
+    "value-loss-maximised",
+    "clipped-action-scored advantage-sign ratio-against-itself clip-before-backward reward-negated",
     "reset-row-trained softmax-twice",
     "own-sum-runs-on",
     "q-time-limit-as-termination networks-swapped polyak-swapped weights-inverted plays-the-worst",

@@ -2,7 +2,7 @@
 
 from minirl.audit.findings import Diagnosis
 
-_OTHERS = "The audit reads PPO, A2C and DQN. `minirl check` trains others through an adapter."
+_OTHERS = "The audit reads only PPO, A2C and DQN, so nothing in this script was judged."
 
 NO_GAUSSIAN = Diagnosis(
     "it trains no Gaussian policy by its log-probabilities. It may train through its critic, as "
