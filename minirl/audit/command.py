@@ -11,7 +11,7 @@ from minirl.audit.expectations import Expectation, parse_expectation
 from minirl.audit.report import Report
 from minirl.audit.rules import ALGORITHMS, SETTINGS, rules_of
 from minirl.audit.script import Script
-from minirl.audit.session import Session
+from minirl.audit.session import Outcome, Session
 from minirl.errors import SettingsError
 from minirl.testing.known import Known, read_known
 
@@ -47,20 +47,25 @@ def main(argv: list[str]) -> int:
     for path in filter(None, (options.json, options.html)):
         _prepare(path, options.known, command)
 
-    # Leave by an exception, so that the script's processes are ended too.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    progress = terminal.ProgressLine()
-    with Script(command, options.env, options.seed) as script:
-        outcome = Session(script, options.algorithm, options.max_seconds).run(progress)
-    progress.clear()
-
-    report = Report.of(command, outcome, expectations, known)
+    report = Report.of(command, _listen(command, options), expectations, known)
     if options.json:
         options.json.write_text(json.dumps(report.as_json(), indent=2) + "\n", encoding="utf-8")
     if options.html:
         options.html.write_text(page.render(report), encoding="utf-8", errors="replace")
     terminal.print_report(report)
     return report.exit_code
+
+
+def _listen(command: list[str], options: argparse.Namespace) -> Outcome:
+    progress = terminal.ProgressLine()
+    # Leave by an exception, so that the script's processes are ended too.
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with Script(command, options.env, options.seed) as script:
+            return Session(script, options.algorithm, options.max_seconds).run(progress)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        progress.clear()
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """Listens to a script until its rules can be judged, and no longer."""
 
 import time
+import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,11 +11,13 @@ from minirl.audit.recorder import records
 from minirl.audit.script import Message, Script
 from minirl.audit.table.recording import Recording
 
-# The first judgement waits for two rounds and for this many trained rows, or else rounds.
+# The first judgement waits for two rounds, and for this many trained rows or else rounds.
 FIRST_ROWS, FIRST_ROUNDS = 8000, 150
 MAX_DOUBLINGS = 4
 ONLY_WEIGHTS = {"target_refresh", "target_period"}  # what is worth waiting for beyond that
 PYTHON_START_SECONDS = 5
+UPDATES_WITHOUT_ENV = 100
+NOTHING = Judgement(UNKNOWN, [])
 
 
 class Progress(NamedTuple):
@@ -36,39 +39,25 @@ class Session:
         self.script, self.algorithm, self.max_seconds = script, algorithm, max_seconds
         self.messages: list[Message] = []
         self.steps = self.updates = self.rounds = self.rows = 0
-        self.learning = self.obstructed = False
-        self.waiting_for = "its first update"
+        self.has_env = self.learning = self.obstructed = False
+        self.due_round, self.judgements = 2, 0
+        self.wanted: set[str] = set()
 
     def run(self, show: Callable[[Progress], None]) -> Outcome:
-        began, due, doublings = time.monotonic(), 2, 0
-        while (seconds := time.monotonic() - began) < self.max_seconds:
+        began = time.monotonic()
+        while not self.obstructed:
             has_ended = self.script.exit_code is not None
             messages = list(self.script.receive(0.1))
             self._count(messages)
-            show(Progress(self.steps, self.updates, self.waiting_for))
-            if has_ended and not messages:
+            waiting_for = "more updates" if self.updates else "its first update"
+            show(Progress(self.steps, self.updates, ", ".join(sorted(self.wanted)) or waiting_for))
+            if (has_ended and not messages) or self._is_hopeless(time.monotonic() - began):
                 return self._conclude()
-            if not self.messages and seconds > PYTHON_START_SECONDS and self.script.runs_python():
-                return self._conclude()  # without the recorder, nothing guards the user's files
-            if self.obstructed:
-                return self._conclude()
-            if (
-                self.learning
-                or self.rounds < due
-                or (self.rows < FIRST_ROWS and self.rounds < FIRST_ROUNDS)
-            ):
-                continue
-            judgement = self._judge()
-            wanted = {finding.name for finding in judgement.findings if finding.wants_more}
-            doublings += 1
-            if wanted <= ONLY_WEIGHTS or doublings > MAX_DOUBLINGS:
-                wanted &= ONLY_WEIGHTS
-                self.script.skim()
-            if not wanted:
-                return Outcome(judgement, self.steps, self.updates)
-            self.waiting_for = ", ".join(sorted(wanted))
-            due = self.rounds * 2 if wanted - ONLY_WEIGHTS else self.rounds * 5 // 4 + 1
-        return self._conclude()
+            if self._is_due():
+                outcome = self._judge()
+                if not self._wait_for_more(outcome.judgement):
+                    return outcome
+        return self._judge()
 
     def _count(self, messages: list[Message]) -> None:
         self.messages += messages
@@ -76,58 +65,74 @@ class Session:
             if isinstance(record, records.Step):
                 self.steps += record.action is not None
                 self.rounds += self.learning
-                self.learning = False
+                self.has_env, self.learning = True, False
             elif isinstance(record, records.Backward):
                 self.updates += 1
                 self.rows += max((len(slope.gradient) for slope in record.slopes), default=0)
                 self.learning = True
-                self.waiting_for = self.waiting_for.replace("its first update", "more updates")
             elif isinstance(record, records.Remark):
                 self.obstructed |= record.topic == "obstacle"
 
-    def _judge(self) -> Judgement:
+    def _is_hopeless(self, seconds: float) -> bool:
+        if not self.messages and seconds > PYTHON_START_SECONDS and self.script.runs_python():
+            return True  # without the recorder, nothing guards the user's files
+        return seconds > self.max_seconds or (
+            self.updates > UPDATES_WITHOUT_ENV and not self.has_env
+        )
+
+    def _is_due(self) -> bool:
+        has_enough = self.rows >= FIRST_ROWS or self.rounds >= FIRST_ROUNDS
+        return has_enough and self.rounds >= self.due_round and not self.learning
+
+    def _wait_for_more(self, judgement: Judgement) -> bool:
+        self.wanted = {finding.name for finding in judgement.findings if finding.wants_more}
+        self.judgements += 1
+        self.due_round = 2 * self.rounds
+        if self.wanted <= ONLY_WEIGHTS or self.judgements > MAX_DOUBLINGS:
+            self.wanted &= ONLY_WEIGHTS
+            self.due_round = self.rounds * 5 // 4 + 1
+            self.script.skim()
+        return bool(self.wanted)
+
+    def _judge(self) -> Outcome:
         self._count(list(self.script.catch_up()))
-        with_networks = {m.pid for m in self.messages if isinstance(m.record, records.Output)}
-        if len(with_networks) > 1:
-            return unknown(obstacles.SEVERAL_PROCESSES)
-        in_order = [
-            message.record for message in sorted(self.messages, key=lambda m: m.nanoseconds)
-        ]
-        return judge(Recording(in_order, finished=self.script.exit_code == 0), self.algorithm)
+        in_order = sorted(self.messages, key=lambda message: message.nanoseconds)
+        outcome = Outcome(NOTHING, self.steps, self.updates)
+        if len({pid for pid, _, record in in_order if isinstance(record, records.Output)}) > 1:
+            return outcome._replace(judgement=unknown(obstacles.SEVERAL_PROCESSES))
+        try:
+            recording = Recording([record for *_, record in in_order], self.script.exit_code == 0)
+            return outcome._replace(judgement=judge(recording, self.algorithm))
+        except Exception:  # a plain crash would exit with 1, which says that a rule failed
+            trouble = "The audit itself failed on this script. Please report that to minirl."
+            return outcome._replace(trouble=f"{trouble}\n{traceback.format_exc()}")
 
     def _conclude(self) -> Outcome:
         """For a script that ended, or was ended, before the audit had all that it wanted."""
-        code = self.script.exit_code
-        if self.obstructed:
-            return Outcome(self._judge(), self.steps, self.updates)
-        ending = "ended" if code == 0 else f"crashed with exit code {code}"
-        ending = f"ran for {self.max_seconds:g} seconds" if code is None else ending
-        trouble = self._trouble(ending) or (f"The script {ending}." if code else None)
         can_judge = self.steps and self.updates
-        judgement = self._judge() if can_judge else Judgement(UNKNOWN, [])
-        return Outcome(
-            judgement, self.steps, self.updates, trouble, self.script.tail() if trouble else ""
-        )
+        outcome = self._judge() if can_judge else Outcome(NOTHING, self.steps, self.updates)
+        trouble = self._trouble()
+        return outcome._replace(trouble=trouble, output=self.script.tail()) if trouble else outcome
 
-    def _trouble(self, ending: str) -> str | None:
-        crashed = bool(self.script.exit_code)
+    def _trouble(self) -> str | None:
+        code, named = self.script.exit_code, self.script.env
         if not self.messages:
             return (
                 "The command started no Python that loaded the audit's recorder. It must run a "
                 "Python script, and must pass PYTHONPATH on to it."
             )
-        if not any(isinstance(message.record, records.Step) for message in self.messages):
-            if crashed:
-                return f"The script {ending} before it played in an env."
-            if self.script.env:
-                return (
-                    f"The script {ending}, and never played in an env made by `{self.script.env}`."
-                )
+        if code:
             return (
-                f"The script {ending}, and never played in an env made by `gym.make`. If it has an "
-                "env of its own, name that class or function with --env."
+                f"The script crashed with exit code {code}, after {self.steps} env steps and "
+                f"{self.updates} updates."
             )
+        if not self.has_env:
+            hint = "Check that name." if named else "Name its own class or factory with --env."
+            return f"The script never played in an env made by `{named or 'gym.make'}`. {hint}"
         if not self.updates:
-            hint = "" if crashed else " Shorten its warm-up, or let it run for longer."
-            return f"The script {ending} after {self.steps} env steps, and never trained.{hint}"
+            ending = "ended" if code == 0 else f"reached --max-seconds {self.max_seconds:g}"
+            return (
+                f"The script {ending} after {self.steps} env steps, and never trained. Shorten its "
+                "warm-up, or let it run for longer."
+            )
         return None
