@@ -91,7 +91,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--known", metavar="FILE", type=Path, help="accepted failures: `RULE ALGORITHM  # reason`")
     add("--json", metavar="FILE", type=Path, help="write the report as JSON too")
     add("--html", metavar="FILE", type=Path, help="write the report as a web page too")
-    add("--seed", metavar="N", type=int, default=0, help="of the scripted env and answers (0)")
+    add(
+        "--seed",
+        metavar="N",
+        type=int,
+        default=0,
+        help="of the scripted numbers, not the script (0)",
+    )
     add("--max-seconds", metavar="S", type=float, default=300, help="end the script by then (300)")
     add("--list", action="store_true", help="list the rules and the settings")
     return parser

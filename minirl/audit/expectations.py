@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from minirl.audit.findings import Check, Diagnosis, Result, Setting
+from minirl.audit.findings import NOT_READ, Check, Diagnosis, Result, Setting
 from minirl.audit.rules import SETTINGS
 from minirl.errors import SettingsError
 
@@ -46,7 +46,7 @@ def parse_expectation(text: str) -> Expectation:
 def judge_expectation(expectation: Expectation, settings: Mapping[str, Setting]) -> Result:
     name, value = expectation
     check, setting = Check(expectation.rule, f"{name} = {show(value)}"), settings.get(name)
-    if setting is None or (setting.wants_more and setting.value is None):
+    if setting is None or (setting.value == NOT_READ and value is not None):
         fix = "Mend the other findings first, and check that this algorithm has such a setting."
         return check.unread(Diagnosis(f"{name} could not be read", fix))
     found = f"{name} = {show(setting.value)}"
@@ -64,4 +64,4 @@ def _agrees(value: Value, setting: Setting) -> bool:
     if type(value) is not float or not isinstance(setting.value, int | float):
         return value == setting.value
     low, high = setting.bounds or (setting.value, setting.value)
-    return low - 1e-5 * abs(low) <= value <= high + 1e-5 * abs(high)
+    return low - setting.precision * abs(low) <= value <= high + setting.precision * abs(high)

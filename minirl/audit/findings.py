@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from minirl.audit.recorder.records import Site
 
 Verdict = Literal["pass", "fail", "unread"]
+NOT_READ = "unread"  # the value of a setting that is in force, but whose size did not show
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Setting:
     value: float | str | bool | None
     note: str = ""
     bounds: tuple[float, float] | None = None  # where a number is only known to lie between two
+    precision: float = 1e-5  # relative, of any other number
     wants_more: bool = False
 
 

@@ -33,7 +33,7 @@ RULES = {
     "clip_below": Rule(PPO, True, "Below 1 - clip, a ratio stops gaining, and still loses."),
     "entropy_sign": Rule(ACTOR_CRITICS, True, "Entropy is a bonus, if it counts at all."),
     "gradient_accumulation": Rule(ALGORITHMS, False, "No gradient is applied twice."),
-    "first_ratio": Rule(PPO, False, "Before the first update, the real network's ratio is 1."),
+    "first_ratio": Rule(PPO, False, "At a round's first update, the ratio is 1."),
     "reward_scaling": Rule(ALGORITHMS, False, "A scaled reward keeps its sign."),
     "row_use": Rule(ACTOR_CRITICS, False, "Each step is used as often as the others."),
     "advantage_axis": Rule(ACTOR_CRITICS, False, "Advantages are normalised together, if at all."),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from minirl.audit.judges import obstacles
 from minirl.audit.judges.algorithms import UNKNOWN, Judgement, judge, unknown
 from minirl.audit.recorder import records
+from minirl.audit.rules import RULES
 from minirl.audit.script import Message, Script
 from minirl.audit.table.recording import Recording
 
@@ -88,7 +89,10 @@ class Session:
         self.wanted = {finding.name for finding in judgement.findings if finding.wants_more}
         self.judgements += 1
         self.due_round = 2 * self.rounds
-        if self.wanted <= ONLY_WEIGHTS or self.judgements > MAX_DOUBLINGS:
+        patience = (
+            MAX_DOUBLINGS if (self.wanted - ONLY_WEIGHTS) & set(RULES) else 1
+        )  # for a setting
+        if self.wanted <= ONLY_WEIGHTS or self.judgements > patience:
             self.wanted &= ONLY_WEIGHTS
             self.due_round = self.rounds * 5 // 4 + 1
             self.script.skim()

@@ -58,6 +58,15 @@ RAINBOW = dict(
     gamma=0.95, double_q=True, dueling="mean", prioritized=True, importance_exponent=0.35
 )
 STANDARDIZE = "    advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)\n"
+NOISY = """
+class Noisy(nn.Linear):
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.sigma = nn.Parameter(torch.full((outputs, inputs), 0.1))
+
+    def forward(self, x):
+        return F.linear(x, self.weight + self.sigma * torch.randn_like(self.sigma), self.bias)
+"""
 PENDULUM = "--env", "Pendulum-v1"
 
 # Each of these is audited on 20 seeds every night.
@@ -192,6 +201,55 @@ CHOICES = {
             ),
         ],
         ("--n", "3"),
+    ),
+    "shrinking-clip": Small(
+        "vector_ppo",
+        "ppo",
+        dict(clip=0.25, clip_above="unread", kl_stop=None),
+        [
+            (
+                "        returns = advantages",
+                "        globals()['CLIP'] *= 0.9995\n        returns = advantages",
+            )
+        ],
+    ),
+    "kl-stop": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR,
+        [
+            (
+                "    optimizer.step()\n",
+                "    optimizer.step()\n    return (ratio - 1 - ratio.log()).mean()\n",
+            ),
+            (
+                "        for _ in range(EPOCHS):\n",
+                "        kl = 0\n        for _ in range(EPOCHS):\n",
+            ),
+            (
+                "                update(agent,",
+                "                kl = kl if kl > 0.03 else update(agent,",
+            ),
+        ],
+    ),
+    "one-step-actor-critic": Small(
+        "episodic_ppo",
+        "a2c",
+        dict(gamma=0.9, gae_lambda=0, critic_lambda=0),
+        [
+            ("= 40, 3,", "= 1, 1,"),
+            ("loss = F.smooth", "objective = ratio.log() * advantage\n        loss = F.smooth"),
+        ],
+    ),
+    "noisy-layers": Small(
+        "rainbow_dqn",
+        "dqn",
+        dict(gamma=0.95, double_q=True, dueling="mean"),
+        [
+            ("random.random() < EPSILON", "False"),
+            ("nn.Linear(16, 3)", "Noisy(16, 3)"),
+            ("class Dueling", NOISY + "class Dueling"),
+        ],
     ),
     "images-in-a-dict-and-several-choices": SB3(
         "PPO",

@@ -62,7 +62,8 @@ def _find_obstacle(roles: Roles) -> Diagnosis | None:
     if not roles.trained:
         return obstacles.NO_HEAD
     if not roles.recording.actions.sizes and not roles.trains_policy:
-        return obstacles.NO_GAUSSIAN
+        is_drawn_from = any(answer.kind in roles.draw_sources for answer in roles.trained)
+        return obstacles.HANDWRITTEN_GAUSSIAN if is_drawn_from else obstacles.NO_GAUSSIAN
     trained = np.concatenate([answer.observations for answer in roles.trained])
     if share(trained >= 0) < 0.3:
         return obstacles.UNNAMED_ROWS
@@ -120,6 +121,8 @@ def _actor_critic(roles: Roles, stated: str | None) -> Judgement:
         return unknown(obstacles.POLICY_AND_Q)
     if not roles.values():
         return unknown(obstacles.NO_CRITIC)
+    if np.isnan(scores.parameters).any(1).all():
+        return unknown(obstacles.HANDWRITTEN_GAUSSIAN)
     played = Played(acting, scores)
     if len(played.scores) < 20:
         too_few = Check("algorithm").too_few("steps that the policy both played and learned from")

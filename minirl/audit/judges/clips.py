@@ -16,6 +16,7 @@ from minirl.audit.table import Array
 
 OBJECTIVE = "min(ratio x A, clamp(ratio, 1 - clip, 1 + clip) x A)"
 FAR = 0.7  # no clip is this wide
+DRIFT = 0.01  # by which a clip on a schedule may have shrunk without a row showing it
 DUAL_CLIP = 2.0  # from this ratio on, a loss may be stopped too (Ye et al., 2020)
 
 
@@ -94,8 +95,8 @@ def _judge_side(played: Played, advantages: Advantages, side: Side, has_penalty:
 
 def _read_widths(above: tuple[float, float], below: tuple[float, float]) -> Iterator[Setting]:
     low, high = max(above[0], below[0]), min(above[1], below[1])
-    if low <= high < math.inf:
-        yield _width("clip", low, high)
+    if low <= (1 + 2 * DRIFT) * high < math.inf:
+        yield _width("clip", min(low, high), max(low, high))
     elif max(above[1], below[1]) < math.inf:
         yield _width("clip", *below)
         yield _width("clip_above", *above)
@@ -104,5 +105,5 @@ def _read_widths(above: tuple[float, float], below: tuple[float, float]) -> Iter
 
 
 def _width(name: str, low: float, high: float) -> Setting:
-    is_rough = high - low > 0.02 * high
-    return Setting(name, roundest(low, high), bounds=(low, high), wants_more=is_rough)
+    is_rough, bounds = high - low > 0.02 * high, (low, (1 + DRIFT) * high)
+    return Setting(name, roundest(*bounds), bounds=bounds, wants_more=is_rough)

@@ -66,7 +66,8 @@ def judge_critic(critic: Critic, returns: Returns | None) -> Iterator[Finding]:
 
 def _judge_without_returns(critic: Critic) -> Result:
     table = _table(critic, Returns())
-    known = critic.ordinary & ~np.isnan(table.y + table.terms["A(t+1)"].values)
+    next_is_hidden = np.isnan(table.terms["A(t+1)"].values) & ~critic.ends_rollout
+    known = critic.ordinary & ~np.isnan(table.y) & ~next_is_hidden
     result = judge_without_discount(table[known], critic.errors, RIGHT)
     if result.verdict == "unread" and critic.targets_move and not critic.reevaluates:
         found = "a step gets another target at each visit, though no value was computed anew"

@@ -126,8 +126,12 @@ CLIPPED_ACTION = Diagnosis(
 )
 OTHER_ACTION = Diagnosis(
     "the loss scores another action",
-    "Store each action with the observation that it was taken from. In the loss, give each row "
-    "its own stored action, by `log_prob` or `gather`.",
+    "Store each action with the observation that it was taken from, and check that this moves on "
+    "after each step. In the loss, give each row its own stored action.",
+)
+SEVERAL_ACTIONS = Diagnosis(
+    "actions that were not taken are trained",
+    "Take each row's own action with `gather`, and compare only that Q-value with the target.",
 )
 NO_BASELINE = Diagnosis(
     "the advantage is not target minus value", "Subtract the step's own value from its target."
@@ -171,6 +175,10 @@ UNSTEADY_NETWORK = Diagnosis(
     "the network answers differently when it learns",
     "Take dropout and batch norm out of the policy. Update a normaliser after learning, or store "
     "the observations as the network saw them.",
+)
+STALE_ACTOR = Diagnosis(
+    "the acting network lags behind the learning one",
+    "Copy the new weights into the network that plays, after each round of updates.",
 )
 _OBJECTIVE = "Use the right formula. For a loss, negate all of it, after the min."
 CLIPPED_LOSSES = Diagnosis("the clip stops losses", _OBJECTIVE)
@@ -224,6 +232,10 @@ INVERTED_PRIORITIES = Diagnosis(
 IGNORED_PRIORITIES = Diagnosis(
     "sampling ignores the priorities",
     "Draw with the probabilities that the weights are computed from.",
+)
+STRAY_PRIORITIES = Diagnosis(
+    "priorities do not follow the errors",
+    "Write each new priority to the place in the buffer that its row was drawn from.",
 )
 _WEIGHTS = "Multiply each row's loss by its own (N x P)^-beta before the mean, in the same shape."
 IDLE_WEIGHTS = Diagnosis("importance weights have no effect", _WEIGHTS)

@@ -9,7 +9,7 @@ from minirl.audit.table import Array
 
 PRECISION = 2e-5  # of a float32 target, after a sum over an episode and a division by its weight
 SIGMAS = 6  # for the few verdicts that rest on chance, so that chance alone fails no run
-TRIALS, SCORED_ROWS, SAMPLED_ROWS = 120, 400, 2000
+TRIALS, SCORED_ROWS, SAMPLED_ROWS, EARLY_ROWS = 120, 400, 2000, 60
 
 
 def close(found: Array, expected: Array | float, precision: float = PRECISION) -> Array:
@@ -84,20 +84,25 @@ def roundest(low: float, high: float) -> float:
 
 
 def rounded(number: float, precision: float = PRECISION) -> float:
+    if not math.isfinite(number):
+        return number
     margin = abs(number) * precision
     return roundest(float(number - margin), float(number + margin))
 
 
 def bracket(below: Array, above: Array, times: tuple[Array, Array]) -> tuple[float, float]:
-    """The interval between two sets of numbers, as of the last time at which it was not empty.
+    """The interval that a threshold lies in, between two sets of numbers.
 
-    A threshold may be on a schedule, and then this is about its first value.
+    If they overlap, it is on a schedule. Then this is the interval that the first few show.
     """
-    low, high = 0.0, math.inf
-    for time in np.unique(np.concatenate(times)):
-        new_low = below[times[0] == time].max(initial=low)
-        new_high = above[times[1] == time].min(initial=high)
-        if new_low > new_high + 1e-5:
-            break
-        low, high = float(new_low), float(new_high)
-    return low - 1e-5, high + 1e-5
+    low, high = below.max(initial=0), above.min(initial=math.inf)
+    if low > high + 1e-5:
+        low, high = 0, math.inf
+        early = max(np.sort(when)[:EARLY_ROWS][-1] for when in times)
+        for time in np.unique(np.concatenate(times)):
+            new_low = below[times[0] == time].max(initial=low)
+            new_high = above[times[1] == time].min(initial=high)
+            if new_low > new_high + 1e-5 or time > early:
+                break
+            low, high = new_low, new_high
+    return float(low) - 1e-5, float(high) + 1e-5

@@ -9,6 +9,10 @@ NO_GAUSSIAN = Diagnosis(
     "SAC, TD3 and DDPG do, or have another distribution",
     _OTHERS,
 )
+HANDWRITTEN_GAUSSIAN = Diagnosis(
+    "its Gaussian is written by hand, in a form that the audit cannot follow",
+    "If it is PPO or A2C, use torch's `Normal` for the draw and for its log-probability.",
+)
 NO_Q_VALUES = Diagnosis(
     "it trains neither a softmax policy by `backward`, nor one Q-value for each Discrete action",
     _OTHERS,
@@ -34,8 +38,9 @@ NO_HEAD = Diagnosis(
 )
 UNNAMED_ROWS = Diagnosis(
     "the rows that the network learns from could not be matched to the env's observations",
-    "Switch off frame skipping, and whatever changes an observation's numbers other than by a "
-    "scale and a shift.",
+    "This may be a bug: check that the observation moves on after each step, and that it and the "
+    "next one are prepared alike. Otherwise, switch off frame skipping, and whatever changes an "
+    "observation's numbers other than by a scale and a shift.",
 )
 SKIPPED_FRAMES = Diagnosis(
     "a wrapper repeats each action, so the trainer's steps are not the env's",

@@ -22,7 +22,7 @@ def judge_trained_action(replayed: Replayed) -> Result:
     step = f"{replayed.steps.describe(visits.observation[row])} took action {taken[row]}"
     if several.any():
         example = f"{step}, and {visits.columns[row]} actions got a gradient."
-        return check.failed(faults.OTHER_ACTION, "several actions are trained", example)
+        return check.failed(faults.SEVERAL_ACTIONS, "several actions are trained", example)
     best = replayed.online.latest(visits.observation, visits.time).argmax(1)
     which = "the best action" if share(best == visits.column) > 0.98 else "another action"
     example = f"{step}, and action {visits.column[row]} was trained."

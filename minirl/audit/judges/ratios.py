@@ -39,7 +39,7 @@ def judge_first_ratio(played: Played) -> Result:
     rows = np.flatnonzero((scores.time == played.all.time[0]) & scores.real)
     ratios = np.exp(played.log_ratios()[rows])
     if share(np.abs(ratios - 1) < 2e-5) > 0.8:
-        return check.passed()
+        return _judge_later_rounds(check, played)
     first_step = min((time for time, _ in played.recording.timed(Applied)), default=math.inf)
     if not len(rows) or first_step < scores.time[0]:
         return check.unread(obstacles.MOVED_BEFORE)
@@ -50,3 +50,20 @@ def judge_first_ratio(played: Played) -> Result:
     )
     found = f"ratios from {ratios.min():.6f} to {ratios.max():.6f}"
     return check.failed(faults.UNSTEADY_NETWORK, found, example)
+
+
+def _judge_later_rounds(check: Check, played: Played) -> Result:
+    """A copy of a network answers as the original did when it was copied."""
+    scores, log_ratios = played.scores, played.log_ratios()
+    first_updates = [visits.time[0] for visits in played.all.split(played.all.round)]
+    played_in = np.searchsorted(first_updates, played.steps.stepped_at[scores.observation])
+    next_update = np.array([*first_updates, -1])[played_in]
+    rows = np.flatnonzero((scores.time == next_update) & ~scores.real)
+    if not played.recording.names.exact or share(np.abs(log_ratios[rows]) > 2e-5) < 0.3:
+        return check.passed()
+    worst = rows[np.abs(log_ratios[rows]).argmax()]
+    example = (
+        f"{played.describe(worst)}: no weight had moved since it acted, and its ratio was "
+        f"{np.exp(log_ratios[worst]):.4g}."
+    )
+    return check.failed(faults.STALE_ACTOR, "ratio = 1 in the first round only", example)

@@ -13,6 +13,7 @@ from minirl.audit.table import Array
 from minirl.audit.table.errors import Errors
 
 NEGLIGIBLE = 2e-5
+MARGIN = 0.01  # of a coefficient: a standardised advantage shows its own weight only roughly
 # What a bare parameter may be turned into a deviation by, and the derivative of that.
 TO_DEVIATION: list[tuple[Callable[[Array], Array], Callable[[Array], Array]]] = [
     (np.exp, np.exp),
@@ -29,11 +30,12 @@ def judge_entropy(played: Played, surrogate: Surrogate, weights: Array) -> Itera
             yield check.passed("the deviation is not learned, so entropy has no gradient")
             return
         in_loss = _entropy_of_bare_deviation(played, surrogate)
-    bonus = _first_value(played, -in_loss / weights)
-    if bonus is None:
+    read = _coefficient("entropy_coef", played, -in_loss / weights)
+    if read is None:
         yield check.unread(obstacles.MIXED_DEVIATION)
         return
-    yield Setting("entropy_coef", bonus)
+    bonus, setting = read
+    yield setting
     check = check._replace(right=f"loss = ... - {abs(bonus):g} entropy")
     if bonus >= 0:
         yield check.passed()
@@ -44,8 +46,10 @@ def judge_entropy(played: Played, surrogate: Surrogate, weights: Array) -> Itera
 
 def judge_kl_penalty(played: Played, surrogate: Surrogate, weights: Array) -> Iterator[Finding]:
     # A real network hardly moves, so its KL is too small to read.
-    penalty = _first_value(played, surrogate.kl / weights, ~played.scores.real) or 0.0
-    yield Setting("kl_coef", penalty, surrogate.penalty or "")
+    values, scripted = surrogate.kl / weights, ~played.scores.real
+    read = _coefficient("kl_coef", played, values, scripted, surrogate.penalty or "")
+    penalty, setting = read or (0.0, Setting("kl_coef", 0.0))
+    yield setting
     term = f"{abs(penalty):g} {surrogate.penalty or 'KL'}"
     check = Check("kl_penalty", f"loss = ... + {term}", played.site())
     if penalty >= 0:
@@ -60,19 +64,29 @@ def read_value_weight(played: Played, errors: Errors, weights: Array) -> Iterato
     shown = errors[errors.weight != 0]
     places = np.searchsorted(shown.time, played.scores.time).clip(max=len(shown) - 1)
     together = shown.time[places] == played.scores.time
-    coefficient = _first_value(played, shown.weight[places] / 2 / weights, together)
-    if coefficient is not None:
-        yield Setting("value_coef", coefficient, "of the squared error, any 0.5 included")
+    values, note = shown.weight[places] / 2 / weights, "of the squared error, any 0.5 included"
+    if read := _coefficient("value_coef", played, values, together, note):
+        yield read[1]
 
 
-def _first_value(played: Played, values: Array, among: Array | bool = True) -> float | None:
+def _coefficient(
+    name: str, played: Played, values: Array, among: Array | bool = True, note: str = ""
+) -> tuple[float, Setting] | None:
     """Its median over the first rounds, since it may be on a schedule."""
     known = np.flatnonzero(among & np.isfinite(values))
     if not len(known):
         return None
     rounds = played.scores.round[known]
-    value = float(np.median(values[known[rounds <= rounds[min(200, len(known) - 1)]]]))
-    return rounded(value, 3e-3) if abs(value) > NEGLIGIBLE else 0.0
+    first, last = (
+        float(np.median(values[known[rows]]))
+        for rows in (rounds <= rounds[:200][-1], rounds >= rounds[-200:][0])
+    )
+    if abs(first) < NEGLIGIBLE:
+        return 0.0, Setting(name, 0.0)
+    if abs(last - first) > 3 * MARGIN * abs(first):
+        note = f"{note}; at first, and later {last:.3g}".removeprefix("; ")
+    value = rounded(first, MARGIN)
+    return value, Setting(name, value, note, precision=2 * MARGIN)
 
 
 def _entropy_of_bare_deviation(played: Played, surrogate: Surrogate) -> Array:

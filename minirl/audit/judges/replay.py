@@ -56,14 +56,15 @@ def judge_priorities(replayed: Replayed, errors: Array) -> Iterator[Finding]:
     if deviation > 0.05:
         yield from (check.too_few("steps that were drawn twice") for check in (drawing, weighing))
         return
-    prioritized, exponent = abs(alpha) > SIGMAS * deviation, _read_weights(replayed, last_errors)
+    prioritized = abs(alpha) > SIGMAS * deviation
+    weighted, exponent = _read_weights(replayed, last_errors)
     yield Setting("prioritized", prioritized)
     if prioritized:
         bounds = alpha - 4 * deviation - 0.05, alpha + 4 * deviation + 0.05
         yield Setting("priority_alpha", round(alpha, 2), "from how often steps are drawn", bounds)
     if exponent:
-        bounds = 0.97 * exponent, 1.03 * exponent
-        yield Setting("importance_exponent", rounded(exponent, 0.01), "alpha times beta", bounds)
+        value = rounded(exponent, 0.01)
+        yield Setting("importance_exponent", value, "alpha times beta", precision=0.03)
 
     found = f"P(step) ~ |last TD error|^{alpha:.2f}"
     example = f"a step with twice the error was drawn {2**alpha:.2f} times as often"
@@ -72,6 +73,8 @@ def judge_priorities(replayed: Replayed, errors: Array) -> Iterator[Finding]:
         yield drawing.failed(faults.INVERTED_PRIORITIES, found, example)
     elif exponent and not prioritized:
         yield drawing.failed(faults.IGNORED_PRIORITIES, found, example)
+    elif weighted and not prioritized:
+        yield drawing.failed(faults.STRAY_PRIORITIES, f"{found}, with unequal weights", example)
     else:
         yield drawing.passed(found if prioritized else "steps are drawn evenly")
 
@@ -112,16 +115,14 @@ def _read_sampling(replayed: Replayed, log_errors: Array) -> Sampling:
     return Sampling(last_errors, alpha, float(np.interp(alpha, ALPHAS, variance) + 1e-9) ** -0.5)
 
 
-def _read_weights(replayed: Replayed, last_errors: Array) -> float:
-    """The x in weight ~ error^-x within each update, or 0 if weights do not follow errors."""
+def _read_weights(replayed: Replayed, last_errors: Array) -> tuple[bool, float]:
+    """Whether weights differ within an update, and the x in weight ~ error^-x, or else 0."""
     visits = replayed.visits
     rows = (visits.weight > 0) & (last_errors > SMALLEST_LOG_ERROR)
-    update, errors, weights = (
-        groups(visits.time[rows]),
-        last_errors[rows],
-        np.log(visits.weight[rows]),
-    )
+    update = groups(visits.time[rows])
+    errors, weights = last_errors[rows], np.log(visits.weight[rows])
     errors, weights = errors - group_mean(errors, update), weights - group_mean(weights, update)
-    if share(np.abs(weights) > 1e-3) < 0.2 or abs(np.corrcoef(errors, weights)[0, 1]) < 0.25:
-        return 0.0
-    return -float(np.nanmedian(weights / errors))
+    differ = share(np.abs(weights) > 1e-3) > 0.2
+    if not differ or abs(np.corrcoef(errors, weights)[0, 1]) < 0.25:
+        return differ, 0.0
+    return True, -float(np.median(weights[errors != 0] / errors[errors != 0]))

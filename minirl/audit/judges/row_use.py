@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.findings import Check, Diagnosis, Finding, Setting
+from minirl.audit.findings import NOT_READ, Check, Diagnosis, Finding, Setting
 from minirl.audit.judges import faults, obstacles
 from minirl.audit.judges.fitting import roundest
 from minirl.audit.judges.played import Played
@@ -24,6 +24,14 @@ class Round(NamedTuple):
     def length(self) -> int:
         return sum(map(len, self.epochs))
 
+    @property
+    def passes(self) -> float:
+        """Through the rollout. A last epoch that lacks only a short minibatch is a whole one."""
+        last, first = (sum(map(len, self.epochs[index])) for index in (-1, 0))
+        whole = first if len(self.epochs) > 1 else len(self.fresh)
+        is_whole = last > whole - self.visits.batch_size().max()
+        return len(self.epochs) - 1 + (1 if is_whole else last / whole)
+
 
 class Problem(NamedTuple):
     fault: Diagnosis
@@ -34,7 +42,7 @@ class Problem(NamedTuple):
 def judge_row_use(played: Played) -> Iterator[Finding]:
     check = Check("row_use", "each epoch uses each step of the latest rollout once", played.site())
     rounds = list(_rounds(played))
-    may_stop_early = len({one.length for one in rounds}) > 1 or len(rounds) < 2
+    may_stop_early = len({one.passes for one in rounds}) > 1 or len(rounds) < 2
     named = [one for one in rounds if np.mean(one.visits.observation >= 0) > 0.8]
     if not named:
         yield check.unread(obstacles.UNNAMED_ROWS)
@@ -47,30 +55,38 @@ def judge_row_use(played: Played) -> Iterator[Finding]:
             yield check.failed(problem.fault, problem.found, example)
             return
     yield check.passed()
-    yield Setting("epochs", max(len(one.epochs) for one in named))
+    epochs = max(len(one.epochs) for one in named)
+    if len({one.passes for one in _finished(played, named)}) > 1:
+        yield Setting("epochs", epochs, "at least: rounds stop early", (epochs, np.inf))
+    else:
+        yield Setting("epochs", epochs)
     yield Setting("minibatch_size", int(played.all.batch_size().max()))
 
 
 def read_kl_stop(played: Played) -> Setting:
-    """Rounds of one batch size but of several lengths were stopped early."""
-    last_step = played.steps.shown_at[:-1].max()  # the audit may have cut a later round short
-    rounds = [one for one in _rounds(played) if one.visits.time[-1] < last_step]
-    sizes = {int(one.visits.batch_size().max()) for one in rounds}
-    if len({one.length for one in rounds}) < 2 or len(sizes) > 1:
+    """It lies above the KL of each update that was followed by another, and below the others'."""
+    rounds = _finished(played, list(_rounds(played)))
+    most = max((one.passes for one in rounds), default=0)
+    stops = [one.visits.time[-1] for one in rounds if one.passes < most]
+    if not stops:
         return Setting("kl_stop", None, "no round was seen to stop early")
-    log_ratios, longest = played.log_ratios(), max(one.length for one in rounds)
+    log_ratios = played.log_ratios()
     times, update = np.unique(played.scores.time, return_inverse=True)
     kl = np.bincount(update, np.expm1(log_ratios) - log_ratios) / np.bincount(update)
-    went_on = ~np.isin(times, [one.visits.time[-1] for one in rounds]) & (times < last_step)
-    stopped = np.isin(times, [one.visits.time[-1] for one in rounds if one.length < longest])
-    ends_epoch = np.isin(times, [epoch[-1].time[0] for one in rounds for epoch in one.epochs])
-    for tested in went_on, went_on & ends_epoch:
-        low, high = kl[tested].max(initial=0), kl[stopped].min(initial=np.inf)
-        if low < high < np.inf:
+    updates = [time for one in rounds for time in np.unique(one.visits.time)[:-1]]
+    epoch_ends = [epoch[-1].time[0] for one in rounds for epoch in one.epochs[:-1]]
+    for went_on in updates, epoch_ends:  # a script may look after each epoch only
+        low = kl[np.isin(times, went_on)].max(initial=0)
+        high = kl[np.isin(times, stops)].min(initial=np.inf)
+        if len(stops) >= 3 and len(went_on) >= 3 and low < high < np.inf:
             return Setting("kl_stop", roundest(low, high), bounds=(low, high))
     # A script that tests the KL before its `backward` never shows the update that it stops at.
-    low = kl[went_on].max(initial=0)
-    return Setting("kl_stop", float(f"{low:.2g}"), "at least: rounds stop early", (low, np.inf))
+    return Setting("kl_stop", NOT_READ, f"{len(stops)} of {len(rounds)} rounds stopped early")
+
+
+def _finished(played: Played, rounds: list[Round]) -> list[Round]:
+    """Without one that the audit may have cut short."""
+    return [one for one in rounds if one.visits.time[-1] < played.steps.shown_at[:-1].max()]
 
 
 def _rounds(played: Played) -> Iterator[Round]:

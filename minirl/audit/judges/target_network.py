@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from minirl.audit.findings import Check, Finding, Setting
+from minirl.audit.findings import NOT_READ, Check, Finding, Setting
 from minirl.audit.judges import faults, obstacles
 from minirl.audit.judges.fitting import rounded, roundest
 from minirl.audit.table import Array
@@ -72,7 +72,7 @@ def _read_tau(online: Array, target: Array, refreshes: Array) -> float | None:
 
 def _read_period(replayed: Replayed, refreshed: Array) -> Iterator[Setting]:
     if len(refreshed) < 2:
-        yield Setting("target_period", None, "only one refresh was seen", wants_more=True)
+        yield Setting("target_period", NOT_READ, "only one refresh was seen", wants_more=True)
         return
     steps, trained = replayed.steps, replayed.visits.observation
     update_times = np.array([update.time for update in replayed.recording.updates])

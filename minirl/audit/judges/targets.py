@@ -117,7 +117,7 @@ def judge_without_discount(targets: Targets, errors: Errors, right: str) -> Resu
         return check.too_few("targets of ordinary steps")
     found = explain(targets.y, targets.terms, targets.precision)
     if found is None:
-        return _unexplained(check, targets, {}, np.zeros(1, bool))
+        return _unexplained(check, targets, {}, np.zeros(len(targets), bool))
     formula, matched = found
     right_terms = [name for name in targets.terms if name in right.split()]
     fault = _diagnose(check.rule, formula, right_terms, targets.terms)
@@ -186,7 +186,7 @@ def _example(wrong: Targets, found: Formula, right: Formula) -> str:
 
 def _unexplained(check: Check, wrong: Targets, right: Formula, fits: Array) -> Result:
     """A script may add to the reward, so a target that fits nothing is not yet a wrong one."""
-    observed = f"{share(~fits):.0%} of the targets follow no formula of rewards and values"
+    observed = f"{len(wrong)} of {len(fits)} targets follow no formula of rewards and values"
     example = _example(wrong, {}, right)
     misses = wrong.y - evaluate(right, wrong.terms)
     spread = np.abs(misses - group_mean(misses, groups(wrong.observation)))

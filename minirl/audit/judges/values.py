@@ -38,7 +38,7 @@ def judge_detached(roles: Roles, errors: Errors) -> Result:
         return check.failed(faults.ATTACHED_ADVANTAGE, found, example)
     right = "loss = (value - target.detach())^2"
     check = Check("detached_targets", right, recording.site(layers, *LOSSES))
-    if pairs or share(errors.tangled[errors.trained]) > 0.05:
+    if pairs or share((errors.tangled & (errors.columns < 2))[errors.trained]) > 0.05:
         row = int(np.argmax(np.abs(errors.gradient) * (errors.tangled | bool(pairs))))
         found = "loss = (value - target)^2, with a value in the target's graph"
         example = (
@@ -79,7 +79,7 @@ def judge_value_clipping(critic: Critic) -> Iterator[Finding]:
     site = critic.recording.site(critic.layers, "clamp", "clip")
     check = Check("value_clipping", f"max{CLIPPED_ERROR}", site)
     errors = critic.errors[critic.steps.real[critic.errors.observation]]
-    old = critic.values.latest(errors.observation, errors.round_began)[:, 0]
+    old = critic.value_before_round(errors.observation, errors)
     move, wanted = errors.value - old, critic.target_at(errors) - old
     distance, stopped = np.abs(move), ~errors.trained & ~np.isnan(move)
     if stopped.sum() <= (0 if critic.recording.names.exact else 0.01 * len(errors)):

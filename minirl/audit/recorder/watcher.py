@@ -63,9 +63,10 @@ class Watcher(TorchFunctionMode):
         if name in ("to", "type_as", "view_as", "expand_as", "reshape_as"):
             inputs = inputs[:1]  # the other tensor lends only its shape or type
         found = list(map(trace_of, inputs))
-        if not any(found) and name not in NOISE:
+        if not any(trace and trace.layers for trace in found):
             self._follow_parameters(name, inputs, result)
-            return
+            if not any(found) and name not in NOISE:
+                return
         results = list(tensors_in([result]))
         if name == "broadcast_tensors":
             for tensor, trace in zip(results, found):

@@ -21,6 +21,7 @@ class Critic:
         self.recording, self.steps = roles.recording, roles.recording.steps
         self.layers, self.errors = roles.value_layers, errors
         trained = {slope.output for update in self.recording.updates for _, slope in update.slopes}
+        self.update_times = np.array([0, *(update.time for update in self.recording.updates)])
         self.values = Lookup(roles.values(), 1)
         self.detached = Lookup([a for a in roles.values() if a.output.number not in trained], 1)
 
@@ -46,7 +47,9 @@ class Critic:
         ]
         here = self.visits.observation
         self.ends_rollout = self.is_last_of_rollout(here, self.visits) & self.steps.real[here]
-        self.ordinary = self.steps.real[here] & ~self.steps.ended[here] & ~self.ends_rollout
+        self.ordinary = self.steps.real[here] & ~self.steps.ended[here]
+        if (self.ordinary & ~self.ends_rollout).any():  # unless it learns after every step
+            self.ordinary &= ~self.ends_rollout
 
     def is_last_of_rollout(self, observations: Array, at: Visits) -> Array:
         following = self.steps.following[observations]
@@ -57,9 +60,18 @@ class Critic:
         """In the frame of each visit `at`, by default the critic's own. NaN if never computed."""
         at = self.visits if at is None else at
         if not self.targets_move:
-            return self.values.latest(observations, at.round_began)[..., 0]
+            return self.value_before_round(observations, at)
         fresh = self.detached.latest(observations, at.time)[..., 0]
         return np.where(np.isnan(fresh), self.values.latest(observations, at.time)[..., 0], fresh)
+
+    def value_before_round(self, observations: Array, at: Visits) -> Array:
+        """One that the first update trains counts only if none was computed for the rollout."""
+        last_update = self.update_times[np.searchsorted(self.update_times, at.round_began) - 1]
+        is_fresh = self.detached.time_of_latest(observations, at.round_began) > last_update
+        lookups = self.detached, self.values
+        return np.where(
+            is_fresh, *(one.latest(observations, at.round_began)[:, 0] for one in lookups)
+        )
 
     def target_of(self, observations: Array, targets: Array | None = None) -> Array:
         """In the frame of each of the critic's visits. `targets` replaces those that were read."""

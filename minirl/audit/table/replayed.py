@@ -24,6 +24,8 @@ class Replayed:
         self.recording, self.steps = roles.recording, roles.recording.steps
         self.layers, width = roles.value_layers, roles.recording.actions.sizes[0]
         self.visits = errors[errors.trained & self.steps.real[errors.observation]]
+        if not self.visits.real.all():  # with dropout or noise, real answers differ at each call
+            self.visits = self.visits[~self.visits.real]
         self.answers = roles.values()
         rows = Counter[frozenset[int]]()
         for answer in self.answers:

@@ -9,25 +9,24 @@ from minirl.audit.table.recording import Recording
 
 class Roles:
     def __init__(self, recording: Recording) -> None:
-        self.recording = recording
-        answers = list(recording.answers.values())
+        self.recording, answers = recording, recording.answers.values()
+        self.trained = [answer for update in recording.updates for answer, _ in update.slopes]
         stages = ("logits",) if recording.actions.sizes else ("mean", "std")
-        policies = [answer for answer in answers if answer.output.stage in stages]
-        if not policies and not recording.actions.sizes:  # a Gaussian that is written by hand
-            draws = [answer for answer in answers if answer.output.stage == "draw"]
-            policies = [mean for draw in draws for mean in islice(recording.ancestors(draw), 1)]
-        self.policies = policies
-        self.policy_kinds = {answer.kind for answer in policies}
-        self.trained = trained = [
-            answer for update in recording.updates for answer, _ in update.slopes
-        ]
-        self.trains_policy = any(answer.kind in self.policy_kinds for answer in trained)
+        self.policies = [answer for answer in answers if answer.output.stage in stages]
+        draws = [answer for answer in answers if answer.output.stage == "draw"]
+        self.draw_sources = {source.kind for draw in draws for source in recording.ancestors(draw)}
+        if not self.policies and not recording.actions.sizes:  # a Gaussian that is written by hand
+            self.policies = [
+                mean for draw in draws for mean in islice(recording.ancestors(draw), 1)
+            ]
+        self.policy_kinds = {answer.kind for answer in self.policies}
+        self.trains_policy = any(answer.kind in self.policy_kinds for answer in self.trained)
         self.policy_sources = {
             source.kind
-            for answer in (policies if self.trains_policy else ())
+            for answer in (self.policies if self.trains_policy else ())
             for source in (answer, *recording.ancestors(answer))
         }
-        others = [answer for answer in trained if answer.kind not in self.policy_sources]
+        others = [answer for answer in self.trained if answer.kind not in self.policy_sources]
         # The trained values' widths, and one answer of the main kind.
         self.widths = {answer.width for answer in others}
         counts = Counter(answer.kind for answer in others)
