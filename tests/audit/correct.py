@@ -4,7 +4,7 @@ import json
 import sys
 from typing import NamedTuple
 
-from tests.audit.planted import HERE, assert_clean, audit, write_trainer
+from tests.audit.planted import FAULTS, HERE, assert_clean, audit, write_trainer
 
 
 class Small(NamedTuple):
@@ -201,6 +201,13 @@ CHOICES = {
             ),
         ],
         ("--n", "3"),
+    ),
+    "gaussian-of-three-dimensions": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR,
+        FAULTS["log-probabilities-averaged"].edits[:1],
+        PENDULUM,
     ),
     "shrinking-clip": Small(
         "vector_ppo",

@@ -68,6 +68,20 @@ def test_a_script_that_cannot_be_read_never_passes(source, options, words, tmp_p
     assert all(word in report["text"] for word in words), report["text"]
 
 
+@pytest.mark.parametrize("mode", [None, "async"])
+def test_vector_envs_are_taken_over(mode, tmp_path):
+    """CartPole itself pays 1 for every step."""
+    source = f"""
+import gymnasium as gym
+envs = gym.make_vec("CartPole-v1", 2, {mode!r})
+envs.reset()
+print("paid", {{1.0}} & {{reward for _ in range(3) for reward in envs.step([0, 1])[1]}})
+"""
+    report = audit(tmp_path, command=[sys.executable, "-c", source])
+    assert report["steps"] >= 4
+    assert "paid set()" in report["text"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -1,7 +1,9 @@
 """The script changes none of the user's files, and leaves no process behind."""
 
+import signal
 import sys
 import textwrap
+import time
 
 import psutil
 import pytest
@@ -117,3 +119,16 @@ def test_a_python_that_would_skip_the_recorder_is_not_started(flag, tmp_path):
     with pytest.raises(AssertionError, match="does not load the audit's recorder"):
         audit(tmp_path, command=[sys.executable, flag, "-c", "open('ran', 'w')"])
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_audit_ends_the_script(number):
+    script = [sys.executable, "-c", "import time; time.sleep(600)"]
+    with psutil.Popen([sys.executable, "-m", "minirl", "audit", "--", *script]) as auditing:
+        while not auditing.children():
+            time.sleep(0.05)
+        (child,) = auditing.children()
+        time.sleep(0.2)
+        auditing.send_signal(number)
+        assert auditing.wait() == 130
+    assert not child.is_running()

@@ -6,8 +6,10 @@ nightly plants each of them alone.
 
 import pytest
 
+from minirl.audit.findings import Diagnosis
+from minirl.audit.judges import faults
 from minirl.audit.rules import RULES
-from tests.audit.planted import FAULTS, assert_caught
+from tests.audit.planted import FAULTS, assert_caught, write_trainer
 
 TOGETHER = [
     "time-limit-as-termination rollout-end-as-termination entropy-sign no-zero-grad "
@@ -31,3 +33,14 @@ def test_planted_faults_are_named(names, tmp_path):
 def test_every_rule_has_a_fault():
     failing = {rule for names in TOGETHER for name in names.split() for rule in FAULTS[name].fails}
     assert failing == set(RULES) - {"algorithm"}  # which is read or unread, and never fails
+
+
+def test_every_diagnosis_has_a_fault():
+    named = {diagnosis for fault in FAULTS.values() for diagnosis, _ in fault.fails.values()}
+    assert named == {one.name for one in vars(faults).values() if isinstance(one, Diagnosis)}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_fault_applies(name, tmp_path):
+    write_trainer(tmp_path, FAULTS[name].trainer, FAULTS[name].edits)
+    compile((tmp_path / "train.py").read_text(), name, "exec")

@@ -63,6 +63,8 @@ def read_advantages(
             )
             if found[-1].share > (0.999 if critic.recording.names.exact else ENOUGH):
                 return found[-1]
+        if any(advantages.is_read for advantages in found):
+            break
     return max(found, key=lambda advantages: advantages.share)
 
 

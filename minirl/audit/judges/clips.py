@@ -61,32 +61,34 @@ def judge_clip(played: Played, surrogate: Surrogate, advantages: Advantages) -> 
 def _judge_side(played: Played, advantages: Advantages, side: Side, has_penalty: bool) -> Result:
     check = Check(side.rule, OBJECTIVE, played.site("clamp", "clip", "mul"))
     _, name, distance, free, stopped, stopped_losses, (low, high) = side
-    misnamed = 0 if played.recording.names.exact else 2 + 0.02 * (free | stopped).sum()
+    # A stopped row's advantage is inferred, and is wrong about as often as the others' are.
+    doubt = 2 * (1 - advantages.share) + (0 if played.recording.names.exact else 0.02)
+    misread = doubt and 2 + doubt * (free | stopped).sum()
 
     def furthest(rows: Array) -> str:
         row = int(np.argmax(distance * rows))
         sign = "positive" if advantages.weighted[row] > 0 else "negative"
         return f"{played.describe(row)} had a ratio of {advantages.ratios[row]:.4g} and a {sign} A"
 
-    if stopped_losses.sum() > misnamed:
+    if stopped_losses.sum() > misread:
         found = "clamp(ratio) x A" if stopped.any() else "max(ratio x A, clamp(ratio) x A)"
         example = f"{furthest(stopped_losses)}. It got no gradient, so it cannot come back."
         return check.failed(faults.CLIPPED_LOSSES, found, example)
-    if stopped.sum() <= misnamed and (distance[free] > FAR).sum() > misnamed:
+    if stopped.sum() <= misread and (distance[free] > FAR).sum() > misread:
         if has_penalty:
             return check.passed("there is no clip, and a KL penalty in its place")
         example = f"{furthest(free)}, and was still pushed."
         return check.failed(faults.NO_CLIP, f"ratio x A, however far {name}", example)
     if np.abs(distance).max() < 1e-3 and played.scores.round[-1] > 3:
         return check.unread(obstacles.ONE_UPDATE)
-    if stopped.sum() <= misnamed or not free.any():
+    if stopped.sum() <= misread or not free.any():
         return check.too_few(f"ratios far {name}")
 
     time = played.scores.time  # the clip may be on a schedule, so each update is taken alone
     nearest_stopped = np.full(time.max() + 1, np.inf)
     np.minimum.at(nearest_stopped, time[stopped], distance[stopped])
     beyond = free & (distance > nearest_stopped[time] + 1e-3)
-    if beyond.sum() > misnamed:
+    if beyond.sum() > misread:
         found = "rows are stopped by something other than their ratio"
         example = f"{furthest(beyond)}. Nearer ones were stopped, and it was not."
         return check.failed(faults.OTHER_CLIP, found, example)
