@@ -278,6 +278,12 @@ CHOICES = {
             gamma=0.99, clip=0.2, reward_transform="running", value_clip=0.3, value_clipping="plain"
         ),
     ),
+    "images-while-playing-at-random": SB3(
+        "DQN",
+        "Screen-v0",
+        dict(target_update_interval=200, batch_size=64, buffer_size=5000),
+        dict(gamma=0.99, n_step=1, target_period=200),
+    ),
     "sb3-n-step": SB3(
         "DQN",
         "Acrobot-v1",

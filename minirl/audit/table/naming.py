@@ -1,25 +1,36 @@
 """Works out which observation each row that a network saw was made from.
 
 Most rows are an observation's own numbers. Behind a normaliser, a resize or a frame stack, the
-rows that an actor is shown just after a step teach the map from one to the other.
+rows that an actor is shown just after a step teach the map from one to the other. An actor that
+still plays at random is shown none, and then the ranges of the numbers do.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from minirl.audit.recorder.records import Sight
+from minirl.audit.recorder.tags import BLOCKS
 from minirl.audit.table import Array
 from minirl.audit.table.steps import Steps
 
-MIN_PAIRS = 8
-MIN_CORRELATION = 0.95
-CHUNK = 512
+MIN_PAIRS, MAX_ENVS, CHUNK = 8, 64, 512
+Sights = Sequence[tuple[int, Sight]]
+
+
+class Map(NamedTuple):
+    """tags[:, tag_columns] = glimpses[:, row_columns] * slopes + offsets."""
+
+    tag_columns: Array
+    row_columns: Array
+    slopes: Array
+    offsets: Array
 
 
 class Names:
-    def __init__(self, sights: Sequence[tuple[int, Sight]], steps: Steps) -> None:
+    def __init__(self, sights: Sights, steps: Steps) -> None:
         by_bytes = {glimpse.tobytes(): number for number, glimpse in enumerate(steps.glimpses)}
         counts = Counter(glimpse.tobytes() for glimpse in steps.glimpses)
         self.observations: dict[int, int] = {}
@@ -33,7 +44,7 @@ class Names:
             if not all(key in by_bytes for key in keys):
                 changed[sight.shape].append((time, sight))
         for same_shape in changed.values():
-            guesses = _guess(same_shape, steps)
+            guesses = _guess(same_shape, steps) if len(steps.glimpses) > MIN_PAIRS else {}
             self.exact &= not guesses
             self.observations = guesses | self.observations
 
@@ -41,65 +52,84 @@ class Names:
         return np.array([self.observations.get(row, -1) for row in rows.tolist()], int)
 
 
-def _guess(sights: list[tuple[int, Sight]], steps: Steps) -> dict[int, int]:
-    found = [_learn_map(sights, steps, env) for env in np.unique(steps.env[:-1])[:64]]
-    maps = [candidate for candidate in found if candidate is not None]
-    if not maps:
-        return {}
-    env, tag_columns, row_columns, slopes, offsets = max(maps, key=lambda found: len(found[1]))
-    width = len(steps.glimpses[np.argmax(steps.env == env)])
-    candidates = np.flatnonzero([len(glimpse) == width for glimpse in steps.glimpses])
-    tags = np.stack([steps.glimpses[number] for number in candidates])[:, tag_columns]
-    glimpses = np.concatenate([sight.glimpses for _, sight in sights])
-    points = np.nan_to_num(glimpses[:, row_columns]) * slopes + offsets
-    times = np.concatenate([np.full(len(sight.rows), time) for time, sight in sights])
-    shown = np.searchsorted(steps.shown_at[candidates], times)
-    centre, spread = tags.mean(0), tags.std(0)
-    nearest, clear = _nearest((points - centre) / spread, (tags - centre) / spread, shown)
+def _guess(sights: Sights, steps: Steps) -> dict[int, int]:
+    """For sights of one shape."""
+    width = Counter(map(len, steps.glimpses)).most_common(1)[0][0]
+    tags = np.stack([np.resize(glimpse, width) for glimpse in steps.glimpses]).astype(float)
     rows = np.concatenate([sight.rows for _, sight in sights])
-    return dict(zip(rows[clear].tolist(), candidates[nearest[clear]].tolist(), strict=True))
+    glimpses = np.nan_to_num(np.concatenate([sight.glimpses for _, sight in sights])).astype(float)
+    times = np.concatenate([np.full(len(sight.rows), time) for time, sight in sights])
+    shown = np.searchsorted(steps.shown_at, times)
+
+    def match(found: Map) -> dict[int, int]:
+        points = glimpses[:, found.row_columns] * found.slopes + found.offsets
+        own = tags[:, found.tag_columns]
+        centre, spread = own.mean(0), own.std(0) + 1e-12
+        nearest, clear = _nearest((points - centre) / spread, (own - centre) / spread, shown)
+        return dict(zip(rows[clear].tolist(), nearest[clear].tolist(), strict=True))
+
+    envs = np.unique(steps.env[:-1])[:MAX_ENVS]
+    taught = filter(None, (_map_by_actor(sights, steps, tags, env) for env in envs))
+    widest = max(taught, key=lambda found: len(found.tag_columns), default=None)
+    names, most = match(widest) if widest else {}, max(100, 0.8 * len(set(rows)))
+    if len(names) > most:
+        return names
+    by_range = map(match, _maps_by_range(glimpses, tags, is_image=len(sights[0][1].shape) == 3))
+    return next((found for found in by_range if len(found) > most), names)
 
 
-def _learn_map(
-    sights: list[tuple[int, Sight]], steps: Steps, env: int
-) -> tuple[int, Array, Array, Array, Array] | None:
-    """If an actor's first row is this env's: which columns match, and the line through each."""
-    own = np.flatnonzero(steps.env == env)
-    latest = np.searchsorted(steps.shown_at[own], [time for time, _ in sights]) - 1
-    # The last sight before the env's next step is the actor's, unless a learner's came later.
-    usual = Counter(
+def _map_by_actor(sights: Sights, steps: Steps, tags: Array, env: int) -> Map | None:
+    """If the first row that an actor is shown is this env's latest observation."""
+    sizes = Counter(
         len(sight.rows) for _, sight in sights if len(sight.rows) <= steps.env.max() + 1
     )
-    size = usual.most_common(1)[0][0] if usual else 0
+    acting_size, own = (
+        max(sizes, key=sizes.__getitem__, default=0),
+        np.flatnonzero(steps.env == env),
+    )
+    latest = np.searchsorted(steps.shown_at[own], [time for time, _ in sights]) - 1
     pairs = {
         own[index]: sight.glimpses[0]
         for index, (_, sight) in zip(latest, sights, strict=True)
-        if index >= 0 and len(sight.rows) == size
+        if index >= 0 and len(sight.rows) == acting_size
     }
     if len(pairs) < MIN_PAIRS:
         return None
     settled = list(pairs)[min(len(pairs) // 2, len(pairs) - MIN_PAIRS) :]
-    tags = np.stack([steps.glimpses[number] for number in settled]).astype(float)
     rows = np.nan_to_num(np.stack([pairs[number] for number in settled])).astype(float)
-    correlations = _standardized(tags).T @ _standardized(rows) / len(tags)
-    # A few pairs are wrong, such as a final observation's, so each line is fitted without them.
-    tag_columns, row_columns, lines = [], [], []
-    for column, partner in enumerate(np.abs(correlations).argmax(1)):
-        if abs(correlations[column, partner]) < 0.5:
-            continue
-        x, y, kept = rows[:, partner], tags[:, column], np.ones(len(tags), bool)
-        for _ in range(4):
-            line = np.linalg.lstsq(np.c_[x, np.ones(len(x))][kept], y[kept])[0]
-            misses = np.abs(np.polyval(line, x) - y)
-            kept = misses <= np.quantile(misses, 0.8)
-        if misses[kept].std() < (1 - MIN_CORRELATION) * y.std():
-            tag_columns.append(column)
-            row_columns.append(partner)
-            lines.append(line)
-    if not lines:
-        return None
-    slopes, offsets = np.transpose(lines)
-    return env, np.array(tag_columns), np.array(row_columns), slopes, offsets
+    correlations = np.abs(_standardized(tags[settled]).T @ _standardized(rows)) / len(rows)
+    columns = [
+        (column, partner, *line)
+        for column, partner in enumerate(correlations.argmax(1))
+        if correlations[column, partner] > 0.5
+        and (line := _line(rows[:, partner], tags[settled, column]))
+    ]
+    return Map(*map(np.array, zip(*columns, strict=True))) if columns else None
+
+
+def _line(x: Array, y: Array) -> tuple[float, float] | None:
+    """Without the worst fifth, since a few pairs are wrong, such as a final observation's."""
+    kept = np.ones(len(x), bool)
+    for _ in range(4):
+        slope, offset = np.linalg.lstsq(np.c_[x, np.ones(len(x))][kept], y[kept])[0]
+        misses = np.abs(slope * x + offset - y)
+        kept = misses <= np.quantile(misses, 0.8)
+    return (slope, offset) if misses[kept].std() < 0.05 * y.std() else None
+
+
+def _maps_by_range(glimpses: Array, tags: Array, is_image: bool) -> Iterator[Map]:
+    """Tags fill their range evenly. A row's last columns are taken for some run of a tag's."""
+    count = min(BLOCKS**2 if is_image else glimpses.shape[1], tags.shape[1])
+    row_columns = np.arange(glimpses.shape[1])[-count:]
+    ends = 0.02, 0.98  # a script may have tried its network on a few made-up rows
+    (low, high), tag_ends = (
+        np.quantile(glimpses[:, row_columns], ends, 0),
+        np.quantile(tags, ends, 0),
+    )
+    for first in range(tags.shape[1] - count + 1):
+        tag_low, tag_high = tag_ends[:, first : first + count]
+        slopes = (tag_high - tag_low) / (high - low + 1e-12)
+        yield Map(first + np.arange(count), row_columns, slopes, tag_low - slopes * low)
 
 
 def _standardized(columns: Array) -> Array:

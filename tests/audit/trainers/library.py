@@ -20,12 +20,17 @@ class Camera(gym.Env):
     action_space = spaces.MultiDiscrete([3, 2, 4])
 
 
+class Screen(gym.Env):
+    observation_space, action_space = spaces.Box(0, 255, (40, 36, 1), np.uint8), spaces.Discrete(4)
+
+
 gym.register("Camera-v0", Camera)
+gym.register("Screen-v0", Screen)
 
 if __name__ == "__main__":
     algorithm, name, settings = *sys.argv[1:3], json.loads(sys.argv[3])
     processes = SubprocVecEnv if settings.pop("processes", False) else None
     env = make_vec_env(name, settings.pop("envs", 1), vec_env_cls=processes)
     env = VecNormalize(env) if settings.pop("normalize", False) else env
-    policy = "MultiInputPolicy" if name == "Camera-v0" else "MlpPolicy"
+    policy = {"Camera-v0": "MultiInputPolicy", "Screen-v0": "CnnPolicy"}.get(name, "MlpPolicy")
     getattr(stable_baselines3, algorithm)(policy, env, **settings).learn(1_000_000)
