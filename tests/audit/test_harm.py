@@ -4,6 +4,7 @@ import signal
 import sys
 import textwrap
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -124,7 +125,10 @@ def test_a_python_that_would_skip_the_recorder_is_not_started(flag, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_audit_ends_the_script(number):
     script = [sys.executable, "-c", "import time; time.sleep(600)"]
-    with psutil.Popen([sys.executable, "-m", "minirl", "audit", "--", *script]) as auditing:
+    # A job that a shell puts in the background ignores SIGINT, and so would its children.
+    listen = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
+    command = [sys.executable, "-m", "minirl", "audit", "--", *script]
+    with psutil.Popen(command, preexec_fn=listen) as auditing:
         while not auditing.children():
             time.sleep(0.05)
         (child,) = auditing.children()
