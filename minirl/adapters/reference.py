@@ -23,7 +23,7 @@ from minirl.core.run import Run
 from minirl.core.runfiles import read_metrics
 from minirl.policy import Outputs, Player, Policy
 from minirl.testing import Case, History, ReplaySpec, Snapshot, Task, Unsupported
-from minirl.testing.protocol import EXTRAS
+from minirl.testing.protocol import AUDIT_EXTRAS, EXTRAS
 
 HIDDEN = 32
 
@@ -35,7 +35,7 @@ if sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True)
 
 
 class Reference:
-    extras = frozenset(EXTRAS) - {"recurrent_layers"}
+    extras = frozenset(EXTRAS + AUDIT_EXTRAS) - {"recurrent_layers"}
 
     def __init__(self, configs: Mapping[str, type[Config]]) -> None:
         self.configs = configs
@@ -147,6 +147,7 @@ def _appo_settings(task: Task) -> dict[str, Any]:
         "clip": task.clip,
         "entropy_coef": task.entropy_coef,
         "target_every_updates": task.target_period,
+        **({"target_kl": 0.05} if task.kl_penalty else {}),
     }
 
 
@@ -168,7 +169,8 @@ def _dqn_settings(task: Task) -> dict[str, Any]:
     if task.case.recurrent:  # its minibatches count sequences
         sequences = max(1, task.minibatch_size // task.sequence_length)
         settings |= {"sequence_length": task.sequence_length, "minibatch_size": sequences}
-    return settings
+    choices = {"double_q": task.double_q, "dueling": task.dueling, "burn_in": task.burn_in}
+    return settings | {name: value for name, value in choices.items() if value is not None}
 
 
 OWN_SETTINGS = {"ppo": _ppo_settings, "appo": _appo_settings, "dqn": _dqn_settings}

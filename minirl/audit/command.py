@@ -7,13 +7,12 @@ import tempfile
 from pathlib import Path
 
 from minirl.audit import page, terminal
-from minirl.audit.expectations import Expectation, parse_expectation
+from minirl.audit.expectations import parse_expectation, read_known_rules
 from minirl.audit.report import Report
-from minirl.audit.rules import ALGORITHMS, SETTINGS, rules_of
+from minirl.audit.rules import ALGORITHMS
 from minirl.audit.script import Script
 from minirl.audit.session import Outcome, Session
 from minirl.errors import SettingsError
-from minirl.testing.known import Known, read_known
 
 EPILOG = """\
 The exit code is 1 if a rule failed. It is 3 if none did, but a core rule is unread or the script
@@ -43,7 +42,7 @@ def main(argv: list[str]) -> int:
     if not options.max_seconds > 0:
         raise SettingsError(f"--max-seconds must be more than 0, not {options.max_seconds:g}")
     expectations = [parse_expectation(text) for text in options.expect]
-    known = _read_known(options.known) if options.known else []
+    known = read_known_rules(options.known) if options.known else []
     for path in filter(None, (options.json, options.html)):
         _prepare(path, options.known, command)
 
@@ -101,15 +100,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-seconds", metavar="S", type=float, default=300, help="end the script by then (300)")
     add("--list", action="store_true", help="list the rules and the settings")
     return parser
-
-
-def _read_known(path: Path) -> list[Known]:
-    expectations = [Expectation(name, None).rule for name in SETTINGS]
-    cells = [(rule, name) for name in ALGORITHMS for rule in (*rules_of(name), *expectations)]
-    try:
-        return read_known(path, cells, "minirl audit --list")
-    except ValueError as error:
-        raise SettingsError(str(error)) from None
 
 
 def _prepare(path: Path, known: Path | None, command: list[str]) -> None:

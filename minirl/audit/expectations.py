@@ -1,13 +1,16 @@
-"""`--expect NAME=VALUE`, which turns the reading of a setting into a rule."""
+"""What the user states beforehand: settings to expect, and failures to accept."""
 
 import difflib
 import math
 from collections.abc import Mapping
+from itertools import product
+from pathlib import Path
 from typing import NamedTuple
 
 from minirl.audit.findings import NOT_READ, Check, Diagnosis, Result, Setting
-from minirl.audit.rules import SETTINGS
+from minirl.audit.rules import ALGORITHMS, RULES, SETTINGS
 from minirl.errors import SettingsError
+from minirl.known import Known, read_known
 
 Value = float | str | bool | None
 
@@ -41,6 +44,15 @@ def parse_expectation(text: str) -> Expectation:
         pass
     choices = ", ".join(["a number"] * (kind is float) + list(words))
     raise SettingsError(f"--expect: {name} cannot be {word!r}. It takes one of: {choices}")
+
+
+def read_known_rules(path: Path) -> list[Known]:
+    cells = [(name, algorithm) for name, rule in RULES.items() for algorithm in rule.algorithms]
+    cells += product((Expectation(name, None).rule for name in SETTINGS), ALGORITHMS)
+    try:
+        return read_known(path, cells, "minirl audit --list")
+    except ValueError as error:
+        raise SettingsError(str(error)) from None
 
 
 def judge_expectation(expectation: Expectation, settings: Mapping[str, Setting]) -> Result:

@@ -10,16 +10,23 @@ from typing import Any, NamedTuple
 from minirl.audit.expectations import Expectation, judge_expectation, show
 from minirl.audit.findings import Check, Diagnosis, Result, Setting
 from minirl.audit.judges import obstacles
-from minirl.audit.judges.algorithms import UNKNOWN
+from minirl.audit.judges.judgement import UNKNOWN
 from minirl.audit.recorder.records import Site
 from minirl.audit.rules import RULES, SETTINGS, rules_of
 from minirl.audit.session import Outcome
-from minirl.testing.known import Known, reason_for
+from minirl.known import Known, reason_for
 
 # Where one of these does not pass, the judges cannot go on to the rules that build on it.
-FOUNDATIONS = "detached_targets", "softmax", "scored_action", "ordinary_target", "gae", "ratio"
+FOUNDATIONS = ["detached_targets", "softmax", "loss_mask", "vtrace_weights", "scored_action"]
+FOUNDATIONS += ["ordinary_target", "gae", "vtrace_advantage", "ratio"]
+SPECIAL_FOUNDATIONS = {
+    "first_ratio": ("loss_mask", "memory_history", "acting_memory"),
+    "row_weights": ("learners_agree",),
+    "vtrace_weights": ("detached_targets", "ordinary_target"),
+}
 # What these rules judge is made outside the autograd graph, which shows only where it is used.
-MADE_ELSEWHERE = "ordinary_target", "termination", "time_limit", "rollout_end", "bootstrap", "gae"
+MADE_ELSEWHERE = {"ordinary_target", "termination", "time_limit", "rollout_end", "bootstrap", "gae"}
+MADE_ELSEWHERE |= {"bootstrap_mask", "vtrace_weights", "vtrace_advantage"}
 
 
 class Cause(NamedTuple):
@@ -59,10 +66,10 @@ class Report:
         expectations: Sequence[Expectation] = (),
         known: Sequence[Known] = (),
     ) -> "Report":
-        algorithm, findings = outcome.judgement
+        algorithm, findings, features = outcome.judgement
         read = {finding.name: finding for finding in findings if isinstance(finding, Setting)}
         judged = {finding.rule: finding for finding in findings if isinstance(finding, Result)}
-        names = [name for name in RULES if name in judged or name in rules_of(algorithm)]
+        names = [name for name in RULES if name in judged or name in rules_of(algorithm, features)]
         results = [judged.get(name) or _blocked(name, judged) for name in names]
         results += [judge_expectation(expectation, read) for expectation in expectations]
         results = [replace(r, known=reason_for(known, r.rule, algorithm)) for r in results]
@@ -81,10 +88,7 @@ class Report:
     def exit_code(self) -> int:
         if self.causes:
             return 1
-        unread_core = any(
-            result.verdict == "unread" and (result.rule not in RULES or RULES[result.rule].core)
-            for result in self.results
-        )
+        unread_core = any(r.verdict == "unread" and is_core(r.rule) for r in self.results)
         return 3 if unread_core or self.outcome.trouble else 0
 
     @property
@@ -130,6 +134,11 @@ class Report:
         }
 
 
+def is_core(rule: str) -> bool:
+    """Every expectation is."""
+    return rule not in RULES or RULES[rule].core
+
+
 def where(site: Site | None) -> str | None:
     if site is None:
         return None
@@ -140,7 +149,7 @@ def where(site: Site | None) -> str | None:
 
 
 def _blocked(rule: str, judged: dict[str, Result]) -> Result:
-    reasons = [*FOUNDATIONS, "parameters_move"]
+    reasons = [*SPECIAL_FOUNDATIONS.get(rule, FOUNDATIONS), "parameters_move"]
     blockers = [name for name in reasons if name in judged and judged[name].verdict != "pass"]
     if not blockers:
         return Check(rule).unread(obstacles.IDLE_CRITIC)
@@ -165,8 +174,7 @@ def _note(setting: Setting) -> str:
 
 def _as_json(result: Result) -> dict[str, Any]:
     fields = "rule", "verdict", "expected", "observed", "diagnosis", "example", "fix", "known"
-    core = result.rule not in RULES or RULES[result.rule].core
     return {name: getattr(result, name) for name in fields} | {
-        "core": core,
+        "core": is_core(result.rule),
         "where": where(result.site),
     }

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 import os
 import pickle
 import re
@@ -32,7 +33,7 @@ TAIL_LINES = 20
 
 
 class Message(NamedTuple):
-    pid: int
+    process: int  # a thread counts as one
     nanoseconds: int
     record: Any
 
@@ -51,11 +52,13 @@ class Script:
         _refuse_isolated_python(command)
         self.command, self.env, self.seed = list(command), env, seed
         self.connections: list[Connection] = []
+        self.heard_until: dict[Connection, int] = {}
         self.closing = False
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="minirl-audit-"))
+            # A short name, since the script's sockets lie below it, and their paths are limited.
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="audit-"))
             self.scratch = Path(folder).resolve()
             self.listener = stack.enter_context(Listener(backlog=128))
             accepting = threading.Thread(target=self._accept, daemon=True)
@@ -69,25 +72,23 @@ class Script:
     def __exit__(self, *error: object) -> None:
         self.cleanup.close()
 
-    def receive(self, timeout: float, but_not: Connection | None = None) -> Iterator[Message]:
-        """At most one message from each process."""
-        for connection in wait([c for c in self.connections if c is not but_not], timeout):
+    def receive(self, timeout: float, before: float = math.inf) -> Iterator[Message]:
+        """At most one message from each process that has been heard only up to `before`."""
+        behind = [c for c in self.connections if self.heard_until.get(c, 0) <= before]
+        for connection in wait(behind, timeout):
             assert isinstance(connection, Connection)
             try:
                 data = connection.recv_bytes()
             except (EOFError, OSError):
                 self.connections.remove(connection)
                 continue
-            self.last_sender = connection
-            yield Message(*_Unpickler(io.BytesIO(data)).load())
+            message = Message(*_Unpickler(io.BytesIO(data)).load())
+            self.heard_until[connection] = message.nanoseconds
+            yield message
 
-    def catch_up(self) -> Iterator[Message]:
-        """What other processes have sent, such as the steps that the last sender learned from."""
-        sender = self.last_sender
-        for _ in range(10_000):  # more than a connection holds; an actor may never stop sending
-            messages = list(self.receive(0, but_not=sender))
-            if not messages:
-                return
+    def catch_up(self, until: int) -> Iterator[Message]:
+        """All that was sent by then, such as the steps that a learner has just learned from."""
+        while messages := list(self.receive(0, until)):
             yield from messages
 
     def skim(self) -> None:

@@ -1,16 +1,17 @@
 """Listens to a script until its rules can be judged, and no longer."""
 
+import math
 import time
 import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
-from minirl.audit.judges import obstacles
-from minirl.audit.judges.algorithms import UNKNOWN, Judgement, judge, unknown
+from minirl.audit.judges.algorithms import judge
+from minirl.audit.judges.judgement import UNKNOWN, Judgement
 from minirl.audit.recorder import records
 from minirl.audit.rules import RULES
 from minirl.audit.script import Message, Script
-from minirl.audit.table.recording import Recording
+from minirl.audit.table.world import World
 
 # The first judgement waits for two rounds, and for this many trained rows or else rounds.
 FIRST_ROWS, FIRST_ROUNDS = 8000, 150
@@ -33,14 +34,21 @@ class Outcome(NamedTuple):
     updates: int
     trouble: str | None = None  # why the script could not be audited to the end
     output: str = ""  # the end of its own output, if there was trouble
+    exit_code: int | None = None  # its own, if there was trouble and it had ended
 
 
 class Session:
-    def __init__(self, script: Script, algorithm: str | None, max_seconds: float) -> None:
+    def __init__(
+        self, script: Script, algorithm: str | None, max_seconds: float, warm_up: float = math.inf
+    ) -> None:
+        """A script that has not trained after `warm_up` env steps is given up."""
         self.script, self.algorithm, self.max_seconds = script, algorithm, max_seconds
+        self.warm_up = warm_up
         self.messages: list[Message] = []
         self.steps = self.updates = self.rounds = self.rows = 0
         self.has_env = self.learning = self.obstructed = False
+        self.players: set[int] = set()  # the processes that step an env
+        self.learner: int | None = None  # the first to update, whose rounds are counted
         self.due_round, self.judgements = 2, 0
         self.wanted: set[str] = set()
 
@@ -62,21 +70,26 @@ class Session:
 
     def _count(self, messages: list[Message]) -> None:
         self.messages += messages
-        for _, _, record in messages:
+        for process, _, record in messages:
             if isinstance(record, records.Step):
                 self.steps += record.action is not None
-                self.rounds += self.learning
-                self.has_env, self.learning = True, False
-            elif isinstance(record, records.Backward):
+                self.players.update([process] if record.action is not None else [])
+                self.has_env = True
+                if process == self.learner or self.learner not in self.players:
+                    self.rounds += self.learning
+                    self.learning = False
+            elif isinstance(record, records.Backward) and self.learner in (None, process):
+                self.learner, self.learning = process, True
                 self.updates += 1
                 self.rows += max((len(slope.gradient) for slope in record.slopes), default=0)
-                self.learning = True
             elif isinstance(record, records.Remark):
                 self.obstructed |= record.topic == "obstacle"
 
     def _is_hopeless(self, seconds: float) -> bool:
         if not self.messages and seconds > PYTHON_START_SECONDS and self.script.runs_python():
             return True  # without the recorder, nothing guards the user's files
+        if self.steps > self.warm_up and not self.updates:
+            return True
         return seconds > self.max_seconds or (
             self.updates > UPDATES_WITHOUT_ENV and not self.has_env
         )
@@ -99,14 +112,14 @@ class Session:
         return bool(self.wanted)
 
     def _judge(self) -> Outcome:
-        self._count(list(self.script.catch_up()))
+        until = max(message.nanoseconds for message in self.messages)
+        self._count(list(self.script.catch_up(until)))
         in_order = sorted(self.messages, key=lambda message: message.nanoseconds)
         outcome = Outcome(NOTHING, self.steps, self.updates)
-        if len({pid for pid, _, record in in_order if isinstance(record, records.Output)}) > 1:
-            return outcome._replace(judgement=unknown(obstacles.SEVERAL_PROCESSES))
         try:
-            recording = Recording([record for *_, record in in_order], self.script.exit_code == 0)
-            return outcome._replace(judgement=judge(recording, self.algorithm))
+            heard = [(process, record) for process, time, record in in_order if time <= until]
+            world = World(heard, self.script.exit_code == 0)
+            return outcome._replace(judgement=judge(world, self.algorithm))
         except Exception:  # a plain crash would exit with 1, which says that a rule failed
             trouble = "The audit itself failed on this script. Please report that to minirl."
             return outcome._replace(trouble=f"{trouble}\n{traceback.format_exc()}")
@@ -116,7 +129,11 @@ class Session:
         can_judge = self.steps and self.updates
         outcome = self._judge() if can_judge else Outcome(NOTHING, self.steps, self.updates)
         trouble = self._trouble()
-        return outcome._replace(trouble=trouble, output=self.script.tail()) if trouble else outcome
+        if trouble is None:
+            return outcome
+        return outcome._replace(
+            trouble=trouble, output=self.script.tail(), exit_code=self.script.exit_code
+        )
 
     def _trouble(self) -> str | None:
         code, named = self.script.exit_code, self.script.env

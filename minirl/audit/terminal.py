@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 
 from minirl.audit.report import Cause, Report
-from minirl.audit.rules import RULES, SETTINGS
+from minirl.audit.rules import ALGORITHMS, RULES, SETTINGS, Rule
 from minirl.audit.session import Progress
 
 
@@ -63,10 +63,7 @@ def print_report(report: Report) -> None:
 def print_catalogue() -> None:
     out = console()
     out.print("Rules (* marks a core rule)", style="bold")
-    rules = [
-        (name + "*" * rule.core, " ".join(rule.algorithms), rule.statement)
-        for name, rule in RULES.items()
-    ]
+    rules = [(name + "*" * rule.core, _scope(rule), rule.statement) for name, rule in RULES.items()]
     _print_grid(out, rules)
     out.print("\nSettings, for --expect", style="bold")
     kinds: dict[type, str] = {float: "a number, none", bool: "true, false"}
@@ -75,6 +72,11 @@ def print_catalogue() -> None:
         for name, kind in SETTINGS.items()
     ]
     _print_grid(out, values)
+
+
+def _scope(rule: Rule) -> str:
+    algorithms = "all" if rule.algorithms == ALGORITHMS else " ".join(rule.algorithms)
+    return f"{algorithms}, with {rule.needs}" if rule.needs else algorithms
 
 
 def _print_cause(out: Console, word: str, cause: Cause, style: str) -> None:

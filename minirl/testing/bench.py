@@ -4,7 +4,8 @@ import tempfile
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
-from minirl.testing.protocol import EXTRAS, Unsupported
+from minirl.audit.report import Report
+from minirl.testing.protocol import AUDIT_EXTRAS, EXTRAS, Case, Unsupported
 from minirl.testing.remote import Remote, Trained
 from minirl.testing.verdicts import Crash
 from minirl.testing.worker import Worker
@@ -20,6 +21,7 @@ class Bench:
     def __init__(self, adapter_name: str, folder: Path, device: str, timeout: float) -> None:
         self.adapter_name, self.folder = adapter_name, folder
         self.device, self.timeout = device, timeout
+        self.audits: dict[Case, Report] = {}
         self._adapter: Remote | None = None
         # A crash is kept too: the checks that share a hung training should not each wait for it.
         self._agents: dict[Hashable, Trained | Crash] = {}
@@ -38,8 +40,8 @@ class Bench:
             extras = set(self.adapter.read("extras") or ())
         except Unsupported:
             return set()
-        if unknown := extras - set(EXTRAS):
-            raise Crash(f"The adapter is at fault: `extras` has {unknown}, not among {EXTRAS}.")
+        if unknown := extras - set(offered := EXTRAS + AUDIT_EXTRAS):
+            raise Crash(f"The adapter is at fault: `extras` has {unknown}, not among {offered}.")
         return extras
 
     def new_folder(self) -> Path:

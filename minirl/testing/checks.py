@@ -43,6 +43,7 @@ class Check:
     faults: tuple[Fault, ...]
     body: Callable[[Lab], None]
     values: Values | None = None
+    exact: bool = False  # whether it is the audit's, which names faults by its own evidence
 
 
 Test = Callable[[Case, Callable[[Check, Case], None]], None]
@@ -55,7 +56,7 @@ def check(
 
     The first paragraph of its docstring is the rule, and the rest says how the rule is tested.
     """
-    return lambda body: _as_test(_declare(body, cases, faults, quick))
+    return lambda body: as_test(_declare(body, cases, faults, quick))
 
 
 def value_check(
@@ -75,7 +76,7 @@ def value_check(
             lab.expect_values(lab.train(values.probe, effort=effort, **settings), within)
 
         declared = _declare(make_probe, cases, faults, quick)
-        return _as_test(replace(declared, body=body, values=values))
+        return as_test(replace(declared, body=body, values=values))
 
     return decorate
 
@@ -100,7 +101,7 @@ def _declare(
     )
 
 
-def _as_test(declared: Check) -> Test:
+def as_test(declared: Check) -> Test:
     @pytest.mark.conformance(declared)
     @pytest.mark.parametrize("case", declared.cases, ids=str)
     def test(case: Case, examine: Callable[[Check, Case], None]) -> None:
@@ -114,7 +115,8 @@ def all_checks() -> list[Check]:
     """Every check of the conformance suite, without running pytest."""
     files = sorted(suite_path("conformance").glob("test_*.py"))
     members = [member for file in files for member in runpy.run_path(str(file)).values()]
-    return [member.declared for member in members if hasattr(member, "declared")]
+    checks = [member.declared for member in members if hasattr(member, "declared")]
+    return sorted(checks, key=lambda declared: not declared.exact)
 
 
 def run(declared: Check, case: Case, bench: Bench, seed: int) -> Result:
@@ -150,7 +152,9 @@ def _attempt(declared: Check, case: Case, bench: Bench, seed: int, result: Resul
             declared.body(lab)
         except Miss as miss:
             named = {*miss.finding.faults, *miss.finding.signatures}
-            assert named <= set(declared.faults), f"{declared.name} must declare {named}"
+            assert declared.exact or named <= set(declared.faults), (
+                f"{declared.name} must declare {named}"
+            )
             misses.append(miss)
             if verdict := weigh(misses, ATTEMPTS):
                 result.verdict = verdict

@@ -1,48 +1,14 @@
-"""The caller's own file of expected failures: lines of `CHECK CASE  # reason`, with wildcards."""
+"""A file of expected failures, read against the suite's cells."""
 
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
 
+from minirl import known
+from minirl.known import Known, reason_for
 from minirl.testing.checks import all_checks
 
-
-class Known(NamedTuple):
-    check: str
-    case: str
-    reason: str
-
-    def covers(self, check: str, case: str) -> bool:
-        return fnmatchcase(check, self.check) and fnmatchcase(case, self.case)
+__all__ = ["Known", "read_known", "reason_for"]
 
 
-def read_known(
-    path: Path, cells: Sequence[tuple[str, str]] = (), listing: str = "minirl check --list"
-) -> list[Known]:
-    """Raises ValueError, naming the line, for an entry that is malformed or matches nothing.
-
-    `cells` are what an entry may match, by default the suite's, and `listing` is what shows them.
-    """
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"Cannot read the known failures in {path}: {error}") from None
-    cells = cells or [(check.name, str(case)) for check in all_checks() for case in check.cases]
-    entries = []
-    for number, line in enumerate(lines, start=1):
-        patterns, _, reason = line.partition("#")
-        match patterns.split():
-            case []:
-                continue
-            case [check, case]:
-                entries.append(Known(check, case, reason.strip() or f"listed in {path.name}"))
-            case _:
-                raise ValueError(f"{path}:{number}: write `CHECK CASE  # reason`, not {line!r}.")
-        if not any(entries[-1].covers(*cell) for cell in cells):
-            raise ValueError(f"{path}:{number}: `{check} {case}` matches nothing. See `{listing}`.")
-    return entries
-
-
-def reason_for(entries: Sequence[Known], check: str, case: str) -> str | None:
-    return next((entry.reason for entry in entries if entry.covers(check, case)), None)
+def read_known(path: Path) -> list[Known]:
+    cells = [(check.name, str(case)) for check in all_checks() for case in check.cases]
+    return known.read_known(path, cells, "minirl check --list")

@@ -53,10 +53,10 @@ def _cell(item: pytest.Item) -> tuple[Check, Case] | None:
 
 @pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this hook too
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    """Apply --quick, and put the checks that can share a trained agent next to each other."""
+    """Apply --quick, put the audit first, and keep checks together that can share a training."""
     quick = config.stash[OPTIONS_KEY].quick
     groups: dict[object, list[pytest.Item]] = {}
-    for item in items:
+    for item in sorted(items, key=lambda item: not ((cell := _cell(item)) and cell[0].exact)):
         if (cell := _cell(item)) is None:
             groups[item] = [item]
             continue

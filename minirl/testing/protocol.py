@@ -106,6 +106,12 @@ class Task:
     batch_norm: bool = False  # the network starts with batch norm, over a vector observation
     watch: tuple[History, ...] = ()  # record outputs on these for `snapshots()`
 
+    # Extras that only the audit sets. None leaves the choice to the library.
+    double_q: bool | None = None  # DQN: the online network picks the bootstrap's action
+    dueling: bool | None = None  # DQN: Q = value + advantage
+    burn_in: int | None = None  # recurrent DQN: steps before a sequence that only warm the memory
+    kl_penalty: bool | None = None  # APPO: the loss has a KL term, of any weight
+
     @property
     def rollout_steps(self) -> int:
         """Env steps that one learner collects between two rounds of updates."""
@@ -134,6 +140,8 @@ EXTRAS = (
     "batch_norm",
     "watch",
 )
+# Apart from those, so that an adapter which offers all of `EXTRAS` does not claim these too.
+AUDIT_EXTRAS = ("double_q", "dueling", "burn_in", "kl_penalty")
 
 
 class PolicyAgent(Protocol):

@@ -57,6 +57,10 @@ VECTOR = dict(gamma=0.97, gae_lambda=0.9, clip=0.25, entropy_coef=0.02, value_co
 RAINBOW = dict(
     gamma=0.95, double_q=True, dueling="mean", prioritized=True, importance_exponent=0.35
 )
+RECURRENT = dict(gamma=0.95, gae_lambda=0.9, clip=0.2, entropy_coef=0.03, value_coef=0.5)
+SEQUENCES = dict(burn_in=2, sequence_length=4, gradient_reach=4, priority_mix=0.7)
+SEQUENCES |= dict(gamma=0.9, importance_exponent=0.4)
+VTRACE = dict(gamma=0.95, critic_lambda=0.9, rho_max=1.5, c_max=1, vtrace_policy="target")
 STANDARDIZE = "    advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)\n"
 NOISY = """
 class Noisy(nn.Linear):
@@ -128,6 +132,66 @@ CHOICES = {
         dict(gamma=0.9, gae_lambda=0.8, critic_lambda=0, clip=0.15, reward_scale=0.1, loss="huber"),
     ),
     "rainbow": Small("rainbow_dqn", "dqn", RAINBOW | dict(n_step=1, target_period=120)),
+    "recurrent": Small("recurrent_ppo", "ppo", RECURRENT | dict(initial_state="stored", burn_in=0)),
+    "sequences": Small("sequence_dqn", "dqn", SEQUENCES | dict(initial_state="stored")),
+    "asynchronous": Small(
+        "async_ppo",
+        "appo",
+        VTRACE | dict(clip=0.3, target_ratio_max=2, target_period_updates=5, policy_lag=6),
+    ),
+    "parallel": Small("parallel_dqn", "dqn", dict(gamma=0.9, learners=2, target_period_updates=10)),
+    "masked-probabilities": Small(
+        "recurrent_ppo",
+        "ppo",
+        RECURRENT,
+        [("logits=logits.masked_fill(~mask, -torch.inf)", "logits.softmax(-1) * mask")],
+    ),
+    "added-mask-and-packed-sequences": Small(
+        "recurrent_ppo",
+        "ppo",
+        RECURRENT,
+        [
+            ("logits.masked_fill(~mask, -torch.inf)", "logits - 1e9 * ~mask"),
+            (
+                "features, (h, c) = self.lstm(self.encoder(obs).tanh(), (",
+                "lengths = obs.any(2).sum(0)\n"
+                "        packed = pack(self.encoder(obs).tanh(), lengths, enforce_sorted=False)\n"
+                "        features, (h, c) = self.lstm(packed, (",
+            ),
+            ("self.head(features)", "self.head(nn.utils.rnn.pad_packed_sequence(features)[0])"),
+            ("import pad_sequence", "import pack_padded_sequence as pack, pad_sequence"),
+        ],
+    ),
+    "sequences-from-zero": Small(
+        "sequence_dqn",
+        "dqn",
+        SEQUENCES | dict(initial_state="zero"),
+        [("valid = columns\n", "valid = columns\n    state = 0 * state\n")],
+    ),
+    "impala": Small(
+        "async_ppo",
+        "impala",
+        VTRACE | dict(vtrace_policy="learner"),
+        [
+            ("target(obs)[0].log_prob(action)", "policy.log_prob(action)"),
+            (
+                "    optimizer.zero",
+                "    objective = policy.log_prob(action) * advantages\n    optimizer.zero",
+            ),
+        ],
+    ),
+    "actor-in-a-thread": Small(
+        "async_ppo",
+        "appo",
+        VTRACE,
+        [
+            ("import multiprocessing", "import multiprocessing, threading"),
+            (
+                "context.Process(target=act, args=(online,",
+                "threading.Thread(target=act, args=(copy.deepcopy(online),",
+            ),
+        ],
+    ),
     "gaussian-kl-penalty": Small(
         "vector_ppo",
         "ppo",

@@ -1,8 +1,8 @@
 """Audits the small trainers of trainers/, with the faults of faults/ planted in a copy.
 
-A fault has `edits`, as pairs of old and new text, and may give the trainer `arguments`. Its `fails`
-has the diagnosis and the formula for each rule that must fail; no other may. Both are worked out
-from the edit. A `*` stands for any text.
+A fault has `edits`, as pairs of old and new text, and may give the trainer `arguments` and the
+audit `options`. Its `fails` has the diagnosis and the formula for each rule that must fail; no other
+may. Both are worked out from the edit. A `*` stands for any text.
 """
 
 import json
@@ -21,6 +21,7 @@ class Fault(NamedTuple):
     edits: list
     fails: dict
     arguments: tuple = ()
+    options: tuple = ()
 
 
 FAULTS = {
@@ -64,7 +65,8 @@ def assert_caught(folder, names, seed=0):
         folder, faults[0].trainer, [edit for fault in faults for edit in fault.edits], seed
     )
     arguments = max((fault.arguments for fault in faults), key=len)
-    report = audit(folder, *arguments, options=[f"--seed={seed}"])
+    options = [word for fault in faults for word in fault.options]
+    report = audit(folder, *arguments, options=[f"--seed={seed}", *options])
     expected = {rule: words for fault in faults for rule, words in fault.fails.items()}
     failed = {r["rule"]: r for r in report["results"] if r["verdict"] == "fail"}
     assert set(failed) == set(expected), report["text"]
@@ -73,8 +75,9 @@ def assert_caught(folder, names, seed=0):
             expected[rule], (result["diagnosis"], result["observed"]), strict=True
         ):
             assert re.fullmatch(re.escape(pattern).replace(r"\*", ".*"), text), report["text"]
-        assert result["example"]
         assert result["fix"]
-        assert result["where"].startswith("train.py:")
-    assert len(report["causes"]) == len({diagnosis for diagnosis, _ in expected.values()})
+        if not rule.startswith("expect_"):
+            assert result["example"]
+            assert result["where"].startswith("train.py:")
+    assert len(report["causes"]) == len({result["diagnosis"] for result in failed.values()})
     assert report["exit_code"] == 1

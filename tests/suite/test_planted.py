@@ -9,7 +9,7 @@ from tests.suite.running import minirl_check
 
 def test_every_check_has_a_planted_fault():
     covered = {CELLS[cell][0].name for fault in FAULTS for cell in fault.caught}
-    assert covered == {check.name for check in all_checks()}
+    assert covered == {check.name for check in all_checks() if not check.exact}  # see tests/audit
 
 
 def test_every_diagnosis_has_a_planted_fault():

@@ -4,14 +4,13 @@ A row's slope is -weight * advantage * ratio. Normalisation is a line, so the ri
 the right ratio are those that put each update's rows on one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.judges.critic import Returns
-from minirl.audit.judges.estimates import Estimate, from_targets, own_sums
+from minirl.audit.judges.estimates import Estimate, from_targets
 from minirl.audit.judges.fitting import fit_groups, group_mean, share
 from minirl.audit.judges.played import MIN_BATCH, Played
 from minirl.audit.judges.surrogate import ENOUGH, Surrogate
@@ -22,17 +21,28 @@ from minirl.audit.table.visits import groups
 RIGHT_RATIO = "exp(log p(now) - log p(when it acted))"
 TOGETHER = "together"
 TOLERANCE = 2e-3
+Estimator = Callable[[Array, Array], Iterable[Estimate]]  # given what was used, and its groups
+
+
+class Ratio(NamedTuple):
+    formula: str
+    values: Array  # [rows]
+    is_right: bool = False
+    limit: float | None = None  # of behaviour / target, in IMPACT's ratio
 
 
 @dataclass(frozen=True)
 class Advantages:
     estimate: Estimate
-    ratio_formula: str
+    ratio: Ratio
     axis: str  # which rows are normalised together
-    ratios: Array  # [rows]
     scale: Array  # [rows]: weight * advantage = scale * estimate + shift
     shift: Array  # [rows]
     share: float  # of the rows that can tell, those that fit
+
+    @property
+    def ratios(self) -> Array:
+        return self.ratio.values
 
     @property
     def weighted(self) -> Array:
@@ -46,24 +56,21 @@ class Advantages:
 
 
 def read_advantages(
-    played: Played, surrogate: Surrogate, critic: Critic, returns: Returns | None
+    played: Played, surrogate: Surrogate, estimates: Estimator, target_ratios: Sequence[Ratio] = ()
 ) -> Advantages:
-    """The combination that fits best. Likely ones are tried first."""
-    right_ratio, *other_ratios = _ratios(played, surrogate)
+    """The combination that fits best. Likely ones are tried first, and `target_ratios` all are."""
+    all_ratios = [*target_ratios, *_ratios(played, surrogate)]
     together, *other_axes = _axes(played)
-    forms = [(ratio, together) for ratio in (right_ratio, *other_ratios)]
-    forms += [(right_ratio, axis) for axis in other_axes]
+    forms = [(ratio, together) for ratio in all_ratios]
+    forms += [(all_ratios[0], axis) for axis in other_axes]
     found = []
-    for (formula, ratios), (axis, group) in forms:
-        used = shown_advantages(surrogate, ratios)
-        sums = own_sums(played.scores, critic, returns, used, group) if returns else ()
-        for estimate in chain(from_targets(played.scores, critic, bool(returns)), sums):
-            found.append(
-                Advantages(estimate, formula, axis, ratios, *_lines(used, estimate, group))
-            )
-            if found[-1].share > (0.999 if critic.recording.names.exact else ENOUGH):
+    for index, (ratio, (axis, group)) in enumerate(forms):
+        used = shown_advantages(surrogate, ratio.values)
+        for estimate in estimates(used, group):
+            found.append(Advantages(estimate, ratio, axis, *_lines(used, estimate, group)))
+            if found[-1].share > (0.9999 if played.recording.names.exact else ENOUGH):
                 return found[-1]
-        if any(advantages.is_read for advantages in found):
+        if index >= len(target_ratios) and any(advantages.is_read for advantages in found):
             break
     return max(found, key=lambda advantages: advantages.share)
 
@@ -97,33 +104,34 @@ def find_swapped_actions(played: Played, surrogate: Surrogate, critic: Critic) -
     return swapped if share(fits) > ENOUGH and 0.02 < share(swapped[rows]) < 0.98 else None
 
 
-def _ratios(played: Played, surrogate: Surrogate) -> Iterator[tuple[str, Array]]:
+def _ratios(played: Played, surrogate: Surrogate) -> Iterator[Ratio]:
     scores, log_prob, here = played.scores, played.family.log_prob, played.scores.observation
-    now = log_prob(scores.parameters, surrogate.actions)
+    now, policy = log_prob(scores.parameters, surrogate.actions), played.policy
 
     def against_actor_of(observations: Array) -> Array:
-        old = log_prob(played.acting_parameters(observations), played.drawn(observations))
+        old = log_prob(policy.acted(observations), played.drawn(observations))
         return np.asarray(np.exp(now - old))
 
     acted = log_prob(played.acted, surrogate.actions)
-    yield RIGHT_RATIO, np.exp(now - acted)
+    yield Ratio(RIGHT_RATIO, np.exp(now - acted), True)
     if not surrogate.power:
         return
-    before_round = played.policy.parameters(here, scores.round_began)
-    yield RIGHT_RATIO, np.exp(now - log_prob(before_round, surrogate.actions))
-    yield RIGHT_RATIO, against_actor_of(here)  # if another action is scored, that is the fault
-    yield "exp(log p(now) - log p(now)), which is always 1", np.ones(len(now))
-    yield "exp(log p(now) - p(when it acted))", np.exp(now - np.exp(acted))
-    yield "p(now)", np.exp(now)
+    before_round = policy.masked(policy.acting, here, scores.round_began)
+    yield Ratio(RIGHT_RATIO, np.exp(now - log_prob(before_round, surrogate.actions)), True)
+    # If another action is scored, that is the fault.
+    yield Ratio(RIGHT_RATIO, against_actor_of(here), True)
+    yield Ratio("exp(log p(now) - log p(now)), which is always 1", np.ones(len(now)))
+    yield Ratio("exp(log p(now) - p(when it acted))", np.exp(now - np.exp(acted)))
+    yield Ratio("p(now)", np.exp(now))
     for name, other in ("before", played.steps.previous), ("after", played.steps.following):
-        yield f"exp(log p(now) - log p(the step {name}))", against_actor_of(other[here])
+        yield Ratio(f"exp(log p(now) - log p(the step {name}))", against_actor_of(other[here]))
 
 
 def _axes(played: Played) -> Iterator[tuple[str, Array]]:
     scores, steps, here = played.scores, played.steps, played.scores.observation
     yield TOGETHER, played.group
     if len(np.unique(steps.env[here])) > 1:
-        acted = played.policy.centres.time_of_latest(here, steps.stepped_at[here])
+        acted = played.policy.acting.time_of_latest(here, steps.stepped_at[here])
         for name, column in ("env", steps.env[here]), ("time step", acted):
             yield f"for each {name} alone", groups(scores.round, scores.batch_size(), column)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.judges.bootstraps import BOOTSTRAPS, PLAIN
+from minirl.audit.judges.bootstraps import BOOTSTRAPS, MASKS, NEXT_MASK, PLAIN
 from minirl.audit.judges.fitting import PRECISION, consensus, rounded, share
 from minirl.audit.judges.rewards import Rewards, read_rewards
 from minirl.audit.table import Array
@@ -44,6 +44,7 @@ class Bellman(NamedTuple):
     bootstrap: str = PLAIN
     rescaling: Rescaling = Rescaling()
     rewards: Rewards | None = None  # None if they follow no scale
+    mask: str = NEXT_MASK
 
     def targets(self, replayed: Replayed) -> Array:
         """In the units of rewards, as are `values`."""
@@ -51,33 +52,36 @@ class Bellman(NamedTuple):
         return self.rescaling.inverse(targets) if self.rescaling.outer else targets
 
     def values(self, replayed: Replayed, observations: Array) -> Array:
-        values = BOOTSTRAPS[self.bootstrap].value(replayed.at(observations))
+        values = BOOTSTRAPS[self.bootstrap].value(MASKS[self.mask](replayed.at(observations)))
         return self.rescaling.inverse(values) if self.rescaling.inner else values
 
 
 def read_bellman(replayed: Replayed) -> Bellman | None:
     """The discount comes from windows that paid nothing, which no scaling of rewards can change."""
     best, best_share, best_constant = None, 0.6, 0.0
+    masks = MASKS if replayed.steps.has_masks else [NEXT_MASK]
     for rescaling, n in product(RESCALINGS, range(1, MAX_N + 1)):
         window, whole = replayed.window(n)
         quiet = whole & ~replayed.steps.reward[window[:, :n]].any(1)
         rows = np.flatnonzero(quiet & (replayed.visits.weight != 0))
         rows = rows[:: max(1, len(rows) // SEARCHED_ROWS)]
-        for bootstrap in BOOTSTRAPS if len(rows) >= 20 else ():
-            form, sample = Bellman(0.0, n, bootstrap, rescaling), replayed[rows]
+        for mask, bootstrap in product(masks, BOOTSTRAPS) if len(rows) >= 20 else ():
+            form, sample = Bellman(0.0, n, bootstrap, rescaling, mask=mask), replayed[rows]
             values = np.nan_to_num(form.values(sample, window[rows, n]), nan=1e3)
             columns = np.c_[values, np.ones(len(rows))]
             (factor, constant), fits = consensus(form.targets(sample), columns, rescaling.precision)
             if share(fits) > best_share and 0.01 < factor < 1 + rescaling.precision:
                 best = form._replace(gamma=rounded(factor ** (1 / n), rescaling.precision / 5))
                 best_share, best_constant = share(fits), constant
+            if best_share > 0.999:
+                break
         if best_share > 0.95:
             break
     return best and best._replace(rewards=_read_rewards(replayed, best, best_constant))
 
 
 def _read_rewards(replayed: Replayed, bellman: Bellman, constant: float) -> Rewards | None:
-    gamma, n, _, rescaling, _ = bellman
+    gamma, n, _, rescaling, *_ = bellman
     window, whole = replayed.window(n)
     paid = bellman.targets(replayed) - gamma**n * bellman.values(replayed, window[:, n]) - constant
     rows = np.flatnonzero(whole & ~np.isnan(paid))

@@ -11,8 +11,8 @@ import numpy as np
 
 from minirl.audit.findings import Check, Finding, Result, Setting
 from minirl.audit.judges import faults
-from minirl.audit.judges.fitting import PRECISION, consensus, rounded, share
-from minirl.audit.judges.formulas import CONSTANT, Term
+from minirl.audit.judges.fitting import PRECISION, close, consensus, rounded, share
+from minirl.audit.judges.formulas import CONSTANT, Term, evaluate
 from minirl.audit.judges.rewards import Rewards, judge_rewards, read_rewards
 from minirl.audit.judges.targets import (
     LOSSES,
@@ -27,6 +27,13 @@ from minirl.audit.table.critic import Critic
 RIGHT = "target = r + gamma V(next) + gamma lambda A(t+1)"
 
 
+class Weights(NamedTuple):
+    """V-trace's, for each of the critic's visits. NaN leaves a visit out."""
+
+    rho: Array  # of its TD error
+    c: Array  # of all that follows it
+
+
 class Returns(NamedTuple):
     """The settings that a critic's ordinary targets follow."""
 
@@ -34,9 +41,17 @@ class Returns(NamedTuple):
     lam: float = 0.0
     rewards: Rewards = Rewards()
     standardized: bool = False
+    weights: Weights | None = None
+
+    @property
+    def trace(self) -> str:
+        """The name of the term that holds the later steps."""
+        return "c/rho A(t+1)" if self.weights else "A(t+1)"
 
 
-def read_returns(critic: Critic) -> Returns | None:
+def read_returns(critic: Critic, weights: Weights | None = None) -> Returns | None:
+    if weights:
+        return _read(critic, Returns(weights=weights))
     return _read(critic, Returns()) or _read(critic, Returns(standardized=True))
 
 
@@ -50,11 +65,10 @@ def judge_critic(critic: Critic, returns: Returns | None) -> Iterator[Finding]:
     yield Setting("return_normalization", "rollout" if returns.standardized else None)
     yield from judge_rewards(returns.rewards, table.site)
 
-    one_step, summed = table.usual("V(next)"), table.usual("V(next)", "A(t+1)")
-    next_is_hidden = np.isnan(table.terms["A(t+1)"].values) & (returns.lam > 0)
-    ordinary = table[table.readable & critic.ordinary & ~next_is_hidden]
+    one_step, summed = table.usual("V(next)"), table.usual("V(next)", returns.trace)
+    ordinary = _ordinary(critic, returns, table)
     yield judge_situation("ordinary_target", ordinary, summed)
-    taken = steps.real & (steps.stepped_at < critic.visits.time[-1])
+    taken = critic.recording.playing & (steps.stepped_at < critic.visits.time[-1])
     yield from judge_endings(table[critic.visits.trained], one_step, ordinary, summed, taken)
 
     cut = critic.ends_rollout & ~steps.ended[table.observation]
@@ -62,6 +76,18 @@ def judge_critic(critic: Critic, returns: Returns | None) -> Iterator[Finding]:
         yield Check("rollout_end").passed("every rollout ends with an episode")
     else:
         yield judge_situation("rollout_end", table[table.readable & cut], one_step)
+
+
+def share_fitting(critic: Critic, returns: Returns) -> float:
+    """Of the ordinary targets."""
+    table = _ordinary(critic, returns, _table(critic, returns))
+    right = evaluate(table.usual("V(next)", returns.trace), table.terms)
+    return share(close(table.y, right, table.precision))
+
+
+def _ordinary(critic: Critic, returns: Returns, table: Targets) -> Targets:
+    next_is_hidden = np.isnan(table.terms[returns.trace].values) & (returns.lam > 0)
+    return table[table.readable & critic.ordinary & ~next_is_hidden]
 
 
 def _judge_without_returns(critic: Critic) -> Result:
@@ -80,7 +106,7 @@ def _read(critic: Critic, assumed: Returns) -> Returns | None:
     """The discounts come from steps that paid nothing, which no scaling of rewards can change."""
     table = _table(critic, assumed)[critic.ordinary]
     table = table[np.lexsort((table.observation, critic.steps.env[table.observation]))]
-    for names in [CONSTANT, "V(next)"], [CONSTANT, "V(next)", "A(t+1)"]:
+    for names in [CONSTANT, "V(next)"], [CONSTANT, "V(next)", assumed.trace]:
         columns = np.stack([table.terms[name].values for name in names], 1)
         known = ~np.isnan(table.y + columns.sum(1))
         y, columns, rewards = table.y[known], columns[known], table.paid[known]
@@ -91,7 +117,7 @@ def _read(critic: Critic, assumed: Returns) -> Returns | None:
         shift = rounded(shift, 1e-3) if abs(shift) > table.precision else 0.0
         scaling = read_rewards(y - columns @ factors, rewards[:, None], np.ones(1), shift)
         if scaling and 0 <= (lam := rounded(decay / gamma)) <= 1:
-            return Returns(rounded(gamma), lam, scaling, assumed.standardized)
+            return assumed._replace(gamma=rounded(gamma), lam=lam, rewards=scaling)
     return None
 
 
@@ -117,7 +143,7 @@ def _unstandardized(critic: Critic) -> Array:
 
 
 def _table(critic: Critic, returns: Returns) -> Targets:
-    gamma, lam, rewards, standardized = returns
+    gamma, lam, rewards, standardized, weights = returns
     target = _unstandardized(critic) if standardized else critic.target
     steps, here = critic.steps, critic.visits.observation
     after, before, start = steps.next[here], steps.previous[here], steps.start[here]
@@ -136,13 +162,16 @@ def _table(critic: Critic, returns: Returns) -> Targets:
     def reward(observations: Array) -> Array:
         return rewards.shaped(steps.reward[observations])
 
+    carried = weights.c / weights.rho if weights else 1
     terms = {
         "r": Term(reward(here), rewards.scale),
         "V(next)": Term(value(after), gamma),
-        "A(t+1)": Term(advantage(after), gamma * lam, faults.SUM_RUNS_ON),
+        returns.trace: Term(advantage(after) * carried, gamma * lam, faults.SUM_RUNS_ON),
         "V(t)": Term(value(here), gamma, faults.OWN_OBSERVATION),
         "V(start)": Term(value(start), gamma, faults.NEXT_EPISODE),
-        "A(start)": Term(advantage(start), gamma * lam, faults.SUM_RUNS_ON),
+        returns.trace.replace("t+1", "start"): Term(
+            advantage(start) * carried, gamma * lam, faults.SUM_RUNS_ON
+        ),
         "A(t-1)": Term(advantage(before), gamma * lam, faults.SUM_RUNS_FORWARDS),
         "r(t+1)": Term(reward(steps.following[here]), rewards.scale, faults.SHIFTED_REWARD),
         "r(t-1)": Term(reward(before), rewards.scale, faults.SHIFTED_REWARD),
@@ -150,4 +179,9 @@ def _table(critic: Critic, returns: Returns) -> Targets:
     }
     precision = 1e-3 if standardized else PRECISION  # the shift is divided by 1 - decay
     site = critic.recording.site(critic.layers, *LOSSES)
-    return Targets(target, here, here, terms, precision, critic.recording, site)
+    if not weights:
+        return Targets(target, here, here, terms, precision, critic.recording, site)
+    # Without its weight, V-trace's target is a lambda-return. A tiny weight leaves too few digits.
+    inner = np.where(weights.rho > 0.1, value(here) + (target - value(here)) / weights.rho, np.nan)
+    form = "V(t) + rho ({} - V(t))"
+    return Targets(inner, here, here, terms, 10 * precision, critic.recording, site, form)

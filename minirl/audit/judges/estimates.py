@@ -54,6 +54,14 @@ ENDINGS = [
 ]
 
 
+def gae_estimates(
+    scores: Scores, critic: Critic, returns: Returns | None, used: Array, group: Array
+) -> Iterator[Estimate]:
+    yield from from_targets(scores, critic, bool(returns))
+    if returns:
+        yield from _own_sums(scores, critic, returns, used, group)
+
+
 def from_targets(scores: Scores, critic: Critic, targets_are_right: bool) -> Iterator[Estimate]:
     """Most scripts make the critic's targets and the advantages from one sum."""
     steps, here, target = critic.steps, scores.observation, critic.target_at(scores)
@@ -72,7 +80,7 @@ def from_targets(scores: Scores, critic: Critic, targets_are_right: bool) -> Ite
     yield Estimate("A(t-1)", by_step[steps.previous[here]], faults.SHIFTED_ADVANTAGE)
 
 
-def own_sums(
+def _own_sums(
     scores: Scores, critic: Critic, returns: Returns, used: Array, group: Array
 ) -> Iterator[Estimate]:
     """GAE with the lambda that best explains `used`, which is a line of it in each group."""

@@ -240,6 +240,10 @@ STRAY_PRIORITIES = Diagnosis(
 _WEIGHTS = "Multiply each row's loss by its own (N x P)^-beta before the mean, in the same shape."
 IDLE_WEIGHTS = Diagnosis("importance weights have no effect", _WEIGHTS)
 INVERTED_WEIGHTS = Diagnosis("importance weights are inverted", _WEIGHTS)
+OVERWEIGHTED = Diagnosis(
+    "importance weights undo more than the sampling did",
+    "Compute them from the chance of the draw, in which the priority is raised to alpha.",
+)
 
 # The optimizer
 
@@ -262,4 +266,104 @@ STALE_GRADIENTS = Diagnosis(
 IDLE_GRADIENT_CLIP = Diagnosis(
     "the gradient clip has no effect",
     "Call `clip_grad_norm_` between `backward` and `step`, on the parameters that are trained.",
+)
+
+# Masks
+
+FORBIDDEN_ACTION = Diagnosis(
+    "forbidden actions are taken",
+    "Apply this step's mask to the draw, to the greedy action, to exploration and to the warm-up.",
+)
+LOSS_MASK = Diagnosis(
+    "the loss does not use the mask that acting used",
+    "Store each mask with its observation, and make the log-probability and the entropy from one "
+    "masked distribution.",
+)
+BOOTSTRAP_MASK = Diagnosis(
+    "the bootstrap does not use the next step's mask",
+    "Store the next observation's mask, and set forbidden Q-values to -inf before the argmax.",
+)
+UNEVEN_EXPLORATION = Diagnosis(
+    "exploration favours some legal actions",
+    "Draw among the legal actions. Do not draw among all, and then repair the result.",
+)
+
+# Memory
+
+OTHER_EPISODE = Diagnosis(
+    "the memory carries over from another episode",
+    "Empty the state just before each episode's first observation, in acting and in learning. If "
+    "the env spends a step on its reset, that is one step after the ending.",
+)
+OTHER_ENV = Diagnosis(
+    "the memory holds another env's steps",
+    "Index the states as you index the sequences, and check which axis the layer takes for time.",
+)
+OUT_OF_ORDER = Diagnosis(
+    "the memory holds its episode out of order",
+    "Start a sequence from the state before its first observation, and keep its steps in order. "
+    "The next observation goes with the state after this one.",
+)
+MIXED_STATE = Diagnosis(
+    "the parts of a state do not belong together",
+    "Store, restore and empty h and c together, in the same order, for every layer.",
+)
+OTHER_LAYER = Diagnosis(
+    "a memory is given another layer's state", "Keep a state for each recurrent layer."
+)
+FORGETS = Diagnosis(
+    "the memory is emptied within an episode",
+    "Pass each step's state on to the next, and empty only the state of an env that starts anew.",
+)
+FORGETFUL_BOOTSTRAP = Diagnosis(
+    "the bootstrap is valued without the memory",
+    "Value the next observation with the state that this step left, before any reset empties it.",
+)
+TRAINED_PADDING = Diagnosis(
+    "padding is trained on", "Leave padded rows out of every term of the loss, and of its mean."
+)
+
+# V-trace
+
+_VTRACE = "Store the actor's log-probability. Then w is exp(the learner's - the stored one)."
+NO_VTRACE = Diagnosis("the actors' lag is not corrected", _VTRACE)
+INVERTED_VTRACE = Diagnosis("V-trace's weights are upside down", _VTRACE)
+OTHER_WEIGHTS = Diagnosis("V-trace's weights are not against the policy that acted", _VTRACE)
+PARTIAL_VTRACE = Diagnosis(
+    "one of V-trace's weights is missing",
+    "Weigh the TD error and the advantage by rho, and the later steps by c.",
+)
+SHIFTED_TRACE = Diagnosis(
+    "V-trace's traces are off by one step", "Weigh all that follows a step by that step's own c."
+)
+UNCLIPPED_VTRACE = Diagnosis(
+    "V-trace's weights have no upper limit",
+    "Take the smaller of w and its limit. A product of large weights has no bound.",
+)
+NO_TARGET_POLICY = Diagnosis(
+    "APPO has no target network",
+    "Keep a copy of the policy that is refreshed now and then, and centre the ratio on it.",
+)
+
+# Several learners
+
+LEARNERS_START_APART = Diagnosis(
+    "the learners start from different weights", "Broadcast one learner's weights before training."
+)
+LEARNERS_DRIFT = Diagnosis(
+    "the learners' weights drift apart",
+    "Reduce every gradient over all learners before the clip and the step, with one learning rate.",
+)
+COPIES_DRIFT = Diagnosis(
+    "the learners' target networks differ",
+    "Copy the target after the broadcast, and refresh it on every learner at the same update.",
+)
+SAME_BATCH = Diagnosis("the learners train on the same rows", "Give each learner its own share.")
+SAME_SEEDS = Diagnosis(
+    "the learners' envs share their seeds",
+    "A vector env adds each copy's index to its seed. Give a learner `seed + rank * num_envs`.",
+)
+UNEQUAL_ROWS = Diagnosis(
+    "a row's weight depends on its learner",
+    "Reduce the sums of the losses and the counts of the rows, and divide only then.",
 )

@@ -2,7 +2,9 @@
 
 from minirl.audit.findings import Diagnosis
 
-_OTHERS = "The audit reads only PPO, A2C and DQN, so nothing in this script was judged."
+_OTHERS = (
+    "The audit reads only PPO, A2C, APPO, IMPALA and DQN, so nothing in this script was judged."
+)
 
 NO_GAUSSIAN = Diagnosis(
     "it trains no Gaussian policy by its log-probabilities. It may train through its critic, as "
@@ -27,24 +29,22 @@ POLICY_AND_Q = Diagnosis("it trains a policy beside Q-values, as discrete SAC do
 NO_CRITIC = Diagnosis("it trains a policy without a critic, as REINFORCE does", _OTHERS)
 OFF_POLICY = Diagnosis("it trains a policy on replayed steps, as SAC and AWR do", _OTHERS)
 
-SEVERAL_PROCESSES = Diagnosis(
-    "networks run in several processes",
-    "Run the script with one learner that acts too. Envs may be in other processes.",
+UNLIKE_LEARNERS = Diagnosis(
+    "its processes train different algorithms or networks", "Audit one of them at a time."
 )
 NO_HEAD = Diagnosis(
     "no loss was seen to come from a network's last linear layer",
-    "Networks must begin and end with torch's linear or convolutional layers, and must run in the "
-    "script's main thread.",
+    "Networks must begin and end with torch's linear or convolutional layers.",
 )
 UNNAMED_ROWS = Diagnosis(
     "the rows that the network learns from could not be matched to the env's observations",
     "This may be a bug: check that the observation moves on after each step, and that it and the "
-    "next one are prepared alike. Otherwise, switch off frame skipping, and whatever changes an "
+    "next one are prepared alike. Otherwise, switch off whatever changes an "
     "observation's numbers other than by a scale and a shift.",
 )
 SKIPPED_FRAMES = Diagnosis(
-    "a wrapper repeats each action, so the trainer's steps are not the env's",
-    "Run the script without frame skipping.",
+    "the script repeats each action, so its steps are not the env's",
+    "Skip frames in a gym wrapper, or not at all.",
 )
 
 FLAT_LOSS = Diagnosis(
@@ -86,3 +86,11 @@ NO_OPTIMIZER = Diagnosis(
 UNLIKE_NETWORKS = Diagnosis(
     "the online and the target network have different layers", "Make one a copy of the other."
 )
+WEIGHTED_ROWS = Diagnosis(
+    "rows have weights of their own, or the applied gradient is no plain mix of the learners'",
+    "To have it read, switch off importance weights and gradient accumulation.",
+)
+
+# The diagnoses that go with these fixes name a layer.
+OWN_MEMORY = "Use torch's LSTM or GRU, or their cells. For other memories, use `minirl check`."
+CHANGED_STATE = "Store states in float32, and change them only by setting them to zero."

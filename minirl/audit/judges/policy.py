@@ -7,7 +7,6 @@ import numpy as np
 from minirl.audit.findings import Check, Finding, Result, Setting
 from minirl.audit.judges import faults, obstacles
 from minirl.audit.judges.advantages import TOGETHER, Advantages
-from minirl.audit.judges.critic import Returns
 from minirl.audit.judges.fitting import group_mean, share
 from minirl.audit.judges.played import Played
 from minirl.audit.judges.surrogate import CLIPPED, DRAWN, Surrogate
@@ -16,7 +15,7 @@ from minirl.audit.table import Array
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.visits import groups
 
-GAE = "advantage = target - V(t), or a sum of (gamma lambda)^k TD error(t+k)"
+GAE = Check("gae", "advantage = target - V(t), or a sum of (gamma lambda)^k TD error(t+k)")
 
 
 def judge_softmax(recording: Recording) -> Result:
@@ -55,19 +54,18 @@ def judge_action(played: Played, surrogate: Surrogate) -> Result:
 
 
 def judge_advantages(
-    played: Played, surrogate: Surrogate, advantages: Advantages, returns: Returns | None
+    played: Played, surrogate: Surrogate, advantages: Advantages, formula: Check
 ) -> Iterator[Finding]:
+    """`formula` is the algorithm's rule for them."""
     site, estimate = played.site("mul"), advantages.estimate
     row = int(np.nanargmax(np.abs(advantages.weighted) * (surrogate.slope != 0)))
     step = f"{played.describe(row)} has the advantage {estimate.values[row]:.4g}"
 
-    check, found = Check("gae", GAE, site), f"advantage = {estimate.formula}"
+    check, found = formula._replace(site=site), f"advantage = {estimate.formula}"
     if estimate.fault:
         yield check.failed(estimate.fault, found, f"{step}, before any normalisation.")
     else:
         yield check.passed(found)
-    if returns:
-        yield Setting("gae_lambda", returns.lam if estimate.lam is None else estimate.lam)
 
     factor = "ratio" if surrogate.power else "log p"
     check = Check("advantage_sign", f"loss = -advantage x {factor}", site)
@@ -88,8 +86,10 @@ def judge_advantages(
         yield check.failed(faults.ONE_AXIS, f"a mean and a deviation {advantages.axis}", example)
 
 
-def judge_unread_advantages(played: Played, surrogate: Surrogate, best: Advantages) -> Result:
-    check, moving = Check("gae", GAE, played.site("mul")), surrogate.slope != 0
+def judge_unread_advantages(
+    played: Played, surrogate: Surrogate, best: Advantages, formula: Check
+) -> Result:
+    check, moving = formula._replace(site=played.site("mul")), surrogate.slope != 0
     if len(played.scores) < 100:
         return check.too_few("rows of the policy's loss")
     sizes = np.log(np.abs(surrogate.slope / np.exp(played.log_ratios()) ** surrogate.power))

@@ -41,8 +41,12 @@ def judge_dueling(replayed: Replayed) -> Iterator[Finding]:
         return
     value, advantages = by_width[1], by_width[q.width]
     centre = value + advantages - q.output.values
-    for name, right in ("mean", advantages.mean(1)), ("max", advantages.max(1)):
-        if np.allclose(centre, right[:, None], atol=1e-5):
+    named, legal = q.observations >= 0, replayed.legal[q.observations]
+    rights = [("mean", advantages.mean(1)), ("max", advantages.max(1))]
+    rights += [("mean", advantages.mean(1, where=legal))]
+    rights += [("max", np.where(legal, advantages, -np.inf).max(1))]
+    for name, right in rights:
+        if np.allclose(centre[named], right[named, None], atol=1e-5):
             yield Setting("dueling", name)
             yield check.passed(check.right.replace("mean", name))
             return
@@ -61,19 +65,21 @@ def judge_exploration(replayed: Replayed) -> Iterator[Finding]:
     right = "action = argmax Q, or with probability epsilon a random one"
     check = Check("exploration", right, replayed.answers[0].output.site)
     steps, visits = replayed.steps, replayed.visits
-    playing = steps.real & np.isin(steps.env, steps.env[visits.observation])
+    playing = replayed.recording.playing & (replayed.legal.sum(1) > 1)
     between = (steps.shown_at > visits.time[0]) & (steps.stepped_at < visits.time[-1])
     here = np.flatnonzero(playing & between)
     if len(here) < 200:
         yield check.too_few("steps between updates")
         return
-    q, taken = replayed.online.latest(here, steps.stepped_at[here]), replayed.action[here]
+    q, taken = replayed.acting.latest(here, steps.stepped_at[here]), replayed.action[here]
     asked = ~np.isnan(q[:, 0])  # a script may not even ask its network when it explores
-    best, worst = asked & (q.argmax(1) == taken), asked & (q.argmin(1) == taken)
+    legal = replayed.legal[here]
+    best = asked & (np.where(legal, q, -np.inf).argmax(1) == taken)
+    worst = asked & (np.where(legal, q, np.inf).argmin(1) == taken)
 
-    per_miss = q.shape[1] / (q.shape[1] - 1)  # a random action is sometimes the best one
+    per_miss = legal.sum(1) / (legal.sum(1) - 1)  # a random action is sometimes the best one
     epsilon = min(1.0, float(np.where(asked, ~best * per_miss, 1).mean()))
-    margin = 4 * np.sqrt(max(epsilon, 0.01) * per_miss / len(here))
+    margin = 4 * np.sqrt(max(epsilon, 0.01) * per_miss.mean() / len(here))
     bounds = max(0.0, round(epsilon - margin, 2)), min(1.0, round(epsilon + margin, 2))
     yield Setting("epsilon", round(epsilon, 2), "after the first update", bounds)
 

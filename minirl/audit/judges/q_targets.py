@@ -8,7 +8,7 @@ import numpy as np
 from minirl.audit.findings import Check, Finding, Result, Setting
 from minirl.audit.judges import faults
 from minirl.audit.judges.bellman import Bellman, Rescaling
-from minirl.audit.judges.bootstraps import DOUBLE, PLAIN, judge_bootstrap
+from minirl.audit.judges.bootstraps import DOUBLE, PLAIN, judge_bootstrap, judge_bootstrap_mask
 from minirl.audit.judges.fitting import close, share
 from minirl.audit.judges.formulas import CONSTANT, Term, evaluate
 from minirl.audit.judges.rewards import Rewards, judge_rewards
@@ -35,12 +35,15 @@ def judge_q_targets(replayed: Replayed, bellman: Bellman | None) -> Iterator[Fin
     yield Setting("n_step", bellman.n)
     yield Setting("value_rescaling", bellman.rescaling != Rescaling())
     yield from judge_rewards(bellman.rewards, table.site)
-    yield from judge_bootstrap(replayed, bellman.bootstrap, replayed.window(bellman.n)[0][:, -1])
+    reached = replayed.window(bellman.n)[0][:, -1]
+    yield from judge_bootstrap(replayed, bellman.bootstrap, reached)
+    if steps.has_masks:
+        yield judge_bootstrap_mask(replayed, bellman.bootstrap, bellman.mask, reached)
 
     ordinary, right = table[table.readable & ~steps.ended[table.last]], table.usual(table.bootstrap)
     result = judge_situation("ordinary_target", ordinary, right)
     yield _judge_rescaling(result, bellman.rescaling, table) if result.verdict == "pass" else result
-    early = steps.real & (steps.stepped_at < np.median(visits.time))
+    early = replayed.recording.playing & (steps.stepped_at < np.median(visits.time))
     chance = share(np.isin(np.flatnonzero(early), visits.observation))
     yield from judge_endings(table, right, ordinary, right, early * chance)
 
@@ -52,6 +55,12 @@ def td_errors(replayed: Replayed, bellman: Bellman | None) -> Array:
         return np.asarray(visits.target - visits.value)
     right = _right_targets(replayed, bellman, _window_lengths(replayed, bellman))
     return np.asarray(np.where(np.isnan(visits.target), right, visits.target) - visits.value)
+
+
+def bootstrapped(replayed: Replayed, bellman: Bellman) -> Array:
+    """The observation that each visit's target takes a value from, or -1."""
+    last = _table(replayed, bellman, _window_lengths(replayed, bellman)).last
+    return np.where(replayed.steps.terminated[last], -1, replayed.steps.next[last])
 
 
 def _window_lengths(replayed: Replayed, bellman: Bellman) -> Array:

@@ -15,10 +15,10 @@ from minirl.audit.recorder.records import Applied
 
 def judge_ratio(played: Played, surrogate: Surrogate, advantages: Advantages) -> Result:
     check = Check("ratio", f"ratio = {RIGHT_RATIO}", played.site("exp", "div", "mul"))
-    if surrogate.power == 1 and advantages.ratio_formula == RIGHT_RATIO:
-        return check.passed()
+    if surrogate.power == 1 and advantages.ratio.is_right:
+        return check._replace(right=f"ratio = {advantages.ratio.formula}").passed()
     by_power = {
-        1.0: (faults.OTHER_POLICY, advantages.ratio_formula),
+        1.0: (faults.OTHER_POLICY, advantages.ratio.formula),
         0.0: (faults.NO_RATIO, "log p(now), or a difference of logarithms"),
         -1.0: (faults.INVERTED_RATIO, "exp(log p(when it acted) - log p(now))"),
     }

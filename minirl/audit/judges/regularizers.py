@@ -30,7 +30,9 @@ def judge_entropy(played: Played, surrogate: Surrogate, weights: Array) -> Itera
             yield check.passed("the deviation is not learned, so entropy has no gradient")
             return
         in_loss = _entropy_of_bare_deviation(played, surrogate)
-    read = _coefficient("entropy_coef", played, -in_loss / weights)
+    # Near a uniform policy, which a real one is at first, entropy looks like a KL term.
+    distinct = surrogate.fits & ~(played.scores.real & bool(surrogate.penalty))
+    read = _coefficient("entropy_coef", played, -in_loss / weights, distinct)
     if read is None:
         yield check.unread(obstacles.MIXED_DEVIATION)
         return
@@ -50,6 +52,7 @@ def judge_kl_penalty(played: Played, surrogate: Surrogate, weights: Array) -> It
     read = _coefficient("kl_coef", played, values, scripted, surrogate.penalty or "")
     penalty, setting = read or (0.0, Setting("kl_coef", 0.0))
     yield setting
+    yield Setting("kl_term", bool(surrogate.penalty))
     term = f"{abs(penalty):g} {surrogate.penalty or 'KL'}"
     check = Check("kl_penalty", f"loss = ... + {term}", played.site())
     if penalty >= 0:

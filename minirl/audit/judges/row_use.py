@@ -42,6 +42,8 @@ class Problem(NamedTuple):
 def judge_row_use(played: Played) -> Iterator[Finding]:
     check = Check("row_use", "each epoch uses each step of the latest rollout once", played.site())
     rounds = list(_rounds(played))
+    if len(played.recording.world.learners) > 1:  # another one may have ended the audit
+        rounds = _finished(played, rounds) or rounds
     may_stop_early = len({one.passes for one in rounds}) > 1 or len(rounds) < 2
     named = [one for one in rounds if np.mean(one.visits.observation >= 0) > 0.8]
     if not named:
@@ -86,12 +88,13 @@ def read_kl_stop(played: Played) -> Setting:
 
 def _finished(played: Played, rounds: list[Round]) -> list[Round]:
     """Without one that the audit may have cut short."""
-    return [one for one in rounds if one.visits.time[-1] < played.steps.shown_at[:-1].max()]
+    last_step = played.steps.stepped_at[played.recording.playing].max()
+    return [one for one in rounds if one.visits.time[-1] < last_step]
 
 
 def _rounds(played: Played) -> Iterator[Round]:
-    scores, steps, since = played.all, played.steps, -1
-    playing = steps.real & np.isin(steps.env, steps.env[played.scores.observation])
+    scores, steps, since = _taken(played), played.steps, -1
+    playing = played.recording.playing & ~played.recording.seen_elsewhere
     for visits in scores.split(scores.round):
         began = visits.round_began[0]
         fresh = np.flatnonzero(playing & (steps.stepped_at > since) & (steps.stepped_at < began))
@@ -99,6 +102,12 @@ def _rounds(played: Played) -> Iterator[Round]:
         if not np.isin(steps.episode[unused], steps.episode[visits.observation]).any():
             fresh = np.setdiff1d(fresh, unused)  # whole episodes, which the script may evaluate on
         yield Round(visits, _epochs(visits), fresh)
+
+
+def _taken(played: Played) -> Scores:
+    """Without the observations after a rollout, which a batch may hold for their values."""
+    steps, here = played.steps, played.all.observation
+    return played.all[(steps.stepped_at[here] < played.all.time) | steps.final[here] | (here < 0)]
 
 
 def _epochs(visits: Scores) -> list[Epoch]:
@@ -120,7 +129,8 @@ def _find_problem(played: Played, one: Round, may_stop_early: bool) -> Problem |
     real, batch_size = played.steps.real, visits.batch_size().max()
     misnamed = 0 if played.recording.names.exact else 3 + 0.02 * len(fresh)
 
-    earlier = played.all.observation[played.all.round < visits.round[0]]
+    taken = _taken(played)
+    earlier = taken.observation[taken.round < visits.round[0]]
     stale = np.intersect1d(visits.observation[real[visits.observation]], earlier)
     if len(stale) > max(misnamed, 0.2 * len(fresh)):
         found = f"{len(stale)} steps of an earlier rollout were used again"

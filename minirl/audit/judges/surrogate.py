@@ -24,6 +24,7 @@ from minirl.audit.table.visits import groups
 Gradient = Callable[[Array], Array]  # of some term, at any parameters
 DRAWN, CLIPPED, ANOTHER = "the action that was drawn", "the action after clipping", "another action"
 PENALTIES = "KL(old || new)", "KL(new || old)", "(ratio - 1 - log ratio)", "(log ratio)^2 / 2"
+TARGET_PENALTIES = "KL(target || new)", "KL(new || target)"
 TOLERANCE = 1e-3  # scripts add small constants inside their logarithms
 ENOUGH = 0.97  # of the rows, for a form to be the loss's
 
@@ -55,7 +56,8 @@ def read_surrogate(played: Played) -> Surrogate:
     best_share = share(_fit(played, best, sample).fits)
     while best_share < 0.998 and (form := next(forms, None)):
         fitting = share(_fit(played, form, sample).fits)
-        if fitting > best_share + (0.1 if form.penalty else 0.002):
+        # A penalty is one more free number, so it must explain much of what was left.
+        if fitting > best_share + (min(0.1, 0.7 * (1 - best_share)) if form.penalty else 0.002):
             best, best_share = form, fitting
     found = [_fit(played, best)]
     if best_share < 0.9 and len(played.recording.actions.sizes) == 1:
@@ -66,6 +68,7 @@ def read_surrogate(played: Played) -> Surrogate:
 def shared_terms(played: Played, form: Form, rows: Array | slice = slice(None)) -> list[Gradient]:
     """The gradients of the entropy, and of the penalty if there is one."""
     family, old, actions = played.family, played.acted[rows], form.actions[rows]
+    target = np.where(np.isnan(played.targeted[rows]), old, played.targeted[rows])
 
     def log_ratio(at: Array) -> Array:
         return np.asarray(family.log_prob(at, actions) - family.log_prob(old, actions))[:, None]
@@ -75,8 +78,10 @@ def shared_terms(played: Played, form: Form, rows: Array | slice = slice(None)) 
         lambda at: family.reverse_kl_gradient(at, old),
         lambda at: np.expm1(log_ratio(at)) * family.score(at, actions),
         lambda at: log_ratio(at) * family.score(at, actions),
+        lambda at: family.kl_gradient(at, target),
+        lambda at: family.reverse_kl_gradient(at, target),
     ]
-    chosen = [penalties[PENALTIES.index(form.penalty)]] if form.penalty else []
+    chosen = [penalties[(PENALTIES + TARGET_PENALTIES).index(form.penalty)]] if form.penalty else []
     return [family.entropy_gradient, *chosen]
 
 
@@ -84,7 +89,8 @@ def _forms(played: Played) -> Iterator[Form]:
     """The right ones come first."""
     scores, steps, here = played.scores, played.steps, played.scores.observation
     powers = dict.fromkeys([1.0, 0.0, -1.0, 1 / played.policy.dimensions])
-    for penalty, power in product([None, *PENALTIES], powers):
+    penalties = [None, *(TARGET_PENALTIES if played.policy.target_layers else ()), *PENALTIES]
+    for penalty, power in product(penalties, powers):
         yield Form(power, DRAWN, penalty, played.drawn(here))
     others = [
         ("the most likely action", played.family.mode(scores.parameters)),

@@ -1,27 +1,33 @@
-"""When and how far a DQN's target network follows the online one, from their weights."""
+"""When and how far a target network follows the online one, from their weights."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from minirl.audit.findings import NOT_READ, Check, Finding, Setting
+from minirl.audit.findings import NOT_READ, Check, Diagnosis, Finding, Setting
 from minirl.audit.judges import faults, obstacles
 from minirl.audit.judges.fitting import rounded, roundest
 from minirl.audit.table import Array
-from minirl.audit.table.replayed import Replayed
+from minirl.audit.table.recording import Recording
 
 RIGHT = "target = (1 - tau) target + tau online, every so often"
 # The longest period in common use is 10,000 updates. A script that ends sooner is judged then.
 PATIENCE, SHORTEST_RUN = 10_500, 200
 
 
-def judge_refresh(replayed: Replayed) -> Iterator[Finding]:
-    recording, updates = replayed.recording, len(replayed.recording.updates)
-    own, copies = recording.feeding(replayed.layers), recording.feeding(replayed.target_layers)
+def judge_refresh(
+    recording: Recording,
+    layers: Collection[int],
+    target_layers: Collection[int],
+    missing: Diagnosis,
+) -> Iterator[Finding]:
+    """`missing` is what it means for the algorithm to have no target network."""
+    updates = len(recording.updates)
+    own, copies = recording.feeding(layers), recording.feeding(target_layers)
     check = Check("target_refresh", RIGHT, (copies or own)[-1].site)
     if not copies:
         example = "only one network was evaluated in the updates."
-        yield check.failed(faults.NO_TARGET_NETWORK, "there is no target network", example)
+        yield check.failed(missing, "there is no target network", example)
         return
     if len(own) != len(copies):
         yield check.unread(obstacles.UNLIKE_NETWORKS)
@@ -50,7 +56,7 @@ def judge_refresh(replayed: Replayed) -> Iterator[Finding]:
     else:
         yield check.passed(_formula(tau))
         yield Setting("target_tau", tau)
-        yield from _read_period(replayed, times[refreshes + 1])
+        yield from _read_period(recording, times[refreshes + 1])
 
 
 def _formula(tau: float) -> str:
@@ -70,12 +76,12 @@ def _read_tau(online: Array, target: Array, refreshes: Array) -> float | None:
     return rounded(tau, 5e-3) if tau < 0.5 else round(tau, 5)
 
 
-def _read_period(replayed: Replayed, refreshed: Array) -> Iterator[Setting]:
+def _read_period(recording: Recording, refreshed: Array) -> Iterator[Setting]:
     if len(refreshed) < 2:
         yield Setting("target_period", NOT_READ, "only one refresh was seen", wants_more=True)
         return
-    steps, trained = replayed.steps, replayed.visits.observation
-    update_times = np.array([update.time for update in replayed.recording.updates])
+    steps, trained = recording.steps, np.flatnonzero(recording.seen)
+    update_times = recording.update_times
     # A refresh may wait for a round, so where rounds are uneven, each gap is a little off.
     strides = np.diff(np.unique(steps.taken_before(update_times, trained)))
     slack = strides.max() if np.ptp(strides) else 0

@@ -35,6 +35,7 @@ class Targets:
     precision: float
     recording: Recording
     site: Site
+    form: str = "{}"  # the target, of which `y` may be a part
 
     def __len__(self) -> int:
         return len(self.y)
@@ -57,6 +58,9 @@ class Targets:
             self.recording.steps.real[self.observation] & ~np.isnan(self.y + self.paid)
         )
 
+    def write(self, formula: Formula) -> str:
+        return f"target = {self.form.format(write(formula))}"
+
     def usual(self, *names: str) -> Formula:
         """The formula of the reward and those terms."""
         names = next(iter(self.terms)), CONSTANT, *names
@@ -64,7 +68,7 @@ class Targets:
 
 
 def judge_situation(rule: str, targets: Targets, right: Formula) -> Result:
-    check = Check(rule, f"target = {write(right)}", targets.site)
+    check = Check(rule, targets.write(right), targets.site)
     if not len(targets):
         return check.too_few("targets of such steps")
     fits = close(targets.y, evaluate(right, targets.terms), targets.precision)
@@ -80,8 +84,8 @@ def judge_situation(rule: str, targets: Targets, right: Formula) -> Result:
         return _unexplained(check, wrong, right, fits)
     formula, matched = found
     if rule == "termination" and CONSTANT in formula and set(formula) <= {*right, CONSTANT}:
-        return check.passed(f"target = {write(formula)}: the script pays for an ending")
-    observed = f"target = {write(formula)}{_where(wrong[matched], len(targets))}"
+        return check.passed(f"{targets.write(formula)}: the script pays for an ending")
+    observed = f"{targets.write(formula)}{_where(wrong[matched], len(targets))}"
     fault = _diagnose(rule, formula, right, targets.terms)
     return check.failed(fault, observed, _example(wrong[matched], formula, right))
 
@@ -121,7 +125,7 @@ def judge_without_discount(targets: Targets, errors: Errors, right: str) -> Resu
     formula, matched = found
     right_terms = [name for name in targets.terms if name in right.split()]
     fault = _diagnose(check.rule, formula, right_terms, targets.terms)
-    observed = f"target = {write(formula)}{_where(targets[matched], len(targets))}"
+    observed = f"{targets.write(formula)}{_where(targets[matched], len(targets))}"
     return check.failed(fault, observed, _example(targets[matched], formula, {}))
 
 
@@ -155,8 +159,7 @@ def _where(wrong: Targets, total: int) -> str:
     if len(wrong) > 0.9 * total:
         return ""
     steps, here = wrong.recording.steps, wrong.observation
-    update_times = [update.time for update in wrong.recording.updates]
-    updates_before = np.searchsorted(update_times, steps.stepped_at)
+    updates_before = np.searchsorted(wrong.recording.update_times, steps.stepped_at)
     places = {
         ", each the first of an episode": steps.previous[here] < 0,
         ", each just before an episode's last": steps.ended[steps.next[here]],
@@ -179,9 +182,8 @@ def _example(wrong: Targets, found: Formula, right: Formula) -> str:
     )
     step = wrong.recording.steps.describe(wrong.observation[row])
     should_be = f", and should be {should[row]:.4g}" if right and np.isfinite(should[row]) else ""
-    return (
-        f"{step}{given and ': '}{given}. The target was {wrong.y[row].round(6) + 0:.4g}{should_be}."
-    )
+    what = "The target" if wrong.form == "{}" else "The sum of these terms"
+    return f"{step}{given and ': '}{given}. {what} was {wrong.y[row].round(6) + 0:.4g}{should_be}."
 
 
 def _unexplained(check: Check, wrong: Targets, right: Formula, fits: Array) -> Result:

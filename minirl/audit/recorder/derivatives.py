@@ -6,7 +6,7 @@ row's target. It also shows whether one row's loss depends on another row, or on
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from . import journal, puppet
-from .records import Backward, Output, Slope
-from .weights import Parameters
+from .records import HIDDEN, Backward, Output, Slope
+from .weights import Parameters, sample
 
 POLICY_STAGES = ("logits", "mean", "std")
 MAX_BARE_SIZE = 1024
@@ -31,6 +31,7 @@ class Tap(NamedTuple):
     group: Any  # the outputs of one group are probed together
     result: int  # which of its node's results
     rows: bytes
+    hidden: bytes  # for logits, whether each is masked
 
     @property
     def length(self) -> int:
@@ -42,7 +43,8 @@ def tap(tensor: Tensor, output: Output) -> None:
     if tensor.grad_fn is not None:
         edge = get_gradient_edge(tensor)
         group = "policy" if output.stage in POLICY_STAGES else output.layers
-        place = group, edge.output_nr, output.rows.tobytes()
+        hidden = (output.values < HIDDEN).tobytes() if output.stage == "logits" else b""
+        place = group, edge.output_nr, output.rows.tobytes(), hidden
         entry = Tap(output.number, output.parents, output.layers, *place)
         node: Any = edge.node
         node.metadata.setdefault("minirl", []).append(entry)
@@ -66,20 +68,47 @@ def record_backward(losses: Sequence[Tensor], seeds: Any, parameters: Parameters
         for number, leaf in zip(numbers, leaves)
         if number not in parameters.layer_of and leaf.numel() <= MAX_BARE_SIZE
     }
-    slopes, bare_slopes = [], {}
+    heads = {n: leaf for n, leaf in zip(numbers, leaves) if any(n in t.layers for t in taps)}
+    places: dict[Any, Any] = {**taps, **bare, **heads}
+    found, slopes = {}, []
     if taps:
         with torch.enable_grad():
-            places = [*taps.values(), *bare.values()]
-            found = torch.autograd.grad(losses, places, seeds, create_graph=True, allow_unused=True)
-            slopes = _slopes(taps, {t: g for t, g in zip(taps, found) if g is not None})
-        for (number, leaf), gradient in zip(bare.items(), found[len(taps) :]):
-            if gradient is not None:
-                bare_slopes[number] = as_array(leaf, 1)[0], as_array(gradient, 1)[0]
-    journal.write(Backward(slopes, carried, bare_slopes, journal.caller()[0]))
+            gradients = torch.autograd.grad(
+                losses, list(places.values()), seeds, create_graph=True, allow_unused=True
+            )
+            found = {place: g for place, g in zip(places, gradients) if g is not None}
+            slopes = _slopes(taps, {t: found[t] for t in _last_stages(taps) if t in found})
+    journal.write(
+        Backward(
+            slopes,
+            carried,
+            {n: (as_array(bare[n], 1)[0], as_array(found[n], 1)[0]) for n in bare if n in found},
+            {t.number: as_array(found[t], t.length) for t in _unmasked(taps) if t in found},
+            {number: sample(found[number]) for number in heads if number in found},
+            journal.caller()[0],
+        )
+    )
+
+
+def _unmasked(taps: Collection[Tap]) -> list[Tap]:
+    """Logits that a mask was then applied to, or that come from the same place as masked ones."""
+    masked = [entry for entry in taps if b"\1" in entry.hidden]
+    return [
+        entry
+        for entry in taps
+        if entry.hidden and entry not in masked
+        if any(entry.number in one.parents or entry.parents == one.parents for one in masked)
+    ]
+
+
+def _last_stages(taps: Collection[Tap]) -> list[Tap]:
+    earlier = {parent for entry in taps for parent in entry.parents}
+    earlier |= {entry.number for entry in _unmasked(taps)}
+    return sorted((entry for entry in taps if entry.number not in earlier), key=lambda e: e.number)
 
 
 def _walk(losses: Sequence[Tensor]) -> tuple[dict[Tap, Any], list[Tensor]]:
-    """The last stage of each output that the losses depend on, and the parameters that they do."""
+    """The outputs and the parameters that the losses depend on."""
     frontier: list[Any] = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
     seen, taps, leaves = set(frontier), {}, list[Tensor]()
     while frontier:
@@ -92,9 +121,7 @@ def _walk(losses: Sequence[Tensor]) -> tuple[dict[Tap, Any], list[Tensor]]:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 frontier.append(earlier)
-    earlier_stages = {parent for entry in taps for parent in entry.parents}
-    last = [entry for entry in taps if entry.number not in earlier_stages]
-    return {entry: taps[entry] for entry in sorted(last, key=lambda e: e.number)}, leaves
+    return taps, leaves
 
 
 def _slopes(edges: dict[Tap, Any], gradients: dict[Tap, Tensor]) -> list[Slope]:
@@ -122,11 +149,14 @@ def _slopes(edges: dict[Tap, Any], gradients: dict[Tap, Tensor]) -> list[Slope]:
 def _direction(entry: Tap, like: Tensor, probe: int) -> Tensor:
     """It depends on the row alone, so the bends add up where a batch is evaluated twice.
 
-    No element is near zero, so that one can divide by it.
+    No element is near zero, so that one can divide by it. A masked logit's is zero, since its
+    bend would overflow.
     """
     seeds = puppet.scramble(np.frombuffer(entry.rows, np.uint64) + np.uint64(probe + 1))
     numbers = 2 * puppet.uniform(seeds, like.numel() // entry.length) - 1
     numbers += 0.5 * np.sign(numbers)
+    if entry.hidden:
+        numbers[np.frombuffer(entry.hidden, bool).reshape(numbers.shape)] = 0
     return torch.as_tensor(numbers, dtype=like.dtype, device=like.device).view(like.shape)
 
 

@@ -16,6 +16,7 @@ from .records import VARIABLE, Orders, Remark, Site
 
 ORDERS = Orders(**json.loads(os.environ[VARIABLE]))
 _HERE = os.path.dirname(__file__)
+_handed_out, _numbering = [0], threading.Lock()
 
 
 @cache
@@ -24,12 +25,18 @@ def _line_to_audit(pid: int) -> tuple[Any, threading.Lock]:
     return Client(ORDERS.address), threading.Lock()
 
 
+def numbers(count: int = 1) -> int:
+    """The first of `count` new numbers."""
+    with _numbering:
+        first, _handed_out[0] = _handed_out[0], _handed_out[0] + count
+    return (os.getpid() << 32) + first
+
+
 def write(record: tuple[Any, ...]) -> None:
     """Blocks while the audit is behind, so that the script does no work that nobody will read."""
-    pid = os.getpid()
-    message = pickle.dumps((pid, time.perf_counter_ns(), record), protocol=4)
+    message = pickle.dumps((threading.get_native_id(), time.perf_counter_ns(), record), protocol=4)
     try:
-        connection, lock = _line_to_audit(pid)
+        connection, lock = _line_to_audit(os.getpid())
         with lock:
             connection.send_bytes(message)
     except OSError:  # the audit is gone, and nobody else would end this process

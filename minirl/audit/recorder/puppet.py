@@ -2,13 +2,16 @@
 
 A real network moves too little in a few updates to show a clip, and its outputs are too much alike
 to tell one formula from another. The puppet's numbers depend only on the row and on the version of
-the head's weights, so a copy of a network answers as the original did.
+the head's weights, so a copy of a network answers as the original did, in any process.
 """
 
 from __future__ import annotations
 
+import json
+import os
 import random
-import zlib
+import tempfile
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +27,13 @@ def scramble(numbers: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(numbers ^ (numbers >> np.uint64(31)))
 
 
+def hashes(rows: NDArray[Any]) -> NDArray[Any]:
+    """float32 [N, width] -> uint64 [N]."""
+    bits = (rows + np.float32(0)).view(np.uint32)  # without -0.0
+    positions = np.arange(rows.shape[1], dtype=np.uint64) << np.uint64(32)
+    return np.asarray(scramble(bits + positions).sum(1, dtype=np.uint64))
+
+
 def uniform(seeds: NDArray[Any], count: int) -> NDArray[Any]:
     """[N] -> [N, count] numbers in [0, 1)."""
     offsets = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
@@ -31,43 +41,62 @@ def uniform(seeds: NDArray[Any], count: int) -> NDArray[Any]:
 
 
 class Version(NamedTuple):
+    checksum: int  # of the head's weights
     lineage: int
     age: float  # each row's answer changes once in each unit of age
+    is_first: bool  # a head's first weights give real answers, to show the real network
 
 
 class Puppet:
     def __init__(self) -> None:
         self.random = random.Random(ORDERS.seed)
-        self.versions: dict[int, Version | None] = {}  # by the checksum of a head's weights
-        self.latest: dict[int, Version | None] = {}  # by head
+        self.versions: dict[int, Version] = {}  # by checksum
+        self.latest: dict[int, Version] = {}  # by head
+        self.lagging = False  # whether a policy acts as if its weights were older
+        self.answered: set[int] = set()
 
-    def version(self, head: int, weights: NDArray[Any]) -> Version | None:
-        """None for a head's first weights. They give real answers, to show the real network."""
-        checksum = zlib.crc32(weights.tobytes())
+    def version(self, head: int, checksum: int) -> Version:
         if checksum not in self.versions:
-            self.versions[checksum] = (
-                self._after(self.latest[head]) if head in self.latest else None
-            )
+            self.versions[checksum] = _agreed(self._after(self.latest.get(head), checksum))
         self.latest[head] = self.versions[checksum]
         return self.latest[head]
 
-    def _after(self, previous: Version | None) -> Version:
+    def answers(self, rows: NDArray[Any], width: int, version: Version) -> NDArray[Any]:
+        """A row's first answer is the one that acts. A lag there shows what V-trace's weights are,
+        in a script whose own actor never lags."""
+        ages = np.full(len(rows), version.age + 1)
+        if self.lagging and width > 1:
+            ages -= [row not in self.answered for row in rows.tolist()]
+            self.answered.update(rows.tolist())
+        return _answers(rows ^ np.uint64(version.lineage), width, ages)
+
+    def _after(self, previous: Version | None, checksum: int) -> Version:
         if previous is None:
-            return Version(self.random.getrandbits(63), 0.0)
+            return Version(checksum, self.random.getrandbits(31) << 32 | checksum, 0.0, True)
         # Most updates change few rows, so that a trainer with a KL stop goes on.
         share = 0.5 if self.random.random() < 0.3 else 0.03 * self.random.random()
-        return Version(previous.lineage, previous.age + share)
+        return Version(checksum, previous.lineage, previous.age + share, False)
 
 
-def answers(rows: NDArray[Any], width: int, version: Version) -> NDArray[Any]:
+def _agreed(proposal: Version) -> Version:
+    """The first process to meet some weights decides for all. Making a link is atomic."""
+    path = os.path.join(ORDERS.scratch, f"version-{proposal.checksum}")
+    with tempfile.NamedTemporaryFile("w", dir=ORDERS.scratch) as draft:
+        print(json.dumps(proposal), file=draft, flush=True)
+        with suppress(FileExistsError):
+            os.link(draft.name, path)
+    with open(path) as file:
+        return Version(*json.load(file))
+
+
+def _answers(seeds: NDArray[Any], width: int, ages: NDArray[Any]) -> NDArray[Any]:
     """[N] -> [N, width]: a part that stays, and a part that changes as the weights do.
 
     Both come in small and in large sizes, to fall on each side of any clip or of Huber's bend.
     """
-    seeds = rows ^ np.uint64(version.lineage)
     traits = uniform(seeds, 3 + width)
     size = np.where(traits[:, :1] < 0.15, 1.6, 0.4)
     restlessness = 0.05 * 24 ** traits[:, 1:2]
-    changes = (version.age + traits[:, 2]).astype(np.uint64)
+    changes = (ages + traits[:, 2]).astype(np.uint64)
     drift = uniform(scramble(seeds + changes), width)
     return np.asarray(size * (2 * traits[:, 3:] - 1) + restlessness * (2 * drift - 1))

@@ -1,7 +1,8 @@
 """What the recorder tells the audit. This is all that the two sides share.
 
 A *row* is one observation as a network saw it, and is known by a hash of its numbers. A *layer* and
-a *parameter* are known by a number: a layer has its weight's.
+a *parameter* are known by a number: a layer has its weight's. A *moment* is one row's passage
+through a recurrent layer. No two processes hand out the same number.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     Array = NDArray[Any]
 
 VARIABLE = "MINIRL_AUDIT"  # of the environment: it holds the `Orders`, as JSON
+TIME_LIMIT = 15  # steps in a scripted episode
+HIDDEN = -1e3  # a logit below this is a masked one
 
 
 class Orders(NamedTuple):
@@ -48,10 +51,12 @@ class Step(NamedTuple):
 
     env: int
     glimpse: Array  # [columns]
+    legal: Array | None = None  # [actions], if the env has masks
     action: Array | None = None  # [dimensions], as the env received it; None at a reset
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
+    seed: int | None = None  # that a reset was given
 
 
 class Sight(NamedTuple):
@@ -62,6 +67,21 @@ class Sight(NamedTuple):
     glimpses: Array  # [N, columns]
 
 
+class Recurrence(NamedTuple):
+    """A recurrent layer read B sequences. Each part of a state, such as h or c, has a hash."""
+
+    layer: int
+    first: int  # the moment of row [0, 0]; the others follow it in the order of the array
+    rows: Array  # [T, B]
+    below: Array  # [T, B], their moments in an earlier recurrent layer, or 0
+    lengths: Array  # [B]
+    before: Array  # [parts, B]; 0 for zeros
+    after: Array  # [parts, B]
+    has_graph: bool  # whether its results carry a gradient
+    attached: bool  # whether the state before did
+    site: Site
+
+
 class Output(NamedTuple):
     """A head's answer, or a later stage of it, such as Q-values or logits."""
 
@@ -70,8 +90,10 @@ class Output(NamedTuple):
     path: str  # the operations since the heads, which copies of a network have in common
     layers: frozenset[int]  # those heads
     parents: tuple[int, ...]  # the outputs that it was made from
-    rows: Array  # [N]
+    rows: Array  # [N]; 0 for padding that was added inside the network
+    moments: Array  # [N]; 0 without a memory
     values: Array  # [N, width]
+    version: int  # a checksum of the head's weights
     real: bool  # whether these are the network's own numbers, and not the puppet's
     site: Site
 
@@ -90,6 +112,8 @@ class Backward(NamedTuple):
     slopes: list[Slope]
     carried: dict[int, bool]  # for each parameter that it reaches: was a gradient already there?
     bare: dict[int, tuple[Array, Array]]  # the value and gradient of those that are in no layer
+    unmasked: dict[int, Array]  # the gradient at logits that are also used with a mask, by output
+    samples: dict[int, Array]  # a few elements of each head's own gradient
     site: Site
 
 
@@ -98,6 +122,8 @@ class Applied(NamedTuple):
 
     norms: dict[int, float]  # by parameter
     largest: float  # of all their elements
+    samples: dict[int, Array]  # as in `Backward`
+    rank: int | None  # of this process, if it is one of several in torch.distributed
     site: Site
 
 
@@ -134,7 +160,7 @@ class Use(NamedTuple):
 class Remark(NamedTuple):
     """Something that the recorder met. The judges know what each topic means."""
 
-    topic: str  # "obstacle" or "softmax"
+    topic: str  # "obstacle", "softmax" or "memory"
     text: str
     site: Site | None = None
     fix: str = ""

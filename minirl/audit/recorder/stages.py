@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 from torch import Tensor
@@ -19,15 +18,14 @@ SPLITS = {"split", "chunk", "tensor_split", "__getitem__"}
 EXACT = {"view", "reshape", "view_as", "flatten", "squeeze", "unsqueeze", "contiguous", "clone"}
 EXACT |= {"float", "double", "to", "expand", "expand_as", "repeat", "mean", "max", "amax"}
 
-_numbers = itertools.count()
-
 
 def record_output(tensor: Tensor, trace: Trace, stage: str, path: str, tapped: bool = True) -> None:
     if trace.rows is None or not tensor.numel() or tensor.numel() % len(trace.rows):
         return
     values = derivatives.as_array(tensor, len(trace.rows))
-    made_of = trace.layers, trace.outputs, trace.rows
-    output = Output(next(_numbers), stage, path, *made_of, values, trace.real, journal.caller()[0])
+    made_of = trace.layers, trace.outputs, trace.rows[:, 0].copy(), trace.rows[:, 1].copy()
+    answered = values, trace.version, trace.real, journal.caller()[0]
+    output = Output(journal.numbers(), stage, path, *made_of, *answered)
     journal.write(output)
     if tapped:
         derivatives.tap(tensor, output)
@@ -37,6 +35,8 @@ def record_output(tensor: Tensor, trace: Trace, stage: str, path: str, tapped: b
 def follow(name: str, args: Any, traces: list[Trace | None], results: list[Tensor]) -> None:
     """Record the results of an operation on a head's answer, if they are a new stage of it."""
     exact = [trace for trace in traces if trace and trace.exact and trace.stage != "logits"]
+    if name in SUMS and len(exact) == 1 and exact[0] is traces[0] and _is_centre(args[-1], *traces):
+        exact.append(traces[1])  # type: ignore[arg-type]
     if len(exact) < len(traces):
         return
     for index, result in enumerate(results):
@@ -52,6 +52,13 @@ def follow(name: str, args: Any, traces: list[Trace | None], results: list[Tenso
             record_output(result, trace, "part", f"{trace.path}[{part}]")
         elif name in EXACT or (name in SPLITS and result.shape[-1:] == args[0].shape[-1:]):
             mark(result, trace._replace(exact=True))
+
+
+def _is_centre(tensor: Any, whole: Trace | None, trace: Trace | None = None) -> bool:
+    """Whether this is one number for each row, made from the same heads, as a masked mean is."""
+    if whole is None or trace is None or trace.rows is None or trace.stage == "scored":
+        return False
+    return trace.layers <= whole.layers and tensor.numel() == len(trace.rows)
 
 
 def _is_dueling(operands: list[Trace], result: Tensor) -> bool:
@@ -84,8 +91,8 @@ def follow_softmax(name: str, logits: Tensor, trace: Trace, axis: int | None) ->
             journal.remark("softmax", text, journal.caller()[0])
         record_output(logits, trace, "logits", "logits")
     if name == "softmax":
-        return Trace(trace.rows, trace.layers, trace.outputs, stage="probabilities", exact=True)
-    return Trace(None, trace.layers, trace.outputs, stage="scored")
+        return trace._replace(stage="probabilities", exact=True)
+    return trace._replace(rows=None, stage="scored", exact=False)
 
 
 def follow_gaussian(mean: Tensor, std: Tensor, std_is_input: bool) -> None:

@@ -6,6 +6,7 @@ apart, and a running normaliser settles on them within a few steps.
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ STRIDES = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37]) % 1
 ENV_SHIFTS = np.sqrt([41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89]) % 1
 BLOCKS = 3  # an image is a grid of flat blocks, which survives greying and shrinking
 MAX_COLUMNS = 32
+MASK_KEY = re.compile(r"(.*(action|legal|valid).*)?masks?|(legal|valid|avail).*actions")
 
 
 def tag(env: int, count: int) -> NDArray[Any]:
@@ -25,16 +27,19 @@ def tag(env: int, count: int) -> NDArray[Any]:
 class Painter:
     """Writes a tag into an observation of the env's own space."""
 
-    def __init__(self, space: Any, first: int = 0) -> None:
+    def __init__(self, space: Any, actions: int, first: int = 0, key: Any = "") -> None:
         self.space, self.kind = space, type(space).__name__
         self.parts: dict[Any, Painter] = {}
         self.size = 0  # how many numbers carry the tag
+        self.is_mask = bool(MASK_KEY.fullmatch(str(key))) and space.shape == (actions,)
+        self.has_mask = self.is_mask
         if hasattr(space, "spaces"):
             items = space.spaces.items() if self.kind == "Dict" else enumerate(space.spaces)
             for key, part in items:
-                self.parts[key] = Painter(part, first + self.size)
+                self.parts[key] = Painter(part, actions, first + self.size, key)
                 self.size += self.parts[key].size
-        elif hasattr(space, "low"):
+                self.has_mask |= self.parts[key].has_mask
+        elif hasattr(space, "low") and not self.is_mask:
             self._lay_out_box(first)
 
     def _lay_out_box(self, first: int) -> None:
@@ -58,20 +63,20 @@ class Painter:
         self.size = len(self.glimpsed)
         self.dimensions = (first + self.dimensions) % len(STRIDES)
 
-    def paint(self, tag: NDArray[Any]) -> tuple[Any, list[NDArray[Any]]]:
+    def paint(self, tag: NDArray[Any], legal: Any) -> tuple[Any, list[NDArray[Any]]]:
         """-> the observation, and a glimpse of each of its arrays."""
         if self.parts:
-            painted = {key: part.paint(tag) for key, part in self.parts.items()}
+            painted = {key: part.paint(tag, legal) for key, part in self.parts.items()}
             values = {key: value for key, (value, _) in painted.items()}
             glimpses = [glimpse for _, some in painted.values() for glimpse in some]
             return (values if self.kind == "Dict" else tuple(values.values())), glimpses
         if self.size:
-            value = np.asarray(self.low + self.span * tag[self.dimensions], self.space.dtype)
+            value = np.asarray(self.low + self.span * tag.take(self.dimensions), self.space.dtype)
             return value, [value.ravel()[self.glimpsed]]
         if self.kind == "Discrete":
             return int(getattr(self.space, "start", 0)), []
-        legal = self.kind == "MultiBinary"  # it may be a mask
-        return np.full(self.space.shape, legal, self.space.dtype), []
+        ones = self.kind == "MultiBinary"  # it may be a mask by another name
+        return np.full(self.space.shape, legal if self.is_mask else ones, self.space.dtype), []
 
 
 def columns(width: int) -> NDArray[Any]:

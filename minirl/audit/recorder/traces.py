@@ -6,31 +6,25 @@ A trace is kept beside its tensor, and not in it, so no narrow layer or normalis
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# These may change which rows a tensor holds, or their order. Any other operation keeps both.
-MOVES = {"__getitem__", "index_select", "gather", "narrow", "select", "masked_select"}
-MOVES |= {"split", "chunk", "unbind", "tensor_split", "flip", "roll"}
-MOVES |= {"cat", "concat", "concatenate", "stack", "hstack", "vstack"}
-MOVES |= {"repeat", "repeat_interleave", "tile", "expand", "expand_as"}
-MOVES |= {"transpose", "swapaxes", "permute", "movedim", "t", "T", "mT"}
-
 
 class Trace(NamedTuple):
-    rows: NDArray[Any] | None  # [N], in the order of the tensor's elements; None if lost
+    # [N, 2]: each row and its moment, in the order of the tensor's elements; None if lost.
+    rows: NDArray[Any] | None
     layers: frozenset[int] = frozenset()  # the last ones that it came through
     outputs: tuple[int, ...] = ()  # the last recorded stages of a head that it came from
     path: str = ""  # as in `records.Output`
-    stage: str = ""  # as there, or "probabilities" or "scored" after a softmax
+    stage: str = ""  # as there, or "probabilities", "scored" or "masked" after a softmax
     exact: bool = False  # whether it is made of those outputs alone
     real: bool = True
     noisy: bool = False  # whether it holds Gaussian noise that is not yet in an action
+    version: int = 0
+    since: int = 0  # when it came to hold these rows
 
 
 _traces: dict[int, tuple[Any, Trace]] = {}
@@ -54,36 +48,39 @@ def tensors_in(values: Any) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
-def rows_after_move(func: Callable[..., Any], args: Any, kwargs: Any) -> list[NDArray[Any] | None]:
-    """The rows of each result, found by making the same move on tensors of row numbers."""
-    known: list[NDArray[Any]] = []
-
-    def numbered(tensor: Tensor) -> Tensor:
-        trace = trace_of(tensor)
-        if trace is None or trace.rows is None or tensor.numel() % max(len(trace.rows), 1):
-            return torch.full_like(tensor, -1, dtype=torch.int32)
-        # Branches that hold the same rows, such as a dict's encoders, share their numbers.
-        same_count = [rows for rows in known if len(rows) == len(trace.rows)]
-        first = 0 if same_count and not _joins_rows(args, kwargs) else sum(map(len, known))
-        known.append(trace.rows)
-        numbers = torch.arange(len(trace.rows), dtype=torch.int32, device=tensor.device) + first
-        return numbers.repeat_interleave(tensor.numel() // len(trace.rows)).view(tensor.shape)
-
-    source = numbered(args[0]) if isinstance(args[0], Tensor) else list(map(numbered, args[0]))
-    moved = tensors_in([func(source, *args[1:], **kwargs)])
-    return [_rows_of(numbers.cpu().numpy().ravel(), known) for numbers in moved]
-
-
-def _joins_rows(args: Any, kwargs: Any) -> bool:
-    """Whether a concatenation adds rows, as opposed to features."""
-    axis = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
-    return bool(axis == 0 and args[0][0].dim() > 1)
-
-
-def _rows_of(numbers: NDArray[Any], known: list[NDArray[Any]]) -> NDArray[Any] | None:
-    numbers = numbers[numbers >= 0]  # features from elsewhere leave the row what it is
-    if not len(numbers):
+def fitted(rows: NDArray[Any] | None, count: int) -> NDArray[Any] | None:
+    """For a layer that is given `count` rows. A move cannot tell a wide row from a repeated one."""
+    if rows is None or not count:
         return None
-    changes = np.flatnonzero(np.diff(numbers)) + 1
-    width = np.gcd.reduce([len(numbers), *changes])
-    return np.asarray(np.concatenate(known)[numbers[::width]])
+    if count % len(rows) == 0:
+        return rows.repeat(count // len(rows), 0)
+    kept = rows[:: max(len(rows) // count, 1)]
+    is_repeated = len(rows) % count == 0 and (kept.repeat(len(rows) // count, 0) == rows).all()
+    return kept if is_repeated else None
+
+
+def lead(found: list[Trace], newest: bool) -> Trace:
+    """The operand whose rows a result has. In a hand-written memory, those are the `newest`."""
+    with_rows = [trace for trace in found if trace.rows is not None] or found
+    if newest:
+        return max(with_rows, key=lambda trace: trace.since)
+    return max(with_rows, key=lambda trace: trace.rows is not None and trace.rows[:, 1].any())
+
+
+def merge(found: list[Trace], noise: bool, newest: bool) -> Trace:
+    """The trace of a result, from those of its operands."""
+    noisy = noise or any(trace.noisy for trace in found)
+    if not found:
+        return Trace(None, noisy=noisy)
+    if len(found) == 1:
+        return found[0]._replace(exact=False, noisy=noisy)
+    scored = any(trace.stage in ("scored", "probabilities", "masked") for trace in found)
+    return lead(found, newest)._replace(
+        layers=frozenset().union(*(trace.layers for trace in found)),
+        # A running sum over a rollout would otherwise collect every output.
+        outputs=tuple(dict.fromkeys(number for trace in found for number in trace.outputs))[:8],
+        stage="scored" if scored else "",
+        exact=False,
+        real=all(trace.real for trace in found),
+        noisy=noisy,
+    )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from . import derivatives, env, journal, stages, traces
+from . import derivatives, env, journal, moves, stages, traces
 from .layers import LAYERS, Layers
 from .records import Backward, Use
 from .traces import Trace, mark, tensors_in, trace_of
@@ -22,6 +24,8 @@ NOISE = {"randn", "randn_like", "normal"}
 BLANKS = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "new_zeros", "grad"}
 OPTIMIZER_KERNELS = {"fused_adam", "fused_adamw", "fused_sgd"}
 TO_STD = {"exp", "expand", "expand_as", "softplus"}  # what scripts do to a bare deviation
+MASKING = {"where", "masked_fill"}
+LIMITS = {"clamp", "clip", "clamp_max", "min", "minimum"}
 WEIGHT_ARITHMETIC = {"add", "mul", "div", "addcmul", "weight_norm"}
 
 
@@ -42,7 +46,9 @@ class Watcher(TorchFunctionMode):
         self.parameters = Parameters()
         self.layers = Layers(self.parameters)
         self.uses: set[Use] = set()
-        self.skimming = self.has_optimizer = False
+        self.skimming = self.has_optimizer = self.plays = False
+        self.learner: int | None = None  # the thread that calls `backward`
+        self.limits: set[bool] = set()  # of each limit on a ratio: whether it has a gradient
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -54,6 +60,8 @@ class Watcher(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name in LAYERS:
             self.layers.follow(name, args, kwargs, result)
+        elif name in moves.WRITES:
+            _follow_write(func, args, kwargs, args[0] if result is None else result)
         elif isinstance(result, (Tensor, tuple, list)) and name not in BLANKS:
             self._follow(func, name, args, kwargs, result)
         return result
@@ -73,19 +81,22 @@ class Watcher(TorchFunctionMode):
                 if trace:
                     mark(tensor, trace)
             return
-        trace = _merge([trace for trace in found if trace], noise=name in NOISE)
-        if trace.outputs and any(tensor.requires_grad for tensor in results):
-            self._note_use(name, trace)
+        trace = traces.merge(list(filter(None, found)), name in NOISE, self.layers.has_loop)
+        if trace.outputs:
+            self._note_use(name, trace, any(tensor.requires_grad for tensor in results))
         if name in stages.SOFTMAXES and found[0] and found[0].outputs:
             axis = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
             mark(result, stages.follow_softmax(name, inputs[0], found[0], axis))
             return
-        rows = [trace.rows] * len(results)
-        if name in traces.MOVES and trace.rows is not None and args:
-            rows = traces.rows_after_move(func, args, kwargs)
-        for tensor, its_rows in zip(results, rows):
+        if name in MASKING and trace.stage in ("logits", "scored"):
+            trace = trace._replace(stage="masked")  # another softmax makes it new logits
+        moved = [trace] * len(results)
+        if name in moves.MOVES and trace.rows is not None and args:
+            all_rows = moves.rows_after_move(func, name, args, kwargs, trace)
+            moved = [_with_rows(trace, rows) for rows in all_rows]
+        for tensor, its_trace in zip(results, moved):
             if tensor.is_floating_point():
-                mark(tensor, trace._replace(rows=its_rows))
+                mark(tensor, its_trace)
         if trace.outputs and trace.noisy and name in ("add", "normal", "addcmul"):
             stages.record_output(result, trace, "draw", "draw", tapped=False)
             mark(result, Trace(trace.rows, trace.layers))
@@ -100,22 +111,33 @@ class Watcher(TorchFunctionMode):
                 if isinstance(tensor, nn.Parameter) and tensor.shape == result.shape:
                     self.parameters.origins[result] = tensor
 
-    def _note_use(self, name: str, trace: Trace) -> None:
+    def _note_use(self, name: str, trace: Trace, has_gradient: bool) -> None:
+        if not has_gradient and name not in LIMITS:
+            return
         site, called = journal.caller()
+        if name in LIMITS and not called and trace.stage in ("scored", "probabilities"):
+            self.limits.add(has_gradient)
         use = Use(called if called in ("entropy", "log_prob") else name, trace.layers, site)
-        if use not in self.uses:
+        if has_gradient and use not in self.uses:
             self.uses.add(use)
             journal.write(use)
 
     def before_backward(self, tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
         if torch._C._len_torch_function_stack():  # torch calls it once more, through this mode
             return
-        self.skimming = journal.skimming()
+        self.skimming, self.learner = journal.skimming(), threading.get_native_id()
+        # V-trace limits ratios that carry no gradient. PPO, which has no need of a lag, does not.
+        self.layers.puppet.lagging = self.plays and self.limits == {False}
         if self.skimming:
             self.parameters.record()
-            journal.write(Backward([], {}, {}, journal.caller()[0]))
+            journal.write(Backward([], {}, {}, {}, {}, journal.caller()[0]))
         else:
             derivatives.record_backward(list(tensors_in([tensors])), grad_tensors, self.parameters)
+
+    def before_env_step(self) -> None:
+        if self.learner == threading.get_native_id():
+            self.plays = True
+            self.parameters.record_if_changed()
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self.has_optimizer = True
@@ -125,25 +147,16 @@ class Watcher(TorchFunctionMode):
                 self.parameters.record_applied(given, [p.grad for p in given])
 
 
-def _merge(found: list[Trace], noise: bool) -> Trace:
-    """The trace of a result, from those of its operands."""
-    noisy = noise or any(trace.noisy for trace in found)
-    if not found:
-        return Trace(None, noisy=noisy)
-    if len(found) == 1:
-        return found[0]._replace(exact=False, noisy=noisy)
-    lead = next((trace for trace in found if trace.rows is not None), found[0])
-    scored = any(trace.stage in ("scored", "probabilities") for trace in found)
-    return Trace(
-        lead.rows,
-        frozenset().union(*(trace.layers for trace in found)),
-        # A running sum over a rollout would otherwise collect every output.
-        tuple(dict.fromkeys(number for trace in found for number in trace.outputs))[:8],
-        lead.path,
-        "scored" if scored else "",
-        real=all(trace.real for trace in found),
-        noisy=noisy,
-    )
+def _with_rows(trace: Trace, rows: Any) -> Trace:
+    is_same = rows is not None and trace.rows is not None and rows.tobytes() == trace.rows.tobytes()
+    return trace if is_same else trace._replace(rows=rows, since=time.perf_counter_ns())
+
+
+def _follow_write(func: Any, args: Any, kwargs: Any, result: Tensor) -> None:
+    """Features that are gathered in a tensor, step by step or between padding."""
+    trace = trace_of(args[-1])
+    if trace and trace.rows is not None and not trace.outputs and result.is_floating_point():
+        mark(result, _with_rows(trace, moves.rows_after_write(func, args, kwargs)))
 
 
 def _wrap(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
@@ -184,6 +197,17 @@ def _watch_clipping(parameters_seen: Parameters, real: Callable[..., Any]) -> Ca
     return clip_grad_norm_
 
 
+def _watch_threads(watcher: Watcher) -> None:
+    """Each thread has its own modes."""
+    real = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
+
+    def bootstrap(thread: threading.Thread) -> None:
+        with watcher:
+            real(thread)
+
+    threading.Thread._bootstrap_inner = bootstrap  # type: ignore[attr-defined]
+
+
 def install() -> None:
     watcher = Watcher()
     _wrap(torch.autograd, "backward", before=watcher.before_backward)
@@ -192,5 +216,6 @@ def install() -> None:
     clip = _watch_clipping(watcher.parameters, nn.utils.clip_grad_norm_)
     nn.utils.clip_grad_norm_ = nn.utils.clip_grad.clip_grad_norm_ = clip
     register_optimizer_step_pre_hook(watcher.before_step)
-    env.before_step.append(watcher.parameters.record_if_changed)
+    env.before_step.append(watcher.before_env_step)
+    _watch_threads(watcher)
     watcher.__enter__()  # type: ignore[no-untyped-call]  # for the rest of the process

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -26,22 +27,29 @@ def _sketch(parameter: Tensor) -> float:
     return float((flat * _direction(len(flat), flat.device)).cpu().sum(dtype=torch.float64))
 
 
+def sample(gradient: Tensor) -> Any:
+    """Enough of it to tell how the learners' gradients were mixed."""
+    flat = gradient.detach().to_dense().reshape(-1)
+    return flat[:: len(flat) // 32 + 1].to("cpu", torch.float32).numpy().copy()
+
+
 class Parameters:
     def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
+        self.tensors: dict[int, Tensor] = {}
         self.numbers: dict[int, int] = {}  # by id
-        self.sites: list[Site] = []
+        self.sites: dict[int, Site] = {}
         self.layer_of: dict[int, int] = {}
         self.consumers: dict[int, set[int]] = {}  # by layer: those that it feeds directly
+        self.loops: set[int] = set()  # layers that feed themselves, by way of others
         self.sketches: dict[int, float] = {}
         self.origins: Any = WeakTensorKeyDictionary()
-        self.described = 0
+        self.described = 0, 0  # by which process, and how many
+        self.has_stepped = False
 
     def number(self, parameter: Tensor) -> int:
         if id(parameter) not in self.numbers:
-            self.numbers[id(parameter)] = len(self.tensors)
-            self.tensors.append(parameter)
-            self.sites.append(journal.caller()[0])
+            number = self.numbers[id(parameter)] = journal.numbers()
+            self.tensors[number], self.sites[number] = parameter, journal.caller()[0]
         return self.numbers[id(parameter)]
 
     def origin(self, weight: Tensor) -> Tensor | None:
@@ -54,6 +62,8 @@ class Parameters:
             self.consumers[layer] = set()
             self.layer_of.update((self.number(parameter), layer) for parameter in parameters)
         for earlier in after:
+            if layer not in self.consumers[earlier] and earlier in self._downstream(layer):
+                self.loops.add(layer)
             self.consumers[earlier].add(layer)
         return layer
 
@@ -61,15 +71,15 @@ class Parameters:
         return not self.consumers[layer]
 
     def record(self) -> None:
-        if self.described < len(self.tensors):
+        if self.described != (os.getpid(), len(self.tensors)):
             self._describe()
-        self.sketches = dict(enumerate(map(_sketch, self.tensors)))
+        self.sketches = {number: _sketch(tensor) for number, tensor in [*self.tensors.items()]}
         journal.write(Weights(self.sketches))
 
     def record_if_changed(self) -> None:
         """Cheap enough for every env step, which dates a target network's refresh exactly."""
         with torch._C.DisableTorchFunction():
-            heads = [n for n in self.consumers if self.is_head(n) and n in self.sketches]
+            heads = [n for n in [*self.consumers] if self.is_head(n) and n in self.sketches]
             if any(_sketch(self.tensors[head]) != self.sketches[head] for head in heads):
                 self.record()
 
@@ -81,7 +91,12 @@ class Parameters:
         }
         norms = {number: float(gradient.norm()) for number, gradient in given.items()}
         largest = max((float(gradient.abs().max()) for gradient in given.values()), default=0.0)
-        journal.write(Applied(norms, largest, journal.caller()[0]))
+        heads = [number for number in given if number in self.consumers and self.is_head(number)]
+        samples, group = {head: sample(given[head]) for head in heads}, torch.distributed
+        is_in_group = group.is_available() and group.is_initialized() and group.get_world_size() > 1
+        rank = group.get_rank() if is_in_group else None
+        journal.write(Applied(norms, largest, samples, rank, journal.caller()[0]))
+        self.has_stepped = True
 
     def record_clipping(self, parameters: list[Tensor], limit: float) -> None:
         known = frozenset(self.numbers[id(p)] for p in parameters if id(p) in self.numbers)
@@ -93,12 +108,12 @@ class Parameters:
         for module in sorted(filter(vars, modules), key=lambda module: len([*module.modules()])):
             for name, parameter in module.named_parameters():  # the outermost module's name stays
                 names[id(parameter)] = f"{type(module).__name__}.{name}"
-        for number, tensor in enumerate(self.tensors):
+        for number, tensor in [*self.tensors.items()]:
             name = names.get(id(tensor), f"a tensor of shape {list(tensor.shape)}")
             feeds = self._downstream(self.layer_of[number]) if number in self.layer_of else set()
             trainable, site = tensor.requires_grad, self.sites[number]
             journal.write(Parameter(number, name, trainable, frozenset(feeds), site))
-        self.described = len(self.tensors)
+        self.described = os.getpid(), len(self.tensors)
 
     def _downstream(self, layer: int) -> set[int]:
         reached, frontier = {layer}, [layer]

@@ -14,6 +14,9 @@ class Answer(NamedTuple):
     time: int
     output: Output
     observations: Array  # [N]
+    padding: Array  # [N]
+    process: int
+    remote: bool  # whether it is an actor's, in a process or thread that does not learn
 
     @property
     def kind(self) -> tuple[frozenset[int], str]:
@@ -23,6 +26,9 @@ class Answer(NamedTuple):
     @property
     def width(self) -> int:
         return int(self.output.values.shape[1])
+
+    def with_values(self, values: Array) -> "Answer":
+        return self._replace(output=self.output._replace(values=values))
 
 
 class Lookup:

@@ -4,10 +4,13 @@ Most trainers make them once, before a round. Some make them anew for each epoch
 stretch of updates that share one set.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
 from minirl.audit.table import Array
-from minirl.audit.table.answers import Lookup
+from minirl.audit.table.answers import Answer, Lookup
 from minirl.audit.table.errors import Errors
 from minirl.audit.table.roles import Roles
 from minirl.audit.table.steps import NEVER
@@ -19,11 +22,11 @@ MAX_EPOCHS = 1024
 class Critic:
     def __init__(self, roles: Roles, errors: Errors) -> None:
         self.recording, self.steps = roles.recording, roles.recording.steps
-        self.layers, self.errors = roles.value_layers, errors
+        self.layers, self.errors, self.answers = roles.value_layers, errors, roles.values()
         trained = {slope.output for update in self.recording.updates for _, slope in update.slopes}
         self.update_times = np.array([0, *(update.time for update in self.recording.updates)])
-        self.values = Lookup(roles.values(), 1)
-        self.detached = Lookup([a for a in roles.values() if a.output.number not in trained], 1)
+        self.values = Lookup(self.answers, 1)
+        self.detached = Lookup([a for a in self.answers if a.output.number not in trained], 1)
 
         named = errors[errors.observation >= 0]
         seen = named[named.weight != 0]
@@ -54,7 +57,8 @@ class Critic:
     def is_last_of_rollout(self, observations: Array, at: Visits) -> Array:
         following = self.steps.following[observations]
         not_taken = self.steps.stepped_at[following] > at.round_began
-        return np.asarray(not_taken | (self.first_trained[following] > at.round))
+        elsewhere = self.recording.seen_elsewhere[following] & (self.first_trained[following] < 0)
+        return np.asarray(not_taken | elsewhere | (self.first_trained[following] > at.round))
 
     def value_of(self, observations: Array, at: Visits | None = None) -> Array:
         """In the frame of each visit `at`, by default the critic's own. NaN if never computed."""
@@ -78,9 +82,9 @@ class Critic:
         keys = self.frames * NEVER + observations
         return self._find(keys, self.target if targets is None else targets)
 
-    def target_at(self, visits: Visits) -> Array:
+    def target_at(self, visits: Visits, targets: Array | None = None) -> Array:
         """For the visits of another head."""
-        return self._find(self._keys(visits), self.target)
+        return self._find(self._keys(visits), self.target if targets is None else targets)
 
     def _keys(self, visits: Visits) -> Array:
         epoch = visits.earlier_in_round() if self.targets_move else 0
@@ -89,3 +93,31 @@ class Critic:
     def _find(self, keys: Array, targets: Array) -> Array:
         places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
         return np.where(self.keys[places] == keys, targets[places], np.nan)
+
+
+class UpdateCritic(Critic):
+    """One whose every update makes its own targets from a batch of fragments, as V-trace does."""
+
+    def __init__(self, roles: Roles, errors: Errors, values: Sequence[Answer]) -> None:
+        """`values` are the answers that the targets are taken to be made from."""
+        self.source = Lookup(values, 1)
+        trained = errors[errors.trained]
+        goes_on = errors.trained[successors := errors.successors(roles.recording.steps)]
+        if (successors >= 0).any():  # a step's successor may be in the batch, in another fragment
+            self.continued = self._keys(errors[(successors >= 0) & goes_on])
+        else:
+            following = replace(
+                trained, observation=roles.recording.steps.previous[trained.observation]
+            )
+            self.continued = self._keys(following)
+        super().__init__(roles, trained)
+        self.answers, self.targets_move, self.reevaluates = list(values), True, True
+
+    def is_last_of_rollout(self, observations: Array, at: Visits) -> Array:
+        return ~np.isin(at.time * NEVER + observations, self.continued)
+
+    def value_of(self, observations: Array, at: Visits | None = None) -> Array:
+        return self.source.latest(observations, (self.visits if at is None else at).time)[..., 0]
+
+    def _keys(self, visits: Visits) -> Array:
+        return np.asarray(visits.time * NEVER + visits.observation)

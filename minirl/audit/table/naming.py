@@ -7,6 +7,7 @@ still plays at random is shown none, and then the ranges of the numbers do.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from minirl.audit.table import Array
 from minirl.audit.table.steps import Steps
 
 MIN_PAIRS, MAX_ENVS, CHUNK = 8, 64, 512
-Sights = Sequence[tuple[int, Sight]]
+Sights = Sequence[tuple[int, int, Sight]]  # each with its time and its process
 
 
 class Map(NamedTuple):
@@ -35,14 +36,21 @@ class Names:
         counts = Counter(glimpse.tobytes() for glimpse in steps.glimpses)
         self.observations: dict[int, int] = {}
         self.exact = True  # whether no name is a guess
+        self.blanks = {0}  # rows of zeros, or of any one number
         changed = defaultdict(list)
-        for time, sight in sights:
+        for time, process, sight in sights:
             keys = [glimpse.tobytes() for glimpse in sight.glimpses]
+            is_blank = (np.ptp(sight.glimpses, axis=1) == 0) & (sight.glimpses.shape[1] > 1)
+            is_blank |= ~sight.glimpses.any(1)
+            self.blanks.update(sight.rows[is_blank].tolist())
             for row, key in zip(sight.rows.tolist(), keys, strict=True):
                 if counts[key] == 1:
                     self.observations[row] = by_bytes[key]
-            if not all(key in by_bytes for key in keys):
-                changed[sight.shape].append((time, sight))
+            if not all(is_blank | [key in by_bytes for key in keys]):
+                rest = sight._replace(
+                    rows=sight.rows[~is_blank], glimpses=sight.glimpses[~is_blank]
+                )
+                changed[sight.shape].append((time, process, rest))
         for same_shape in changed.values():
             guesses = _guess(same_shape, steps) if len(steps.glimpses) > MIN_PAIRS else {}
             self.exact &= not guesses
@@ -56,9 +64,9 @@ def _guess(sights: Sights, steps: Steps) -> dict[int, int]:
     """For sights of one shape."""
     width = Counter(map(len, steps.glimpses)).most_common(1)[0][0]
     tags = np.stack([np.resize(glimpse, width) for glimpse in steps.glimpses]).astype(float)
-    rows = np.concatenate([sight.rows for _, sight in sights])
-    glimpses = np.nan_to_num(np.concatenate([sight.glimpses for _, sight in sights])).astype(float)
-    times = np.concatenate([np.full(len(sight.rows), time) for time, sight in sights])
+    rows = np.concatenate([sight.rows for *_, sight in sights])
+    glimpses = np.nan_to_num(np.concatenate([sight.glimpses for *_, sight in sights])).astype(float)
+    times = np.concatenate([np.full(len(sight.rows), time) for time, _, sight in sights])
     shown = np.searchsorted(steps.shown_at, times)
 
     def match(found: Map) -> dict[int, int]:
@@ -69,16 +77,22 @@ def _guess(sights: Sights, steps: Steps) -> dict[int, int]:
         return dict(zip(rows[clear].tolist(), nearest[clear].tolist(), strict=True))
 
     envs = np.unique(steps.env[:-1])[:MAX_ENVS]
-    taught = filter(None, (_map_by_actor(sights, steps, tags, env) for env in envs))
+    by_process = defaultdict(list)
+    for time, process, sight in sights:
+        by_process[process].append((time, sight))
+    pairs = product(by_process.values(), envs)
+    taught = filter(None, (_map_by_actor(own, steps, tags, env) for own, env in pairs))
     widest = max(taught, key=lambda found: len(found.tag_columns), default=None)
     names, most = match(widest) if widest else {}, max(100, 0.8 * len(set(rows)))
     if len(names) > most:
         return names
-    by_range = map(match, _maps_by_range(glimpses, tags, is_image=len(sights[0][1].shape) == 3))
+    by_range = map(match, _maps_by_range(glimpses, tags, is_image=len(sights[0][2].shape) == 3))
     return next((found for found in by_range if len(found) > most), names)
 
 
-def _map_by_actor(sights: Sights, steps: Steps, tags: Array, env: int) -> Map | None:
+def _map_by_actor(
+    sights: Sequence[tuple[int, Sight]], steps: Steps, tags: Array, env: int
+) -> Map | None:
     """If the first row that an actor is shown is this env's latest observation."""
     sizes = Counter(
         len(sight.rows) for _, sight in sights if len(sight.rows) <= steps.env.max() + 1

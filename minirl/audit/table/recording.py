@@ -1,7 +1,9 @@
-"""Everything that was recorded, in order, with each row named."""
+"""What one learner did, with the answers of the actors that play for it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,14 +12,13 @@ from minirl.audit.recorder import records
 from minirl.audit.recorder.records import Site, Slope
 from minirl.audit.table import Array
 from minirl.audit.table.answers import Answer
-from minirl.audit.table.naming import Names
-from minirl.audit.table.steps import Steps
+from minirl.audit.table.world import World
 
 Record = TypeVar("Record")
 
 
 class Update(NamedTuple):
-    """One call of `backward`. A *round* is a run of updates with no env step between them."""
+    """One call of `backward`. A *round* is a run of them with no env step in between."""
 
     time: int
     round: int
@@ -27,36 +28,50 @@ class Update(NamedTuple):
 
 
 class Recording:
-    def __init__(self, in_order: Sequence[Any], finished: bool = False) -> None:
-        self.finished = finished  # whether the script came to its own end
-        self._by_type: dict[type, list[tuple[int, Any]]] = defaultdict(list)
-        for time, record in enumerate(in_order):
-            self._by_type[type(record)].append((time, record))
-        self.steps = Steps(self.timed(records.Step))
-        self.names = Names(self.timed(records.Sight), self.steps)
+    def __init__(self, world: World, learner: int) -> None:
+        self.world, self.learner, self.finished = world, learner, world.finished
+        self.steps, self.names = world.steps, world.names
+        self._by_type: dict[type, list[tuple[int, Any]]] = {}
         self.parameters = {parameter.number: parameter for parameter in self.all(records.Parameter)}
         # In its first pass, a hidden layer is recorded as a head.
         hidden = {number for number, layer in self.parameters.items() if len(layer.feeds) > 1}
         self.answers = {
-            output.number: Answer(time, output, self.names(output.rows))
-            for time, output in self.timed(records.Output)
-            if hidden.isdisjoint(output.layers)
+            answer.output.number: answer
+            for answer in world.answers
+            if (answer.process == learner or answer.remote)
+            and hidden.isdisjoint(answer.output.layers)
         }
+        self.seen = self._seen(lambda process: process == learner)
+        self.seen_elsewhere = self._seen(lambda process: process != learner)  # by other learners
+        self.playing = self.steps.played_beside(np.flatnonzero(self.seen))
         self.applied = {n for applied in self.all(records.Applied) for n in applied.norms}
         self.updates = list(self._updates())
 
     def timed(self, kind: type[Record]) -> list[tuple[int, Record]]:
+        if kind not in self._by_type:
+            entries = self.world.entries(kind)
+            self._by_type[kind] = [(t, r) for t, process, r in entries if process == self.learner]
         return self._by_type[kind]
 
     def all(self, kind: type[Record]) -> list[Record]:
-        return [record for _, record in self._by_type[kind]]
+        return [record for _, record in self.timed(kind)]
 
     def merged(self, *kinds: type) -> list[tuple[int, Any]]:
-        return sorted(entry for kind in kinds for entry in self._by_type[kind])
+        return sorted(chain.from_iterable(map(self.timed, kinds)))
 
     @property
     def actions(self) -> records.Actions:
-        return self.all(records.Actions)[0]
+        return self.world.entries(records.Actions)[0][2]
+
+    @cached_property
+    def update_times(self) -> Array:
+        return np.array([update.time for update in self.updates])
+
+    def acting(self, answers: list[Answer]) -> list[Answer]:
+        """Those of actors elsewhere, if it is they who play. They may also only evaluate."""
+        remote = [answer for answer in answers if answer.remote]
+        shown = np.concatenate([np.zeros(0, int), *(answer.observations for answer in remote)])
+        return remote if self.playing[shown].sum() > self.playing.sum() / 20 else answers
 
     def ancestors(self, answer: Answer) -> Iterator[Answer]:
         for parent in filter(None, map(self.answers.get, answer.output.parents)):
@@ -86,10 +101,21 @@ class Recording:
                     return use.site
         return self.updates[0].backward.site
 
+    def _seen(self, by: Callable[[int], bool]) -> Array:
+        """Whether each observation was in a loss of those learners."""
+        backwards = [b for _, process, b in self.world.entries(records.Backward) if by(process)]
+        in_a_loss = {slope.output for backward in backwards for slope in backward.slopes}
+        seen = np.zeros(len(self.steps.env), bool)
+        for answer in self.world.answers:
+            if answer.output.number in in_a_loss:
+                seen[answer.observations[answer.observations >= 0]] = True
+        return seen
+
     def _updates(self) -> Iterator[Update]:
         rounds, began, shown, discarded = -1, 0, -1, self._discarded()
+        stepped_at = np.sort(self.steps.stepped_at[self.playing])
         for time, backward in self.timed(records.Backward):
-            before, shown = shown, int(np.searchsorted(self.steps.shown_at, time))
+            before, shown = shown, int(np.searchsorted(stepped_at, time))
             if shown != before:
                 rounds, began = rounds + 1, time
             slopes = [

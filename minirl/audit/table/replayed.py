@@ -1,7 +1,6 @@
 """The steps that a DQN's updates drew, and what its two networks said of any observation then."""
 
 import copy
-from collections import Counter
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,25 +16,31 @@ class QValues(NamedTuple):
     target: Array  # [visits, actions]
     own_action: Array  # [visits], of the step that is trained
     next_action: Array  # [visits], which was played from the observation
+    legal: Array  # [visits, actions]: the mask that the bootstrap is taken to use
+    own_legal: Array  # [visits, actions], of the step that is trained
 
 
 class Replayed:
     def __init__(self, roles: Roles, errors: Errors) -> None:
         self.recording, self.steps = roles.recording, roles.recording.steps
         self.layers, width = roles.value_layers, roles.recording.actions.sizes[0]
-        self.visits = errors[errors.trained & self.steps.real[errors.observation]]
-        if not self.visits.real.all():  # with dropout or noise, real answers differ at each call
-            self.visits = self.visits[~self.visits.real]
+        kept = errors.trained & self.steps.real[errors.observation]
+        if not errors.real[kept].all():  # with dropout or noise, real answers differ at each call
+            kept &= ~errors.real
+        self.visits = errors[kept]
+        # What one draw from the buffer gave: a step, or with a memory a sequence of them.
+        in_sequences = self.recording.world.has_memory
+        self.draw = (errors.sequences(self.steps) if in_sequences else np.arange(len(errors)))[kept]
         self.answers = roles.values()
-        rows = Counter[frozenset[int]]()
-        for answer in self.answers:
-            if answer.output.layers != self.layers and answer.time > errors.time[0]:
-                rows[answer.output.layers] += len(answer.observations)
-        self.target_layers = max(rows, key=rows.__getitem__, default=frozenset[int]())
+        self.target_layers = roles.copy_among([a for a in self.answers if a.time > errors.time[0]])
         self.online, self.target = (
             Lookup([answer for answer in self.answers if answer.output.layers == layers], width)
             for layers in (self.layers, self.target_layers)
         )
+        own = [a for a in self.answers if a.remote or a.output.layers != self.target_layers]
+        self.acting_answers = self.recording.acting(own)
+        self.acting = Lookup(self.acting_answers, width)
+        self.legal = np.broadcast_to(self.steps.legal, (len(self.steps.legal), width))
         self.action = (self.steps.action[:, 0] - self.recording.actions.low[0]).astype(int)
 
     def __getitem__(self, rows: Array) -> Self:
@@ -47,7 +52,9 @@ class Replayed:
         """One observation for each visit."""
         time = self.visits.time
         both = self.online.latest(observations, time), self.target.latest(observations, time)
-        return QValues(*both, self.action[self.visits.observation], self.action[observations])
+        own = self.visits.observation
+        actions = self.action[own], self.action[observations]
+        return QValues(*both, *actions, self.legal[observations], self.legal[own])
 
     def window(self, n: int) -> tuple[Array, Array]:
         """Each visit's observation and the n after it, [visits, n + 1], and whether none ends.

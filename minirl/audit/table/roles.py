@@ -1,6 +1,7 @@
 """Tells a recording's answers apart: which are a policy's, and which are values."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
 
 from minirl.audit.table.answers import Answer
@@ -16,9 +17,11 @@ class Roles:
         draws = [answer for answer in answers if answer.output.stage == "draw"]
         self.draw_sources = {source.kind for draw in draws for source in recording.ancestors(draw)}
         if not self.policies and not recording.actions.sizes:  # a Gaussian that is written by hand
-            self.policies = [
-                mean for draw in draws for mean in islice(recording.ancestors(draw), 1)
-            ]
+            means = [mean for draw in draws for mean in islice(recording.ancestors(draw), 1)]
+            # A copy of the head may never draw. It is known by having had the same weights.
+            weights = {(mean.output.version, mean.output.path) for mean in means}
+            kinds = {a.kind for a in answers if (a.output.version, a.output.path) in weights}
+            self.policies = [answer for answer in answers if answer.kind in kinds]
         self.policy_kinds = {answer.kind for answer in self.policies}
         self.trains_policy = any(answer.kind in self.policy_kinds for answer in self.trained)
         self.policy_sources = {
@@ -38,6 +41,22 @@ class Roles:
     def value_layers(self) -> frozenset[int]:
         """Of the trained value head, or else of one that should have been trained."""
         return (self.value or self.values()[0]).output.layers
+
+    def copy_among(self, answers: Sequence[Answer]) -> frozenset[int]:
+        """The layers of a target network: untrained ones that look back on steps already taken."""
+        trained = {
+            layer
+            for a in self.trained
+            if self.recording.is_optimized(a)
+            for layer in a.output.layers
+        }
+        rows, stepped_at = Counter[frozenset[int]](), self.recording.steps.stepped_at
+        for answer in answers:
+            if not answer.remote and trained.isdisjoint(answer.output.layers):
+                rows[answer.output.layers] += int(
+                    (stepped_at[answer.observations] < answer.time).sum()
+                )
+        return max(+rows, key=rows.__getitem__, default=frozenset[int]())
 
     def values(self) -> list[Answer]:
         """The answers of the trained value head, and of its copies."""

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from minirl.audit.recorder.records import Slope
+from minirl.audit.recorder.records import HIDDEN, Slope
 from minirl.audit.table import Array
 from minirl.audit.table.answers import Answer, Lookup
 from minirl.audit.table.recording import Update
 from minirl.audit.table.roles import Roles
 from minirl.audit.table.visits import Visits
+
+FLOOR = 10 * HIDDEN  # every masked logit is given this value, where a script may have -inf
 
 
 @dataclass(frozen=True)
@@ -29,31 +31,64 @@ class Scores(Visits):
 
 
 class Policy:
-    """What the policy answered, and when."""
+    """What the policy answered, and when. Its `acting`, `online` and `target` forms may differ."""
 
     def __init__(self, roles: Roles) -> None:
-        self.roles, self.recording = roles, roles.recording
+        self.roles, self.recording, self.steps = roles, roles.recording, roles.recording.steps
         actions = self.recording.actions
         self.is_gaussian, self.dimensions = not actions.sizes, len(actions.low)
         self.width = sum(actions.sizes) or self.dimensions
-        deviations = [answer for answer in roles.policies if answer.output.stage == "std"]
-        centres = [answer for answer in roles.policies if answer.output.stage != "std"]
-        draws = [a for a in self.recording.answers.values() if a.output.stage == "draw"]
-        self.centres = Lookup(list(_joined(centres, self.width)), self.width)
-        self.deviations, self.draws = Lookup(deviations, self.width), Lookup(draws, self.width)
         self.layers = frozenset().union(*(layers for layers, _ in roles.policy_kinds))
+        self.trained_layers = self.layers & {n for a in roles.trained for n in a.output.layers}
+        self.target_layers = roles.copy_among(roles.policies)
         self.bare = self._bare_deviation()
+        self.deviations = self._deviations_by_version()
 
-    def parameters(self, observations: Array, before: Array) -> Array:
-        centres = self.centres.latest(observations, before)
-        if not self.is_gaussian:
-            return centres
-        return np.concatenate([centres, self._deviations(observations, before)], 1)
+        whole = list(self._whole(roles.policies))
+        self.shows_masks = bool(actions.sizes) and any(
+            a.output.values.min() < HIDDEN for a in whole
+        )
+        self.acting_answers = self.recording.acting(whole)
+        online = [a for a in whole if not self.trained_layers.isdisjoint(a.output.layers)]
+        target = [answer for answer in whole if answer.output.layers == self.target_layers]
+        self.acting, self.online, self.target = (
+            Lookup(answers, self.width * (1 + self.is_gaussian))
+            for answers in (self.acting_answers, online, target)
+        )
+        draws = [a for a in self.recording.answers.values() if a.output.stage == "draw"]
+        self.draws = Lookup(draws, self.width)
+        # A script may mask the probabilities, or only the draw. Then its actions show that it does.
+        obeys = (
+            self.steps.has_masks and not self.steps.forbidden(actions)[self.recording.playing].any()
+        )
+        acts_on_logits = any(
+            (a.output.values[self.steps.stepped_at[a.observations] > a.time] < HIDDEN).any()
+            for a in (self.acting_answers if self.shows_masks else ())
+        )
+        self.masks_later = obeys and not acts_on_logits
+
+    def acted(self, observations: Array) -> Array:
+        """The parameters that each step's action was drawn with."""
+        return self.masked(self.acting, observations, self.steps.stepped_at[observations])
+
+    def masked(self, lookup: Lookup, observations: Array, before: Array) -> Array:
+        parameters = lookup.latest(observations, before)
+        if self.masks_later:
+            return np.where(self.steps.legal[observations], parameters, FLOOR)
+        return parameters
 
     def scores(self) -> Scores | None:
         """None if the policy's outputs are not those of a distribution over the env's actions."""
         parts = [part for update in self.recording.updates for part in self._visits(update)]
-        return Scores.of(parts) if parts else None
+        if not parts:
+            return None
+        scores = Scores.of(parts)
+        if self.masks_later and not self.shows_masks:  # a masked action has no derivatives
+            sizes = np.abs(scores.derivatives).max(1)
+            live = sizes > 1e-5 * sizes.max(1, keepdims=True)
+            legal = self.steps.legal[scores.observation]
+            scores.parameters[~legal & (~live | (legal.sum(1, keepdims=True) < 2))] = FLOOR
+        return scores
 
     def _visits(self, update: Update) -> Iterator[tuple[Update, Answer, list[Array]]]:
         by_rows: dict[bytes, list[tuple[Answer, Slope]]] = defaultdict(list)
@@ -63,10 +98,11 @@ class Policy:
         for parts in by_rows.values():
             answer = parts[0][0]
             values = np.concatenate([part.output.values for part, _ in parts], 1).astype(float)
+            values = values.clip(min=FLOOR)
             probes = np.concatenate([slope.probes for _, slope in parts], 2)
             derivatives = np.concatenate([[s.gradient, *s.bends] for _, s in parts], 2)
             if self.is_gaussian and values.shape[1] == self.width:
-                values = np.c_[values, self._deviations(answer.observations, np.array(update.time))]
+                values = np.c_[values, self._deviation(answer)]
                 padding = (0, 0), (0, 0), (0, self.width)
                 probes, derivatives = np.pad(probes, padding), np.pad(derivatives, padding)
             if values.shape[1] == self.width * (1 + self.is_gaussian):
@@ -81,23 +117,36 @@ class Policy:
             if len(update.backward.bare) == 1 and len(bare[0]) in (1, self.width)
         ]
 
-    def _deviations(self, observations: Array, before: Array) -> Array:
-        if len(self.deviations.keys) > 1 or not self.bare:
-            return self.deviations.latest(observations, before)
-        # Without torch's Normal, the bare parameter is taken for a logarithm. A fit tests that.
-        times, logarithms, _ = map(np.array, zip(*self.bare, strict=True))
-        update = np.searchsorted(times, before).clip(max=len(times) - 1)
-        return np.asarray(np.exp(logarithms[update]) * np.ones((len(observations), self.width)))
+    def _deviations_by_version(self) -> dict[int, Array]:
+        """Without torch's Normal, the bare parameter is taken for a logarithm. A fit tests that."""
+        logarithms = {time: value for time, value, _ in self.bare}
+        return {
+            answer.output.version: np.exp(logarithms[update.time])
+            for update in self.recording.updates
+            for answer, _ in update.slopes
+            if update.time in logarithms and answer.kind in self.roles.policy_kinds
+        }
 
+    def _deviation(self, mean: Answer) -> Array:
+        """Torch's Normal has it recorded right after the mean."""
+        std = self.recording.answers.get(mean.output.number + 1)
+        if std is not None and std.output.stage == "std":
+            return std.output.values
+        return self.deviations.get(mean.output.version, np.nan) * np.ones_like(mean.output.values)
 
-def _joined(answers: list[Answer], width: int) -> Iterator[Answer]:
-    """Puts the logits of a MultiDiscrete action's parts side by side."""
-    parts: list[Answer] = []
-    for answer in answers:
-        if parts and parts[0].output.rows.tobytes() != answer.output.rows.tobytes():
-            parts = []
-        parts.append(answer)
-        if sum(part.width for part in parts) >= width:
-            values = np.concatenate([part.output.values for part in parts], 1)
-            yield answer._replace(output=answer.output._replace(values=values))
-            parts = []
+    def _whole(self, answers: list[Answer]) -> Iterator[Answer]:
+        """Puts a Gaussian's two halves, or the parts of a MultiDiscrete action, side by side."""
+        if self.is_gaussian:
+            means = (answer for answer in answers if answer.output.stage != "std")
+            yield from (a.with_values(np.c_[a.output.values, self._deviation(a)]) for a in means)
+            return
+        by_process: dict[int, list[Answer]] = defaultdict(list)
+        for answer in answers:
+            parts = by_process[answer.process]
+            if parts and parts[0].output.rows.tobytes() != answer.output.rows.tobytes():
+                parts.clear()
+            parts.append(answer)
+            if sum(part.width for part in parts) >= self.width:
+                logits = np.concatenate([part.output.values for part in parts], 1)
+                yield answer.with_values(logits.clip(min=FLOOR))
+                parts.clear()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minirl.audit.recorder.records import Step
+from minirl.audit.recorder.records import Actions, Step
 from minirl.audit.table import Array
 
 NEVER = 2**31  # a time after all others
@@ -26,6 +26,11 @@ class Steps:
         self.reward = np.zeros(size)
         self.terminated, self.signalled = np.zeros(size, bool), np.zeros(size, bool)
         self.episode = np.arange(size)  # known by its first observation
+        masks = [step.legal for _, step in records]
+        self.has_masks = any(mask is not None for mask in masks)
+        anything = np.ones(max((len(mask) for mask in masks if mask is not None), default=1), bool)
+        self.legal = np.array([anything if mask is None else mask for mask in (*masks, None)])
+        self.seeds = {s.env: s.seed for _, s in reversed(records) if s.seed is not None}  # by env
         latest: dict[int, int] = {}
         for shown, (time, step) in enumerate(records):
             before, latest[step.env] = latest.get(step.env, -1), shown
@@ -54,7 +59,17 @@ class Steps:
     def of_env(self, observation: int) -> Array:
         return np.asarray(self.env == self.env[observation])
 
+    def forbidden(self, actions: Actions) -> Array:
+        """Whether each step's action was one that its mask forbade."""
+        firsts = np.cumsum([0, *actions.sizes[:-1]])
+        columns = (self.action - actions.low + firsts).astype(int).clip(0, self.legal.shape[1] - 1)
+        return np.asarray(self.real & ~np.take_along_axis(self.legal, columns, 1).all(1))
+
+    def played_beside(self, observations: Array) -> Array:
+        """Whether each is a real step of one of those observations' envs, and so of training."""
+        return np.asarray(self.real & np.isin(self.env, self.env[observations]))
+
     def taken_before(self, times: Array, among: Array) -> Array:
         """How many real steps the envs of the observations `among` had taken at each time."""
-        counted = self.real & np.isin(self.env, self.env[among])
+        counted = self.played_beside(among)
         return np.asarray(np.searchsorted(np.sort(self.stepped_at[counted]), times))

@@ -10,6 +10,7 @@ import numpy as np
 from minirl.audit.table import Array
 from minirl.audit.table.answers import Answer
 from minirl.audit.table.recording import Update
+from minirl.audit.table.steps import Steps
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Visits:
 
     observation: Array
     row: Array  # its hash, which an unnamed row has too
+    moment: Array  # as the recorder numbers it
+    position: Array  # in its batch
     time: Array  # of the update
     round: Array
     round_began: Array
@@ -31,18 +34,20 @@ class Visits:
 
     @classmethod
     def of(cls, parts: Sequence[tuple[Update, Answer, Sequence[Any]]]) -> Self:
-        """Each part ends with the columns that the subclass adds."""
+        """Each part ends with the columns that the subclass adds. Padding is left out."""
         tables = [
             [
                 np.broadcast_to(column, (len(answer.observations), *np.shape(column)[1:]))
                 for column in (
-                    *(answer.observations, answer.output.rows),
+                    *(answer.observations, answer.output.rows, answer.output.moments),
+                    np.arange(len(answer.observations)),
                     *(update.time, update.round, update.round_began, answer.output.real, *own),
                 )
             ]
             for update, answer, own in parts
         ]
-        return cls(*map(np.concatenate, zip(*tables, strict=True)))
+        padding = np.concatenate([answer.padding for _, answer, _ in parts])
+        return cls(*map(np.concatenate, zip(*tables, strict=True)))[~padding]
 
     def earlier_in_round(self) -> Array:
         """How many times the round had already visited each visit's observation."""
@@ -52,10 +57,45 @@ class Visits:
         counts[order] = np.arange(len(key)) - np.searchsorted(key[order], key[order])
         return counts
 
+    def replays(self) -> bool:
+        """Whether steps come back in later rounds."""
+        named = self[self.observation >= 0]
+        _, first, step = np.unique(named.observation, return_index=True, return_inverse=True)
+        return bool(len(named) and np.mean(named.round > named.round[first][step]) > 0.1)
+
     def split(self, column: Array) -> list[Self]:
         """Wherever the column changes."""
         edges = [0, *(np.flatnonzero(np.diff(column)) + 1), len(column)]
         return [self[start:end] for start, end in pairwise(edges)]
+
+    def successors(self, steps: Steps) -> Array:
+        """For each visit, the one that goes on from it in a batch of sequences, or -1.
+
+        That one lies a fixed distance further on: 1 if sequences are rows, and their number if
+        they are columns. A batch that is shuffled step by step has no such distance.
+        """
+        found = np.full(len(self), -1)
+        for rows in np.split(np.arange(len(self)), np.flatnonzero(np.diff(self.time)) + 1):
+            here, places = self.observation[rows], self.position[rows]
+            at = np.full(2 * places.max() + 2, -1)  # the visit at each position
+            at[places] = rows
+            latest = dict(zip(here.tolist(), places.tolist(), strict=True))
+            gaps = np.array([latest.get(after, -1) for after in steps.next[here].tolist()]) - places
+            distance = np.bincount(gaps[(gaps > 0) & (steps.next[here] >= 0)], minlength=1).argmax()
+            after = at[places + distance]
+            follows = [steps.next[here], steps.start[here], steps.start[steps.previous[here]]]
+            is_next = (self.observation[after] == follows).any(0) & (self.observation[after] >= 0)
+            if np.count_nonzero(is_next & (after >= 0)) > len(rows) / 4:
+                found[rows] = np.where(is_next, after, -1)
+        return found
+
+    def sequences(self, steps: Steps) -> Array:
+        """For each visit, the first one of its sequence."""
+        firsts = list(range(len(self)))
+        for visit, successor in enumerate(self.successors(steps).tolist()):
+            if successor >= 0:
+                firsts[successor] = firsts[visit]
+        return np.array(firsts)
 
     def batch_size(self) -> Array:
         update = groups(self.time)

@@ -1,0 +1,90 @@
+"""Audits a function in place of a script, in a process of its own."""
+
+import math
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import gymnasium as gym
+
+from minirl.audit.envs import EnvFactory
+from minirl.audit.expectations import parse_expectation, read_known_rules
+from minirl.audit.report import Report
+from minirl.audit.rules import ALGORITHMS
+from minirl.audit.script import Script
+from minirl.audit.session import Session
+from minirl.errors import SettingsError
+
+Trainer = Callable[[EnvFactory], object]
+
+
+def audit(
+    train: Trainer,
+    *,
+    observation_space: gym.Space[Any] | None = None,
+    action_space: gym.Space[Any] | None = None,
+    masked: bool = False,
+    algorithm: str | None = None,
+    expect: Mapping[str, object] | None = None,
+    known: str | Path | None = None,
+    seed: int = 0,
+    max_seconds: float = 300,
+    max_warm_up: float = math.inf,
+) -> Report:
+    """Calls `train(make_env)`, and ends it once the audit has read enough.
+
+    By default an observation is 8 numbers, and there are 4 actions. A function that has not trained
+    after `max_warm_up` env steps is given up. The other arguments are those of `minirl audit`.
+    """
+    observations = gym.spaces.Box(-1, 1, (8,)) if observation_space is None else observation_space
+    actions = gym.spaces.Discrete(4) if action_space is None else action_space
+    _require(callable(train), f"train must be a function that takes an env factory, not {train!r}")
+    for space in observations, actions:
+        _require(isinstance(space, gym.Space), f"give a gymnasium space, and not {space!r}")
+    has_choices = isinstance(actions, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
+    _require(
+        has_choices or not masked, f"masks need Discrete or MultiDiscrete actions, not {actions}"
+    )
+    _require(algorithm in (None, *ALGORITHMS), f"algorithm must be one of {', '.join(ALGORITHMS)}")
+    _require(max_seconds > 0, f"max_seconds must be more than 0, not {max_seconds}")
+    expectations = [parse_expectation(f"{name}={value}") for name, value in (expect or {}).items()]
+    accepted = read_known_rules(Path(known)) if known else []
+
+    with tempfile.TemporaryDirectory(prefix="minirl-") as folder:
+        call = Path(folder, "call.pickle")
+        call.write_bytes(
+            pickle.dumps(sys.path) + _pickled(train, EnvFactory(observations, actions, masked))
+        )
+        command = [sys.executable, "-P", str(Path(__file__).with_name("host.py")), str(call)]
+        with Script(command, None, seed) as script:
+            outcome = Session(script, algorithm, max_seconds, max_warm_up).run(lambda _: None)
+    return Report.of([getattr(train, "__name__", "train")], outcome, expectations, accepted)
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise SettingsError(problem)
+
+
+def _pickled(train: Trainer, make_env: EnvFactory) -> bytes:
+    """Pytest may have loaded the function's file under a name that cannot be imported."""
+    module = sys.modules.get(getattr(train, "func", train).__module__)
+    package = getattr(module, "__name__", "minirl").partition(".")[0]
+    by_value = package not in ("__main__", "minirl") and PathFinder.find_spec(package) is None
+    if by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps((train, make_env)))
+    except (pickle.PicklingError, TypeError) as error:
+        raise SettingsError(
+            f"the function cannot be sent to the audit's process ({error}). Let it build its "
+            "models, files and connections itself"
+        ) from None
+    finally:
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(module)

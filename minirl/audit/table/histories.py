@@ -1,0 +1,98 @@
+"""What each state of a memory holds: the rows that went through it since it was last empty.
+
+A *moment* here is an index into these arrays. Each has the one whose state it went on from.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from minirl.audit.recorder.records import Recurrence
+from minirl.audit.table import Array
+from minirl.audit.table.naming import Names
+from minirl.audit.table.steps import Steps
+
+# In place of a parent. MIXED is a state whose parts, such as h and c, are not from one moment.
+EMPTY, UNKNOWN, MIXED = -1, -2, -3
+
+
+class Histories:
+    """Each attribute is [moments + 1], with a blank last entry."""
+
+    def __init__(self, calls: Sequence[tuple[int, Recurrence]], names: Names, steps: Steps) -> None:
+        self.calls, self.steps = [call for _, call in calls], steps
+        sizes = [call.rows.size for call in self.calls]
+        self.offsets = np.cumsum([0, *sizes])
+        self.firsts = np.array([call.first for call in self.calls])
+        self.by_first = np.argsort(self.firsts)
+
+        self.call = np.append(np.repeat(np.arange(len(calls)), sizes), 0)
+        self.time = np.array([time for time, _ in calls])[self.call]
+        self.layer = np.array([call.layer for call in self.calls])[self.call]
+        self.observation = np.append(
+            names(np.concatenate([c.rows.ravel() for c in self.calls])), -1
+        )
+        self.below = np.append(self.find(np.concatenate([c.below.ravel() for c in self.calls])), -1)
+        self.parent = np.full(len(self.call), EMPTY)
+        self.attached = np.zeros(len(self.call), bool)  # whether a gradient reaches the parent
+        self._link()
+        self.depth = self.count(np.ones(len(self.call), bool))
+
+    def find(self, recorded: Array) -> Array:
+        """From the recorder's numbers. -1 for a row that passed no memory."""
+        numbers = recorded.astype(np.int64)
+        call = self.by_first[np.searchsorted(self.firsts[self.by_first], numbers, "right") - 1]
+        return np.where(numbers > 0, self.offsets[call] + numbers - self.firsts[call], -1)
+
+    def count(self, linked: Array) -> Array:
+        """The length of each history, up to the latest moment that is not `linked` to its own."""
+        counts, parents = [1] * len(self.parent), np.where(linked, self.parent, EMPTY).tolist()
+        for moment, parent in enumerate(parents):
+            if parent >= 0:
+                counts[moment] += counts[parent]
+        return np.array(counts)
+
+    def latest(self, marked: Array) -> Array:
+        """The latest marked moment in each history, in any of its layers, or -1."""
+        found = np.where(marked, np.arange(len(marked)), -1).tolist()
+        links = zip(self.parent.clip(-1).tolist(), self.below.tolist(), strict=True)
+        for moment, (parent, below) in enumerate(links):
+            found[moment] = max(found[moment], found[parent], found[below])
+        return np.array(found)
+
+    def chain(self, moment: int) -> list[int]:
+        """Oldest first."""
+        moments = [moment]
+        while self.parent[moments[-1]] >= 0:
+            moments.append(int(self.parent[moments[-1]]))
+        return moments[::-1]
+
+    def _link(self) -> None:
+        makers: dict[int, tuple[int, int]] = {}  # by a part's hash: the moment, and which part
+        unknown: dict[bytes, list[int]] = {}
+        for call, offset in zip(self.calls, self.offsets.tolist(), strict=False):
+            size, columns = call.rows.size, call.rows.shape[1]
+            self.parent[offset + columns : offset + size] = offset + np.arange(size - columns)
+            self.attached[offset : offset + size] = call.has_graph
+            self.attached[offset : offset + columns] = call.attached
+            for column, parts in enumerate(call.before.T):
+                self.parent[offset + column] = _maker(parts.tolist(), makers)
+                if self.parent[offset + column] == UNKNOWN:
+                    unknown.setdefault(parts.tobytes(), []).append(offset + column)
+            lasts = (offset + (call.lengths - 1) * columns + np.arange(columns)).tolist()
+            for part, hashes in enumerate(call.after.tolist()):
+                makers.update(zip(hashes, ((last, part) for last in lasts), strict=True))
+        for moments in unknown.values():  # a state that opens several episodes holds none of them
+            openers = np.unique(self.observation[moments])
+            if np.count_nonzero((openers >= 0) & (self.steps.previous[openers] < 0)) > 1:
+                self.parent[moments] = EMPTY
+
+
+def _maker(parts: list[int], makers: dict[int, tuple[int, int]]) -> int:
+    if not any(parts):
+        return EMPTY
+    if any(part and part not in makers for part in parts):
+        return UNKNOWN
+    moment = makers[max(parts)][0]
+    is_whole = all(part and makers[part] == (moment, index) for index, part in enumerate(parts))
+    return moment if is_whole else MIXED

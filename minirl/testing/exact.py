@@ -1,0 +1,141 @@
+"""The audit's rules as checks. All of a case's cells share one audit of the adapter's `train`."""
+
+import importlib
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from minirl.audit import findings
+from minirl.audit.envs import EnvFactory
+from minirl.audit.function import audit
+from minirl.audit.report import Report, where
+from minirl.audit.rules import RULES, rules_of
+from minirl.testing.checks import Check, Test, as_test
+from minirl.testing.faults import Fault
+from minirl.testing.lab import Lab
+from minirl.testing.protocol import Case, Task, Unsupported
+from minirl.testing.verdicts import Crash
+
+STEPS = 200_000  # the audit ends the training long before
+MAX_WARM_UP = 3000
+# None is a usual default, so a setting that is ignored shows.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "ppo": dict(rollout_length=32, minibatch_size=128, epochs=6, gae_lambda=0.8),
+    "appo": dict(num_envs=16, rollout_length=16, epochs=2, target_period=6),
+    "dqn": dict(minibatch_size=192, warmup_steps=256, target_period=8, sequence_length=6),
+}
+SHARED = dict(gamma=0.9, lr=1e-3, clip=0.25, entropy_coef=0.02, epsilon=0.5)
+SHARED |= dict(priority_alpha=0.7, priority_beta=0.5)
+
+
+def rule_check(rule: str, cases: Sequence[Case], quick: Sequence[Case]) -> Test:
+    """The check `audit_RULE`, on those of the cases that the rule applies to."""
+
+    def applying(among: Sequence[Case]) -> list[Case]:
+        return [case for case in among if rule in rules_of(case.algorithm, _features(case))]
+
+    def body(lab: Lab) -> None:
+        _judge(lab, [result for result in _report(lab).results if result.rule == rule])
+
+    name, statement = f"audit_{rule}", RULES[rule].statement
+    return as_test(
+        Check(name, "audit", statement, "", applying(cases), applying(quick), (), body, exact=True)
+    )
+
+
+def settings_check(cases: Sequence[Case], quick: Sequence[Case]) -> Test:
+    def body(lab: Lab) -> None:
+        _judge(lab, [result for result in _report(lab).results if result.rule not in RULES])
+
+    statement = "The library computes with the settings that the task gives it."
+    return as_test(
+        Check("audit_settings", "audit", statement, "", cases, quick, (), body, exact=True)
+    )
+
+
+def _features(case: Case) -> list[str]:
+    present = {"masks": case.masked, "memory": case.recurrent, "learners": case.learners > 1}
+    return [name for name, is_present in present.items() if is_present]
+
+
+def _judge(lab: Lab, results: list[findings.Result]) -> None:
+    """What the audit cannot read is left to the other checks."""
+    read = [result for result in results if result.verdict != "unread"]
+    if not read:
+        why = results[0].diagnosis if results else "it saw nothing that this rule is about"
+        raise Unsupported(f"unread by the audit: {why}")
+    if failed := [result for result in read if result.verdict == "fail"]:
+        fault = Fault(", and ".join(r.diagnosis for r in failed), " ".join(r.fix for r in failed))
+        place = f"At {where(failed[0].site)}." if failed[0].site else ""
+        observed = filter(None, [", ".join(r.observed for r in failed), failed[0].example, place])
+        lab.require(False, ", ".join(r.expected for r in failed), "\n".join(observed), fault)
+    lab.require(
+        True, ", ".join(r.expected for r in read), ", ".join(r.observed for r in read), None
+    )
+
+
+def _report(lab: Lab) -> Report:
+    bench, case = lab.bench, lab.case
+    if case not in bench.audits:
+        settings = SHARED | SETTINGS[case.algorithm] | _extras(case, bench.extras())
+        settings |= dict(case=case, steps=STEPS, seed=lab.seed, device=bench.device)
+        bench.audits[case] = audit(
+            partial(_train, bench.adapter_name, settings),
+            masked=case.masked,
+            algorithm=case.algorithm,
+            expect=_expectations(Task(make_env=EnvFactory, **settings)),  # type: ignore[arg-type]
+            seed=lab.seed,
+            max_seconds=bench.timeout,
+            max_warm_up=MAX_WARM_UP,
+        )
+    report = bench.audits[case]
+    outcome = report.outcome
+    if refusal := re.search(r"\bUnsupported: (.*)", outcome.output):
+        raise Unsupported(refusal[1])
+    if outcome.trouble and outcome.steps and not outcome.updates and not outcome.exit_code:
+        raise Unsupported("unread by the audit: the library does not train with torch's backward")
+    if outcome.trouble and not report.causes:
+        raise Crash(f"In the audit: {outcome.trouble}", outcome.output)
+    if report.algorithm != case.algorithm:
+        _judge(lab, [result for result in report.results if result.rule == "algorithm"])
+    return report
+
+
+def _train(adapter: str, settings: dict[str, Any], make_env: EnvFactory) -> None:
+    """Runs in the audited process. By name, since the kit itself depends on no adapter."""
+    library = importlib.import_module("minirl.adapters").load(adapter)
+    library.train(Task(make_env=make_env, **settings))
+
+
+def _extras(case: Case, offered: set[str]) -> dict[str, Any]:
+    """The plain case has the choices switched off, and every other has them on."""
+    is_on = case != Case(case.algorithm)
+    wanted: dict[str, Any] = {}
+    if case.algorithm == "dqn":
+        wanted = dict(double_q=is_on, dueling=is_on, burn_in=2 if case.recurrent else None)
+    if case.algorithm == "appo":
+        wanted = dict(kl_penalty=is_on)
+    return {name: value for name, value in wanted.items() if name in offered}
+
+
+def _expectations(task: Task) -> dict[str, object]:
+    case = task.case
+    expected: dict[str, object] = dict(gamma=task.gamma, reward_scale=1, burn_in=task.burn_in)
+    expected |= dict(double_q=task.double_q, kl_term=task.kl_penalty)
+    if task.dueling is not None:
+        expected["dueling"] = "mean" if task.dueling else "none"
+    if case.learners > 1:
+        expected["learners"] = case.learners
+    if case.algorithm == "ppo":
+        expected["gae_lambda"] = task.gae_lambda
+    else:
+        expected["target_period_updates"] = task.target_period
+    if case.algorithm == "dqn":
+        expected |= dict(n_step=case.n_step, prioritized=case.prioritized, epsilon=task.epsilon)
+    else:
+        expected |= dict(clip=task.clip, entropy_coef=task.entropy_coef)
+    if case.prioritized:
+        exponent = task.priority_alpha * task.priority_beta
+        expected |= dict(priority_alpha=task.priority_alpha, importance_exponent=exponent)
+    return {name: value for name, value in expected.items() if value is not None}
