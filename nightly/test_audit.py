@@ -1,11 +1,13 @@
 """The audit's power and its false alarms: each planted fault alone, and correct trainers."""
 
 import tempfile
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
 
-SEEDS = range(100, 120)
+SEEDS = range(200, 220)
 
 
 def load(name):
@@ -41,10 +43,25 @@ def test_the_audit_fails_no_choice(smoke, note):
 
 
 @pytest.mark.parametrize(
-    "name", ["reference-ppo", "reference-dqn", "sb3-ppo", "sb3-a2c", "sb3-dqn"]
+    "name",
+    ["reference-ppo", "reference-dqn", "sb3-ppo", "sb3-a2c", "sb3-dqn", "sb3-masked", "sb3-recurrent", "sb3-processes"],
 )
 def test_the_audit_raises_no_false_alarm(name, smoke, note):
     trainer, seeds = load("correct").LIBRARIES[name], SEEDS[: 1 if smoke else None]
     failed = failures({seed: lambda folder, s=seed: trainer.check(folder, s) for seed in seeds})
     note(seeds=len(seeds), alarms_or_misreadings=list(failed))
+    assert not failed
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "appo", "dqn"])
+@pytest.mark.parametrize("alone", [True, False], ids=["alone", "combined"])
+def test_the_audit_reads_each_feature(algorithm, alone, smoke, note):
+    trainers = {
+        name: trainer
+        for name, trainer in load("correct").COMBINATIONS.items()
+        if trainer.algorithm == algorithm and (len(trainer.features) <= 1) == alone
+    }
+    runs = list(product(trainers, SEEDS[: 20 if alone else 3]))[: 1 if smoke else None]
+    failed = failures({f"{n} {s}": partial(trainers[n].check, seed=s) for n, s in runs})
+    note(runs=len(runs), alarms_or_misreadings=list(failed))
     assert not failed

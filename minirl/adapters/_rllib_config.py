@@ -84,6 +84,7 @@ def _appo(task: Task) -> Any:
         target_network_update_freq=task.target_period * task.case.learners,
         clip_param=task.clip,
         entropy_coeff=task.entropy_coef,
+        use_kl_loss=bool(task.kl_penalty),
         timeout_s_sampler_manager=1.0,  # at 0 it polls, and takes a core from the samplers
     )
 
@@ -96,7 +97,9 @@ def _dqn(task: Task) -> Any:
         replay["type"] = "PrioritizedEpisodeReplayBuffer"
         replay |= {"alpha": task.priority_alpha, "beta": task.priority_beta}
     steps_per_update = task.rollout_steps / task.gradient_steps
+    choices = {"double_q": task.double_q, "dueling": task.dueling, "burn_in_len": task.burn_in}
     return DQNConfig().training(
+        **{name: value for name, value in choices.items() if value is not None},
         train_batch_size_per_learner=task.minibatch_size,
         training_intensity=task.minibatch_size / steps_per_update,
         target_network_update_freq=task.target_period * steps_per_update * task.case.learners,

@@ -29,6 +29,7 @@ from minirl.testing import Case, Snapshot, Task, Unsupported
 STEPS_TAKEN = (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
 
 extras = {"normalize_observations", "max_grad_norm", "final_epsilon", "target_tau", "watch"}
+extras |= {"double_q", "dueling", "burn_in", "kl_penalty"}
 replay = Replay
 
 

@@ -25,7 +25,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "appo": dict(num_envs=16, rollout_length=16, epochs=2, target_period=6),
     "dqn": dict(minibatch_size=192, warmup_steps=256, target_period=8, sequence_length=6),
 }
-SHARED = dict(gamma=0.9, lr=1e-3, clip=0.25, entropy_coef=0.02, epsilon=0.5)
+SHARED = dict(gamma=0.9, lr=1e-3, clip=0.25, entropy_coef=0.02, epsilon=0.8)
 SHARED |= dict(priority_alpha=0.7, priority_beta=0.5)
 
 

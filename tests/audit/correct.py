@@ -2,8 +2,12 @@
 
 import json
 import sys
+from functools import partial
+from itertools import combinations
 from typing import NamedTuple
 
+import minirl
+import minirl.audit
 from tests.audit.planted import FAULTS, HERE, assert_clean, audit, write_trainer
 
 
@@ -38,6 +42,33 @@ class Reference(NamedTuple):
         assert_clean(report, self.algorithm, **self.settings)
 
 
+class Featured(NamedTuple):
+    """The reference with some features switched on, audited from Python."""
+
+    algorithm: str
+    features: tuple
+    given: dict
+    settings: dict
+
+    def check(self, folder, seed=0):
+        given = self.given | dict(hidden_sizes=(16,), threads=1)
+        settings, learners = dict(self.settings), 1 + ("2learners" in self.features)
+        if "recurrent" in self.features:
+            given |= dict(recurrent=True, recurrent_size=16, recurrent_cell=("lstm", "gru")[seed % 2])
+            settings |= dict(initial_state="stored", burn_in=0)
+        if "recurrent" in self.features and self.algorithm == "dqn":
+            sequences = dict(sequence_length=5, burn_in=3, priority_mix=0.8)
+            given, settings = given | sequences | dict(minibatch_size=96), settings | sequences
+        settings |= dict(learners=2) if learners > 1 else {}
+        config = getattr(minirl, self.algorithm.upper())(**given)
+        train = partial(minirl.train, config, steps=10**6, seed=seed, learners=learners, progress=False)
+        report = minirl.audit.audit(train, masked="masked" in self.features, seed=seed)
+        found = report.as_json() | {"text": str([report.outcome.trouble, *report.causes, *report.obstacles])}
+        if self.algorithm == "dqn":  # importance weights hide a row's share
+            found["results"] = [r for r in found["results"] if (r["rule"], r["verdict"]) != ("row_weights", "unread")]
+        assert_clean(found, self.algorithm, **settings)
+
+
 class SB3(NamedTuple):
     algorithm: str
     env: str
@@ -50,7 +81,7 @@ class SB3(NamedTuple):
         return audit(folder, options=[f"--seed={seed}"], command=command)
 
     def check(self, folder, seed=0):
-        assert_clean(self.run(folder, seed), self.algorithm.lower(), **self.settings)
+        assert_clean(self.run(folder, seed), self.algorithm[-3:].lower(), **self.settings)
 
 
 VECTOR = dict(gamma=0.97, gae_lambda=0.9, clip=0.25, entropy_coef=0.02, value_coef=0.5)
@@ -71,6 +102,8 @@ class Noisy(nn.Linear):
     def forward(self, x):
         return F.linear(x, self.weight + self.sigma * torch.randn_like(self.sigma), self.bias)
 """
+SB3_GIVEN = dict(envs=8, n_steps=64, batch_size=256, n_epochs=8, gamma=0.98, ent_coef=0.02)
+SB3_READ = dict(gamma=0.98, gae_lambda=0.95, clip=0.2, entropy_coef=0.02, epochs=8)
 PENDULUM = "--env", "Pendulum-v1"
 
 # Each of these is audited on 20 seeds every night.
@@ -118,6 +151,40 @@ LIBRARIES = {
         dict(gamma=0.97, n_step=1, target_period=250, target_tau=0.5, double_q=False, dueling=None)
         | dict(loss="huber", prioritized=False, max_grad_norm=10),
     ),
+    "sb3-masked": SB3("MaskablePPO", "Board-v0", SB3_GIVEN, SB3_READ),
+    "sb3-recurrent": SB3(
+        "RecurrentPPO",
+        "CartPole-v1",
+        SB3_GIVEN | dict(policy_kwargs=dict(lstm_hidden_size=16)),
+        SB3_READ | dict(initial_state="stored", burn_in=0),
+    ),
+    "sb3-processes": SB3(
+        "PPO", "CartPole-v1", SB3_GIVEN | dict(envs=2, n_steps=256, processes=True), SB3_READ
+    ),
+}
+
+# Each algorithm's settings, and what the audit should read of them.
+REFERENCES = {
+    "ppo": (
+        dict(gamma=0.98, lam=0.9, clip=0.3, rollout_length=64, epochs=8),
+        dict(gamma=0.98, gae_lambda=0.9, clip=0.3, entropy_coef=0.01, epochs=8),
+    ),
+    "appo": (
+        dict(gamma=0.98, lam=0.9, rho_max=1.2, clip=0.3, target_every_updates=6, epochs=3),
+        dict(gamma=0.98, critic_lambda=0.9, rho_max=1.2, c_max=1, clip=0.3, entropy_coef=0.01)
+        | dict(vtrace_policy="target", target_ratio_max=2, target_period_updates=6),
+    ),
+    "dqn": (
+        dict(gamma=0.98, target_every_steps=160, steps_per_update=16, minibatch_size=256),
+        dict(gamma=0.98, n_step=3, double_q=True, dueling="mean", importance_exponent=0.24),
+    ),
+}
+# A feature alone is audited on 20 seeds every night, and a combination on three.
+COMBINATIONS = {
+    "-".join([algorithm, *features]): Featured(algorithm, features, *settings)
+    for algorithm, settings in REFERENCES.items()
+    for count in range(algorithm != "appo", 4)
+    for features in combinations(("masked", "recurrent", "2learners"), count)
 }
 
 CHOICES = {
@@ -347,6 +414,18 @@ CHOICES = {
         "Screen-v0",
         dict(target_update_interval=200, batch_size=64, buffer_size=5000),
         dict(gamma=0.99, n_step=1, target_period=200),
+    ),
+    "masks-of-several-choices": SB3("MaskablePPO", "Panel-v0", SB3_GIVEN, SB3_READ),
+    "atari-wrappers": SB3(
+        "PPO",
+        "BreakoutNoFrameskip-v4",
+        SB3_GIVEN | dict(envs=4, n_steps=128, policy_kwargs=dict(features_extractor_kwargs=dict(features_dim=16))),
+        SB3_READ | dict(reward_transform="sign"),
+    ),
+    "reference-gaussian-appo": Reference(
+        "appo",
+        dict(env="Pendulum-v1", target_kl=0.05, normalize_advantages=True),
+        dict(gamma=0.99, clip=0.4, kl_term=True, advantage_normalization="minibatch"),
     ),
     "sb3-n-step": SB3(
         "DQN",

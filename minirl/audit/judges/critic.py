@@ -85,6 +85,19 @@ def share_fitting(critic: Critic, returns: Returns) -> float:
     return share(close(table.y, right, table.precision))
 
 
+def fragment_ends(critic: Critic, returns: Returns) -> Array:
+    """The ordinary visits whose sums stop, if those are the ones at every nth place of a batch."""
+    table = _table(critic, returns)
+    one_step, summed = (
+        close(table.y, evaluate(table.usual("V(next)", *more), table.terms), table.precision)
+        for more in ([], [returns.trace])
+    )
+    places, stops = critic.visits.position + 1, critic.ordinary & one_step & ~summed
+    length = np.gcd.reduce(places[stops])
+    at_end = critic.ordinary & (places % max(length, 1) == 0) & (length > 2)
+    return np.asarray(at_end & (share(one_step[at_end & ~np.isnan(table.y)]) > 0.9))
+
+
 def _ordinary(critic: Critic, returns: Returns, table: Targets) -> Targets:
     next_is_hidden = np.isnan(table.terms[returns.trace].values) & (returns.lam > 0)
     return table[table.readable & critic.ordinary & ~next_is_hidden]

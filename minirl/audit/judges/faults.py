@@ -311,6 +311,10 @@ MIXED_STATE = Diagnosis(
 OTHER_LAYER = Diagnosis(
     "a memory is given another layer's state", "Keep a state for each recurrent layer."
 )
+STRAY_STATE = Diagnosis(
+    "stored states come from weights that the learner never had",
+    "Send the actor the weights of every recurrent layer, the critic's included.",
+)
 FORGETS = Diagnosis(
     "the memory is emptied within an episode",
     "Pass each step's state on to the next, and empty only the state of an env that starts anew.",

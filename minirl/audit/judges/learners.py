@@ -8,7 +8,7 @@ import numpy as np
 from minirl.audit.findings import Check, Finding, Result, Setting
 from minirl.audit.judges import faults, obstacles
 from minirl.audit.judges.fitting import share
-from minirl.audit.recorder.records import Applied, Parameter, Weights
+from minirl.audit.recorder.records import Applied, Parameter, Seeded, Weights
 from minirl.audit.table import Array
 from minirl.audit.table.errors import Errors, read_errors
 from minirl.audit.table.recording import Recording
@@ -73,6 +73,7 @@ def _judge_data(recordings: Sequence[Recording]) -> Result:
         Check("own_data", "each learner trains on steps of its own", recordings[0].site(())),
         recordings[0].steps,
     )
+    seed_of = dict(record for *_, record in recordings[0].world.entries(Seeded)[::-1])  # the first
     for (rank, one), (other_rank, other) in combinations(enumerate(recordings), 2):
         who = f"learners {rank} and {other_rank}"
         batches = zip(_batches(one), _batches(other), strict=False)
@@ -84,7 +85,7 @@ def _judge_data(recordings: Sequence[Recording]) -> Result:
             return check.failed(faults.SAME_BATCH, "all learners train on the same batch", example)
         own, theirs = (set(steps.env[recording.playing].tolist()) for recording in (one, other))
         seeds = [
-            {steps.seeds.get(env) for env in envs} - {None} for envs in (own - theirs, theirs - own)
+            {seed_of.get(env) for env in envs} - {None} for envs in (own - theirs, theirs - own)
         ]
         if shared := seeds[0] & seeds[1]:
             found = f"{len(shared)} of {len(own)} envs have the seed of another learner's env"

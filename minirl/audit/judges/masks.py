@@ -106,15 +106,14 @@ def judge_even_exploration(replayed: Replayed) -> Result:
             if two
             else check.too_few("random actions")
         )
-    order = others.cumsum(1)
+    legal = replayed.legal[here][explored]
+    order = legal.cumsum(1)
     kinds = {
         f"action {a}": others & (np.arange(others.shape[1]) == a) for a in range(others.shape[1])
     }
     kinds["the first legal action"] = others & (order == 1)
     kinds["the last legal action"] = others & (order == order[:, -1:])
-    kinds["an action just after a forbidden one"] = others & ~np.roll(
-        replayed.legal[here][explored], 1, 1
-    )
+    kinds["an action just after a forbidden one"] = others & ~np.roll(legal, 1, 1)
 
     def excess(name: str) -> float:
         chances = kinds[name].sum(1) / others.sum(1)
@@ -125,7 +124,8 @@ def judge_even_exploration(replayed: Replayed) -> Result:
     if abs(excess(worst)) < SIGMAS:
         return check.passed()
     due = (kinds[worst].sum(1) / others.sum(1)).sum()
-    example = f"of {len(taken)} random actions, {(taken & kinds[worst]).sum()} were that, and not about {due:.0f}."
+    count = (taken & kinds[worst]).sum()
+    example = f"of {len(taken)} random actions, {count} were that, and not about {due:.0f}."
     found = f"{worst} is taken too {'often' if excess(worst) > 0 else 'seldom'}"
     return check.failed(faults.UNEVEN_EXPLORATION, found, example)
 

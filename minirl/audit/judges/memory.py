@@ -49,17 +49,16 @@ class Memory:
         parent, here = histories.parent.clip(-1), histories.observation
         before, steps = here[parent], self.steps
         named = (here >= 0) & (before >= 0)
-        # Of two memories that both learn, neither may go on from the other's state.
         learns = np.isin(histories.layer, list(recording.applied))
+        handed_over = named & learns & (histories.layer != histories.layer[parent])
+        was_learned = np.isin(histories.version, histories.version[learns])
         self.breaks = {
             faults.MIXED_STATE: histories.parent == MIXED,
             faults.OTHER_ENV: named & (steps.env[before] != steps.env[here]),
             faults.OTHER_EPISODE: named & (steps.episode[before] != steps.episode[here]),
             faults.OUT_OF_ORDER: named & (before != steps.previous[here]),
-            faults.OTHER_LAYER: named
-            & learns
-            & learns[parent]
-            & (histories.layer != histories.layer[parent]),
+            faults.OTHER_LAYER: handed_over & learns[parent],
+            faults.STRAY_STATE: handed_over & ~was_learned[parent],
         }
         self.last_break = histories.latest(np.any(list(self.breaks.values()), 0))
         self.is_unknown = histories.latest(histories.parent == UNKNOWN) >= 0
@@ -126,7 +125,8 @@ class Memory:
             return result
         row = int(np.argmax((depth[own] - depth[moments]) * short))
         found_text = f"{short.sum()} of {len(short)} bootstraps remember less than their own step"
-        example = f"the trained row had read {self._tell(own[row])}. Its bootstrap had read {self._tell(moments[row])}."
+        example = f"{self._step(own[row])} had read {self._tell(own[row])}"
+        example += f", and its bootstrap only {self._tell(moments[row])}."
         return check.failed(faults.FORGETFUL_BOOTSTRAP, found_text, example)
 
     def _best(self, answers: Sequence[Answer], observations: Array, before: Array) -> Array:
@@ -163,10 +163,9 @@ class Memory:
             kinds = np.array(list(self.breaks.values()))[:, breaks].argmax(0)
             kind = np.bincount(kinds).argmax()
             fault, moment = list(self.breaks)[kind], breaks[kinds == kind][0]
-            found = (
-                f"{len(breaks)} of {len(moments)} histories are broken, as in: {self._tell(moment)}"
-            )
-            example = f"{self.steps.describe(self.histories.observation[moment])} {self._went_on(moment)}."
+            count = f"{len(breaks)} of {len(moments)}"
+            found = f"{count} histories are broken, as in: {self._tell(moment)}"
+            example = f"{self._step(moment)} {self._went_on(moment)}."
             return check.failed(fault, found, example)
         if share(self.is_unknown[moments]) > 0.2:
             text = f"the layer at {check.site} is given states that no call of it returned"
@@ -174,15 +173,11 @@ class Memory:
         return check.passed()
 
     def _forgets(self, check: Check, moments: Array, where: str) -> Result:
-        moment = moments[
-            np.argmax(
-                self.place[self.histories.observation[moments]] - self.histories.depth[moments]
-            )
-        ]
-        example = f"{self.steps.describe(self.histories.observation[moment])} had read only {self._tell(moment)}."
-        return check.failed(
-            faults.FORGETS, f"the state was emptied within the episode, for {where}", example
-        )
+        lost = self.place[self.histories.observation[moments]] - self.histories.depth[moments]
+        moment = moments[lost.argmax()]
+        example = f"{self._step(moment)} had read only {self._tell(moment)}."
+        found = f"the state was emptied within the episode, for {where}"
+        return check.failed(faults.FORGETS, found, example)
 
     def _check(self, rule: str, moments: Array) -> Check:
         return Check(
@@ -201,13 +196,14 @@ class Memory:
         parent = self.histories.parent[moment]
         if parent == MIXED:
             return "was given a state whose parts come from different places, or only some are zero"
-        before = self.histories.observation[parent]
-        is_final = self.steps.final[before]
-        step = self.steps.describe(self.steps.previous[before] if is_final else before)
-        other = " in another layer" * int(
-            self.histories.layer[parent] != self.histories.layer[moment]
-        )
-        return f"went on from the state after {'the observation that followed ' * int(is_final)}{step}{other}"
+        other = self.histories.layer[parent] != self.histories.layer[moment]
+        return f"went on from {'another layer' if other else 'the layer'}'s state after {self._step(parent)}"
+
+    def _step(self, moment: int) -> str:
+        observation = self.histories.observation[moment]
+        if self.steps.final[observation]:
+            return f"the final observation after {self.steps.describe(self.steps.previous[observation])}"
+        return self.steps.describe(observation)
 
     def _tell(self, moment: int) -> str:
         """Each episode gets a letter, and each observation its place in it: `a7 a8 b1 b2`."""

@@ -79,7 +79,8 @@ def judge_advantages(
     check = Check("advantage_axis", "one mean and one deviation for all rows of an update", site)
     if advantages.axis == TOGETHER:
         yield check.passed()
-        yield Setting("advantage_normalization", _normalization(played, advantages))
+        over = _normalization(played, advantages)  # V-trace makes each update's advantages anew
+        yield Setting("advantage_normalization", over if formula is GAE else over and "minibatch")
     else:
         centre = -advantages.shift[row] / advantages.scale[row]
         example = f"{step}. It was centred on {centre:.4g}, and others of its update elsewhere."
@@ -94,7 +95,7 @@ def judge_unread_advantages(
         return check.too_few("rows of the policy's loss")
     sizes = np.log(np.abs(surrogate.slope / np.exp(played.log_ratios()) ** surrogate.power))
     distinct = len(np.unique(np.c_[played.scores.time, sizes.round(2)][moving], axis=0))
-    if distinct <= 0.2 * moving.sum():
+    if 0 < distinct <= 0.2 * moving.sum():
         found = "advantage = the same for all rows of an update"
         example = f"the {len(moving)} rows that were read show {distinct} different advantages."
         return check.failed(faults.BROADCAST_ADVANTAGES, found, example)

@@ -14,7 +14,7 @@ from minirl.audit.table.replayed import Replayed
 from minirl.audit.table.visits import groups
 
 SMALLEST_LOG_ERROR = np.log(0.02)  # below it, a priority is mostly the constant that scripts add
-ALPHAS = np.linspace(-1.5, 1.5, 13)
+ALPHAS = np.linspace(-2, 2, 17)
 MIXES = np.linspace(1, 0, 101)
 
 
@@ -25,7 +25,7 @@ class Draws:
         visits, sizes = replayed.visits, np.abs(errors)
         _, first, draw = np.unique(replayed.draw, return_index=True, return_inverse=True)
         self.time, counts = visits.time[first], np.bincount(draw)
-        self.item = groups(visits.observation[first], counts)
+        self.item, self.length = groups(visits.observation[first], counts), counts
         self.stepped_at = replayed.steps.stepped_at[visits.observation[first]]
         self.mean, self.max = np.bincount(draw, sizes) / counts, np.zeros(len(first))
         np.maximum.at(self.max, draw, sizes)
@@ -118,17 +118,19 @@ def judge_priorities(replayed: Replayed, errors: Array) -> Iterator[Finding]:
 def _read_sampling(draws: Draws, log_priorities: Array) -> tuple[float, float]:
     """Alpha and its deviation, by maximum likelihood among the items whose priority is known.
 
-    At the most likely alpha, the drawn items' mean log priority equals the expected one.
+    At the most likely alpha, the drawn items' mean log priority equals the expected one. Only items
+    of one length are compared, since a sampler may favour short ones whatever their errors.
     """
-    latest, stepped_at = np.full(draws.item.max() + 1, np.nan), np.zeros(draws.item.max() + 1)
-    stepped_at[draws.item] = draws.stepped_at
+    latest, stepped_at, lengths = np.full((3, draws.item.max() + 1), np.nan)
+    stepped_at[draws.item], lengths[draws.item] = draws.stepped_at, draws.length
     excess, variance = np.zeros(len(ALPHAS)), np.zeros(len(ALPHAS))
     oldest = (draws.time - draws.stepped_at).max()
     for rows in draws.updates:
-        here, in_buffer = draws.item[rows], draws.time[rows[0]] - stepped_at <= oldest
-        pool = latest[in_buffer & (latest > SMALLEST_LOG_ERROR)]
-        drawn = latest[here][latest[here] > SMALLEST_LOG_ERROR]
-        if len(drawn):
+        here = draws.item[rows]
+        known = (draws.time[rows[0]] - stepped_at <= oldest) & (latest > SMALLEST_LOG_ERROR)
+        for length in np.unique(lengths[here[known[here]]]):
+            alike = known & (lengths == length)
+            pool, drawn = latest[alike], latest[here[alike[here]]]
             chances = np.exp(ALPHAS[:, None] * pool)  # [alphas, pool]
             chances /= chances.sum(1, keepdims=True)
             expected = chances @ pool

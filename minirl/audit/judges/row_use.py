@@ -1,5 +1,6 @@
 """How a round goes through its rollout: epochs, minibatches, and stopping early."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from minirl.audit.judges.fitting import roundest
 from minirl.audit.judges.played import Played
 from minirl.audit.table import Array
 from minirl.audit.table.scores import Scores
+from minirl.audit.table.visits import groups
 
 Epoch = list[Scores]  # its updates
 
@@ -25,8 +27,22 @@ class Round(NamedTuple):
         return sum(map(len, self.epochs))
 
     @property
+    def uses(self) -> Array:
+        """Of each fresh step."""
+        counts = np.bincount(self.visits.observation + 1, minlength=self.fresh.max(initial=0) + 2)
+        return counts[self.fresh + 1]
+
+    @property
+    def is_cyclic(self) -> bool:
+        """Whether a minibatch spans the end of one shuffle and the start of the next."""
+        steps = self.visits[np.isin(self.visits.observation, self.fresh)]
+        return bool(len(steps) and groups(steps.time, steps.observation).max() + 1 < len(steps))
+
+    @property
     def passes(self) -> float:
         """Through the rollout. A last epoch that lacks only a short minibatch is a whole one."""
+        if len(self.fresh) and np.ptp(self.uses) <= 1 and self.is_cyclic:
+            return float(self.uses.min())
         last, first = (sum(map(len, self.epochs[index])) for index in (-1, 0))
         whole = first if len(self.epochs) > 1 else len(self.fresh)
         is_whole = last > whole - self.visits.batch_size().max()
@@ -57,7 +73,7 @@ def judge_row_use(played: Played) -> Iterator[Finding]:
             yield check.failed(problem.fault, problem.found, example)
             return
     yield check.passed()
-    epochs = max(len(one.epochs) for one in named)
+    epochs = max(math.ceil(np.median(one.uses)) if len(one.fresh) else 1 for one in named)
     if len({one.passes for one in _finished(played, named)}) > 1:
         yield Setting("epochs", epochs, "at least: rounds stop early", (epochs, np.inf))
     else:
@@ -135,6 +151,9 @@ def _find_problem(played: Played, one: Round, may_stop_early: bool) -> Problem |
     if len(stale) > max(misnamed, 0.2 * len(fresh)):
         found = f"{len(stale)} steps of an earlier rollout were used again"
         return Problem(faults.OLD_ROLLOUTS, found, stale[0])
+
+    if len(fresh) and one.uses.min() > 1 and np.ptp(one.uses) <= 1:
+        return None
 
     for epoch in epochs:
         for update in epoch:

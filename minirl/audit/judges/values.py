@@ -78,7 +78,8 @@ def judge_value_loss(roles: Roles, errors: Errors) -> Iterator[Finding]:
 def judge_value_clipping(critic: Critic) -> Iterator[Finding]:
     site = critic.recording.site(critic.layers, "clamp", "clip")
     check = Check("value_clipping", f"max{CLIPPED_ERROR}", site)
-    errors = critic.errors[critic.steps.real[critic.errors.observation]]
+    errors, steps = critic.errors, critic.steps
+    errors = errors[steps.real[errors.observation] & (steps.stepped_at[errors.observation] < errors.time)]
     old = critic.value_before_round(errors.observation, errors)
     move, wanted = errors.value - old, critic.target_at(errors) - old
     distance, stopped = np.abs(move), ~errors.trained & ~np.isnan(move)

@@ -15,7 +15,7 @@ import numpy as np
 
 from minirl.audit.findings import Check, Diagnosis, Finding, Setting
 from minirl.audit.judges import faults
-from minirl.audit.judges.critic import Returns, Weights, read_returns, share_fitting
+from minirl.audit.judges.critic import Returns, Weights, fragment_ends, read_returns, share_fitting
 from minirl.audit.judges.fitting import share
 from minirl.audit.judges.played import Played
 from minirl.audit.judges.targets import LOSSES
@@ -55,8 +55,10 @@ def read_vtrace(roles: Roles, errors: Errors, played: Played) -> VTrace | None:
     for critic in _critics(roles, errors):
         for (top, bottom), w in _ratios(critic, played).items():
             for form in _forms(critic, w):
-                if (returns := read_returns(critic, form.weights)) is None:
-                    continue
+                returns = read_returns(critic, form.weights)
+                if returns is None or (form.formula.startswith("rho = 1") and not returns.lam):
+                    continue  # one-step targets have no trace for c to show in
+                critic.cut(fragment_ends(critic, returns))
                 fault = form.fault if bottom == "behaviour" else faults.OTHER_WEIGHTS
                 fault = faults.INVERTED_VTRACE if top == "behaviour" else fault
                 formula = f"{form.formula}, w = p({top}) / p({bottom})"
@@ -69,7 +71,9 @@ def unweighted(roles: Roles, errors: Errors) -> VTrace:
     """For a script that should have weights, and shows none."""
     critics = list(_critics(roles, errors))
     for critic in critics:
-        if (returns := read_returns(critic)) and share_fitting(critic, returns) > 0.95:
+        if returns := read_returns(critic):
+            critic.cut(fragment_ends(critic, returns))
+        if returns and share_fitting(critic, returns) > 0.95:
             return VTrace(critic, returns, "rho = 1, c = 1", faults.NO_VTRACE)
     return VTrace(critics[0], None, "")
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from . import journal, masks
 from .frames import Calls, Emulator
-from .records import TIME_LIMIT, Actions, Step
+from .records import TIME_LIMIT, Actions, Seeded, Step
 from .tags import Painter, tag
 
 TERMINATION_CHANCE = 0.05  # so that about half of all episodes end in each way
@@ -60,13 +60,14 @@ class ScriptedEnv:
     def reset(self, seed: int | None = None, options: Any = None, **kwargs: Any) -> Any:
         if self.number < 0:
             self._begin()
-        if seed is not None and hasattr(type(self.env), "np_random"):
-            self.env.np_random = np.random.default_rng(seed)  # wrappers draw from it
-        self.calls.notice()
-        if self.length or not self.calls.is_repeat:
+        if seed is not None:
+            journal.write(Seeded(self.number, seed))
+            if hasattr(type(self.env), "np_random"):
+                self.env.np_random = np.random.default_rng(seed)  # wrappers draw from it
+        if self.length or not self.shown:  # an episode that has had no step is as good as new
             self._finish_step()
             self.length = 0
-            journal.write(self._show()._replace(seed=seed))
+            journal.write(self._show())
         return self._observation(), self._info()
 
     def step(self, action: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import zlib
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,10 @@ class Layers:
         trace = trace_of(inputs)
         if trace is None or not (trace.layers or trace.rows is not None):
             trace = self._sight(inputs, ROW_AXES.get(name, inputs.dim() - 1))
-        own = [p for p in map(self.parameters.origin, others) if p is not None]
+        if name in memory.MEMORIES:
+            others = memory.weights(name, args)
+        origins = (self.parameters.origin(t, name not in NORMS | ATTENTION) for t in others)
+        own = [parameter for parameter in origins if parameter is not None]
         layers = frozenset([self.parameters.add_layer(own, trace.layers)]) if own else trace.layers
         rows = trace.rows
         if ROW_AXES.get(name) == 1:
@@ -95,7 +97,7 @@ class Layers:
         if result.dtype in (torch.float16, torch.bfloat16):
             text = "the network computes in half precision, which is too coarse to read"
             journal.obstacle(text, "Switch autocast off for the audit.")
-        checksum = zlib.crc32(weight.detach().cpu().float().numpy().tobytes())
+        checksum = puppet.checksum(weight)
         version = self.puppet.version(min(trace.layers), checksum)
         # A real memory answers differently in each sequence, so a target network must not stay so.
         real = version.is_first and not (self.has_memory and self.parameters.has_stepped)

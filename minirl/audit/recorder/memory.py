@@ -22,9 +22,7 @@ MEMORIES = {"lstm", "gru", "rnn_tanh", "rnn_relu", *CELLS}
 
 def follow(name: str, args: Any, result: Any, layer: int, rows: NDArray[Any]) -> NDArray[Any]:
     """-> the rows [N, 2] of the layer's outputs, each with its new moment."""
-    is_packed = (
-        name not in CELLS and args[1].__class__ is Tensor and not args[1].is_floating_point()
-    )
+    is_packed = _is_packed(name, args)
     if name not in CELLS and args[8 if is_packed else 7]:
         cannot_follow(f"a bidirectional {name.upper()}")
         return rows
@@ -36,6 +34,7 @@ def follow(name: str, args: Any, result: Any, layer: int, rows: NDArray[Any]) ->
     journal.write(
         Recurrence(
             layer,
+            puppet.checksum(weights(name, args)[0]),
             first,
             rows=read[..., 0],
             below=read[..., 1],
@@ -50,6 +49,15 @@ def follow(name: str, args: Any, result: Any, layer: int, rows: NDArray[Any]) ->
     remembered = rows.copy()
     remembered[places[present], 1] = first + np.flatnonzero(present)
     return remembered
+
+
+def weights(name: str, args: Any) -> list[Tensor]:
+    return list(tensors_in(args[2 + _is_packed(name, args) :]))
+
+
+def _is_packed(name: str, args: Any) -> bool:
+    """Then the sizes of the batches come before the state."""
+    return name not in CELLS and isinstance(args[1], Tensor) and not args[1].is_floating_point()
 
 
 def cannot_follow(what: str) -> None:

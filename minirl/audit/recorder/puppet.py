@@ -11,6 +11,7 @@ import json
 import os
 import random
 import tempfile
+import zlib
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -32,6 +33,10 @@ def hashes(rows: NDArray[Any]) -> NDArray[Any]:
     bits = (rows + np.float32(0)).view(np.uint32)  # without -0.0
     positions = np.arange(rows.shape[1], dtype=np.uint64) << np.uint64(32)
     return np.asarray(scramble(bits + positions).sum(1, dtype=np.uint64))
+
+
+def checksum(weight: Any) -> int:
+    return zlib.crc32(weight.detach().cpu().float().numpy().tobytes())
 
 
 def uniform(seeds: NDArray[Any], count: int) -> NDArray[Any]:

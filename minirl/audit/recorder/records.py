@@ -56,7 +56,13 @@ class Step(NamedTuple):
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
-    seed: int | None = None  # that a reset was given
+
+
+class Seeded(NamedTuple):
+    """A reset was given a seed."""
+
+    env: int
+    seed: int
 
 
 class Sight(NamedTuple):
@@ -71,6 +77,7 @@ class Recurrence(NamedTuple):
     """A recurrent layer read B sequences. Each part of a state, such as h or c, has a hash."""
 
     layer: int
+    version: int  # a checksum of its weights
     first: int  # the moment of row [0, 0]; the others follow it in the order of the array
     rows: Array  # [T, B]
     below: Array  # [T, B], their moments in an earlier recurrent layer, or 0

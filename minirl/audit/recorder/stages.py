@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from . import derivatives, journal
-from .records import Output
+from .records import HIDDEN, Output
 from .traces import Trace, mark, trace_of
 
 SOFTMAXES = {"softmax", "log_softmax", "logsumexp"}
@@ -89,6 +89,7 @@ def follow_softmax(name: str, logits: Tensor, trace: Trace, axis: int | None) ->
         if axis is not None and axis % logits.dim() != logits.dim() - 1 and logits.shape[-1] > 1:
             text = f"a softmax over axis {axis} of logits whose actions lie along the last"
             journal.remark("softmax", text, journal.caller()[0])
+        trace = trace._replace(masked=trace.masked or bool((logits < HIDDEN).any()))
         record_output(logits, trace, "logits", "logits")
     if name == "softmax":
         return trace._replace(stage="probabilities", exact=True)

@@ -23,6 +23,7 @@ class Trace(NamedTuple):
     exact: bool = False  # whether it is made of those outputs alone
     real: bool = True
     noisy: bool = False  # whether it holds Gaussian noise that is not yet in an action
+    masked: bool = False  # whether an action mask has been applied
     version: int = 0
     since: int = 0  # when it came to hold these rows
 

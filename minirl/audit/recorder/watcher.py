@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from . import derivatives, env, journal, moves, stages, traces
+from . import derivatives, env, journal, moves, stages, traces, vmap
 from .layers import LAYERS, Layers
 from .records import Backward, Use
 from .traces import Trace, mark, tensors_in, trace_of
@@ -88,8 +88,10 @@ class Watcher(TorchFunctionMode):
             axis = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
             mark(result, stages.follow_softmax(name, inputs[0], found[0], axis))
             return
-        if name in MASKING and trace.stage in ("logits", "scored"):
-            trace = trace._replace(stage="masked")  # another softmax makes it new logits
+        if name in MASKING and trace.outputs and not trace.masked:
+            # After a softmax, another one makes these the logits in place of the first.
+            stage = "masked" if trace.stage in ("logits", "scored") else trace.stage
+            trace = trace._replace(stage=stage, masked=True)
         moved = [trace] * len(results)
         if name in moves.MOVES and trace.rows is not None and args:
             all_rows = moves.rows_after_move(func, name, args, kwargs, trace)
@@ -218,4 +220,5 @@ def install() -> None:
     register_optimizer_step_pre_hook(watcher.before_step)
     env.before_step.append(watcher.before_env_step)
     _watch_threads(watcher)
+    vmap.install()
     watcher.__enter__()  # type: ignore[no-untyped-call]  # for the rest of the process

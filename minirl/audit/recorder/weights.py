@@ -43,6 +43,7 @@ class Parameters:
         self.loops: set[int] = set()  # layers that feed themselves, by way of others
         self.sketches: dict[int, float] = {}
         self.origins: Any = WeakTensorKeyDictionary()
+        self.used_once: Any = WeakTensorKeyDictionary()
         self.described = 0, 0  # by which process, and how many
         self.has_stepped = False
 
@@ -52,9 +53,19 @@ class Parameters:
             self.tensors[number], self.sites[number] = parameter, journal.caller()[0]
         return self.numbers[id(parameter)]
 
-    def origin(self, weight: Tensor) -> Tensor | None:
-        """The parameter that a layer's weight is, or is computed from, as a noisy layer's is."""
-        return weight if isinstance(weight, nn.Parameter) else self.origins.get(weight)
+    def origin(self, weight: Tensor, may_be_plain: bool) -> Tensor | None:
+        """The parameter that a layer's weight is, or is computed from, as a noisy layer's is.
+
+        A plain tensor counts from its second use on. Some target networks are made of those.
+        """
+        if isinstance(weight, nn.Parameter):
+            return weight
+        if may_be_plain and weight not in self.origins and not weight.requires_grad:
+            if weight in self.used_once:
+                return weight
+            self.used_once[weight] = True
+        found: Tensor | None = self.origins.get(weight)
+        return found
 
     def add_layer(self, parameters: list[Tensor], after: Iterable[int]) -> int:
         layer = self.number(parameters[0])

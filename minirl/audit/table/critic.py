@@ -116,6 +116,11 @@ class UpdateCritic(Critic):
     def is_last_of_rollout(self, observations: Array, at: Visits) -> Array:
         return ~np.isin(at.time * NEVER + observations, self.continued)
 
+    def cut(self, rows: Array) -> None:
+        """Those visits end their fragments, though the next row of the batch goes on from them."""
+        self.ends_rollout |= rows
+        self.ordinary &= ~rows
+
     def value_of(self, observations: Array, at: Visits | None = None) -> Array:
         return self.source.latest(observations, (self.visits if at is None else at).time)[..., 0]
 

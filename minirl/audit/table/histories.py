@@ -28,6 +28,7 @@ class Histories:
 
         self.call = np.append(np.repeat(np.arange(len(calls)), sizes), 0)
         self.time = np.array([time for time, _ in calls])[self.call]
+        self.version = np.array([call.version for call in self.calls])[self.call]
         self.layer = np.array([call.layer for call in self.calls])[self.call]
         self.observation = np.append(
             names(np.concatenate([c.rows.ravel() for c in self.calls])), -1

@@ -30,7 +30,6 @@ class Steps:
         self.has_masks = any(mask is not None for mask in masks)
         anything = np.ones(max((len(mask) for mask in masks if mask is not None), default=1), bool)
         self.legal = np.array([anything if mask is None else mask for mask in (*masks, None)])
-        self.seeds = {s.env: s.seed for _, s in reversed(records) if s.seed is not None}  # by env
         latest: dict[int, int] = {}
         for shown, (time, step) in enumerate(records):
             before, latest[step.env] = latest.get(step.env, -1), shown
