@@ -44,7 +44,16 @@ def test_the_audit_fails_no_choice(smoke, note):
 
 @pytest.mark.parametrize(
     "name",
-    ["reference-ppo", "reference-dqn", "sb3-ppo", "sb3-a2c", "sb3-dqn", "sb3-masked", "sb3-recurrent", "sb3-processes"],
+    [
+        "reference-ppo",
+        "reference-dqn",
+        "sb3-ppo",
+        "sb3-a2c",
+        "sb3-dqn",
+        "sb3-masked",
+        "sb3-recurrent",
+        "sb3-processes",
+    ],
 )
 def test_the_audit_raises_no_false_alarm(name, smoke, note):
     trainer, seeds = load("correct").LIBRARIES[name], SEEDS[: 1 if smoke else None]

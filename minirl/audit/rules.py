@@ -48,7 +48,7 @@ RULES = {
     "ratio": Rule(CLIPPED, True, "The ratio is the new probability over the one that acted."),
     "termination": Rule(ALGORITHMS, True, "Nothing after a termination counts."),
     "real_rows": Rule(ALGORITHMS, True, "No final or reset row gets a gradient."),
-    "padding": Rule(ALGORITHMS, True, "No padded row gets a gradient.", "memory"),
+    "padding": Rule(ALGORITHMS, True, "No padded or burn-in row gets a gradient.", "memory"),
     "time_limit": Rule(ALGORITHMS, True, "At a time limit, the final observation's value counts."),
     "rollout_end": Rule(ACTOR_CRITICS, True, "At a rollout's end, the next value counts."),
     "clip_above": Rule(CLIPPED, True, "Above 1 + clip, a ratio stops gaining, and still loses."),

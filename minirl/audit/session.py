@@ -102,9 +102,8 @@ class Session:
         self.wanted = {finding.name for finding in judgement.findings if finding.wants_more}
         self.judgements += 1
         self.due_round = 2 * self.rounds
-        patience = (
-            MAX_DOUBLINGS if (self.wanted - ONLY_WEIGHTS) & set(RULES) else 1
-        )  # for a setting
+        wants_a_rule = (self.wanted - ONLY_WEIGHTS) & set(RULES)
+        patience = MAX_DOUBLINGS if wants_a_rule else 1
         if self.wanted <= ONLY_WEIGHTS or self.judgements > patience:
             self.wanted &= ONLY_WEIGHTS
             self.due_round = self.rounds * 5 // 4 + 1

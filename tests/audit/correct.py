@@ -54,18 +54,28 @@ class Featured(NamedTuple):
         given = self.given | dict(hidden_sizes=(16,), threads=1)
         settings, learners = dict(self.settings), 1 + ("2learners" in self.features)
         if "recurrent" in self.features:
-            given |= dict(recurrent=True, recurrent_size=16, recurrent_cell=("lstm", "gru")[seed % 2])
+            given |= dict(
+                recurrent=True, recurrent_size=16, recurrent_cell=("lstm", "gru")[seed % 2]
+            )
             settings |= dict(initial_state="stored", burn_in=0)
         if "recurrent" in self.features and self.algorithm == "dqn":
             sequences = dict(sequence_length=5, burn_in=3, priority_mix=0.8)
             given, settings = given | sequences | dict(minibatch_size=96), settings | sequences
         settings |= dict(learners=2) if learners > 1 else {}
         config = getattr(minirl, self.algorithm.upper())(**given)
-        train = partial(minirl.train, config, steps=10**6, seed=seed, learners=learners, progress=False)
+        train = partial(
+            minirl.train, config, steps=10**6, seed=seed, learners=learners, progress=False
+        )
         report = minirl.audit.audit(train, masked="masked" in self.features, seed=seed)
-        found = report.as_json() | {"text": str([report.outcome.trouble, *report.causes, *report.obstacles])}
+        found = report.as_json() | {
+            "text": str([report.outcome.trouble, *report.causes, *report.obstacles])
+        }
         if self.algorithm == "dqn":  # importance weights hide a row's share
-            found["results"] = [r for r in found["results"] if (r["rule"], r["verdict"]) != ("row_weights", "unread")]
+            found["results"] = [
+                r
+                for r in found["results"]
+                if (r["rule"], r["verdict"]) != ("row_weights", "unread")
+            ]
         assert_clean(found, self.algorithm, **settings)
 
 
@@ -419,7 +429,10 @@ CHOICES = {
     "atari-wrappers": SB3(
         "PPO",
         "BreakoutNoFrameskip-v4",
-        SB3_GIVEN | dict(envs=4, n_steps=128, policy_kwargs=dict(features_extractor_kwargs=dict(features_dim=16))),
+        SB3_GIVEN
+        | dict(
+            envs=4, n_steps=128, policy_kwargs=dict(features_extractor_kwargs=dict(features_dim=16))
+        ),
         SB3_READ | dict(reward_transform="sign"),
     ),
     "reference-gaussian-appo": Reference(

@@ -1,8 +1,8 @@
 """Audits the small trainers of trainers/, with the faults of faults/ planted in a copy.
 
 A fault has `edits`, as pairs of old and new text, and may give the trainer `arguments` and the
-audit `options`. Its `fails` has the diagnosis and the formula for each rule that must fail; no other
-may. Both are worked out from the edit. A `*` stands for any text.
+audit `options`. Its `fails` has the diagnosis and the formula for each rule that must fail; no
+other may. Both are worked out from the edit. A `*` stands for any text.
 """
 
 import json

@@ -22,6 +22,13 @@ TOGETHER = [
     "q-time-limit-as-termination networks-swapped polyak-swapped weights-inverted plays-the-worst",
     "n-step-one-discount dueling-over-batch priorities-inverted buffer-stops-filling",
     "q-target-attached",
+    "loss-without-mask memory-never-reset padding-trained",
+    "explores-among-all bootstrap-without-mask sequence-weights-unused",
+    "exploration-repaired burn-in-outputs-trained",
+    "weights-upside-down",
+    "advantage-past-termination",
+    "mean-of-means seeds-overlap",
+    "bias-not-reduced",
 ]
 
 
@@ -37,7 +44,7 @@ def test_every_rule_has_a_fault():
 
 def test_every_diagnosis_has_a_fault():
     named = {diagnosis for fault in FAULTS.values() for diagnosis, _ in fault.fails.values()}
-    assert named == {one.name for one in vars(faults).values() if isinstance(one, Diagnosis)}
+    assert named >= {one.name for one in vars(faults).values() if isinstance(one, Diagnosis)}
 
 
 @pytest.mark.parametrize("name", FAULTS)

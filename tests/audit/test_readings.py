@@ -2,21 +2,37 @@
 
 import pytest
 
-from tests.audit.correct import CHOICES, LIBRARIES, SB3
+from tests.audit.correct import CHOICES, COMBINATIONS, LIBRARIES, SB3
+from tests.audit.planted import audit, write_trainer
 
 QUICK = [
     "reference-ppo",
-    "reference-dqn",
+    "dqn-masked-recurrent-2learners",
     "sb3-a2c",
     "sb3-dqn",
     "episodic",
+    "asynchronous",
     "images-in-a-dict-and-several-choices",
 ]
+HANDWRITTEN_CELL = "self.cell(torch.cat([obs[:, t], state * (1 - first[:, t, None])], 1)).tanh()"
 
 
 @pytest.mark.parametrize("name", QUICK)
 def test_the_settings_read_are_those_given(name, tmp_path):
-    (LIBRARIES | CHOICES)[name].check(tmp_path)
+    (LIBRARIES | CHOICES | COMBINATIONS)[name].check(tmp_path)
+
+
+def test_a_memory_that_cannot_be_followed_is_named_and_the_rest_is_read(tmp_path):
+    by_hand = [
+        ("nn.GRUCell(6, SIZE)", "nn.Linear(6 + SIZE, SIZE)"),
+        ("self.cell(obs[:, t], state * (1 - first[:, t, None]))", HANDWRITTEN_CELL),
+    ]
+    write_trainer(tmp_path, "sequence_dqn", by_hand)
+    report = audit(tmp_path)
+    unread = {r["rule"]: r["diagnosis"] for r in report["results"] if r["verdict"] != "pass"}
+    assert set(unread) == {"memory_history", "acting_memory", "bootstrap_memory"}, report["text"]
+    assert "a linear layer that is fed its own results, at " in unread["memory_history"]
+    assert (report["exit_code"], report["settings"]["gamma"]) == (3, 0.9)
 
 
 def test_sac_is_not_judged_as_another_algorithm(tmp_path):

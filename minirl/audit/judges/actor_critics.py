@@ -23,8 +23,9 @@ from minirl.audit.judges.clips import judge_clip
 from minirl.audit.judges.critic import Returns, judge_critic, read_returns
 from minirl.audit.judges.estimates import gae_estimates
 from minirl.audit.judges.judgement import UNKNOWN, Judgement, features, unknown
-from minirl.audit.judges.memory import Memory, judge_padding, unread_memory
+from minirl.audit.judges.memory import Memory, unread_memory
 from minirl.audit.judges.optimizer import judge_optimizer
+from minirl.audit.judges.padding import judge_padding
 from minirl.audit.judges.played import Played
 from minirl.audit.judges.real_rows import judge_real_rows
 from minirl.audit.judges.row_use import judge_row_use, read_kl_stop

@@ -46,16 +46,18 @@ def _worst(judgements: Sequence[Judgement]) -> Judgement:
     first = judgements[0]
     findings: dict[tuple[type, str], Finding] = {}
     for judgement in judgements:
+        if judgement.algorithm == UNKNOWN:
+            return judgement
         if judgement.algorithm != first.algorithm:
-            return (
-                judgement if judgement.algorithm == UNKNOWN else unknown(obstacles.UNLIKE_LEARNERS)
-            )
+            return unknown(obstacles.UNLIKE_LEARNERS)
         for finding in judgement.findings:
-            kept = findings.setdefault((type(finding), finding.name), finding)
-            is_result = isinstance(finding, Result) and isinstance(kept, Result)
-            if is_result and SEVERITY[finding.verdict] > SEVERITY[kept.verdict]:  # type: ignore[union-attr]
-                findings[Result, finding.name] = finding
+            key = type(finding), finding.name
+            findings[key] = max(findings.get(key, finding), finding, key=_severity)
     return first._replace(findings=list(findings.values()))
+
+
+def _severity(finding: Finding) -> int:
+    return SEVERITY[finding.verdict] if isinstance(finding, Result) else 0
 
 
 def _find_obstacle(roles: Roles) -> Diagnosis | None:

@@ -312,7 +312,7 @@ OTHER_LAYER = Diagnosis(
     "a memory is given another layer's state", "Keep a state for each recurrent layer."
 )
 STRAY_STATE = Diagnosis(
-    "stored states come from weights that the learner never had",
+    "stored states come from weights that are never refreshed",
     "Send the actor the weights of every recurrent layer, the critic's included.",
 )
 FORGETS = Diagnosis(
@@ -325,6 +325,9 @@ FORGETFUL_BOOTSTRAP = Diagnosis(
 )
 TRAINED_PADDING = Diagnosis(
     "padding is trained on", "Leave padded rows out of every term of the loss, and of its mean."
+)
+TRAINED_BURN_IN = Diagnosis(
+    "burn-in rows are trained on", "Use the burn-in for its final state, and drop its outputs."
 )
 
 # V-trace

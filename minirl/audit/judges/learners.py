@@ -69,10 +69,8 @@ def _judge_agreement(roles: Sequence[Roles]) -> Result:
 
 
 def _judge_data(recordings: Sequence[Recording]) -> Result:
-    check, steps = (
-        Check("own_data", "each learner trains on steps of its own", recordings[0].site(())),
-        recordings[0].steps,
-    )
+    check = Check("own_data", "each learner trains on steps of its own", recordings[0].site(()))
+    steps = recordings[0].steps
     seed_of = dict(record for *_, record in recordings[0].world.entries(Seeded)[::-1])  # the first
     for (rank, one), (other_rank, other) in combinations(enumerate(recordings), 2):
         who = f"learners {rank} and {other_rank}"
@@ -112,9 +110,8 @@ def _judge_row_weights(roles: Sequence[Roles]) -> Result:
             continue
         columns = np.stack(gradients, 1)
         shares, _, rank, _ = np.linalg.lstsq(columns, applied[0], rcond=1e-3)
-        if rank < len(roles) or np.linalg.norm(
-            columns @ shares - applied[0]
-        ) > 1e-3 * np.linalg.norm(applied[0]):
+        misfit = np.linalg.norm(columns @ shares - applied[0]) / np.linalg.norm(applied[0])
+        if rank < len(roles) or not misfit < 1e-3:
             continue
         each, read = shares * [one[0] for one in weights], read + 1
         if np.ptp(each) > 5e-3 * each.max():

@@ -13,10 +13,8 @@ from minirl.audit.table.replayed import Replayed
 
 
 def judge_legal_actions(recording: Recording, site: Site) -> Result:
-    check, steps = (
-        Check("legal_actions", "every action is one that its mask allows", site),
-        recording.steps,
-    )
+    check = Check("legal_actions", "every action is one that its mask allows", site)
+    steps = recording.steps
     if not steps.has_masks:
         return check.passed("the script makes its own masks, and the env forbids nothing")
     forbidden = np.flatnonzero(steps.forbidden(recording.actions) & recording.playing)
@@ -37,10 +35,8 @@ def judge_legal_actions(recording: Recording, site: Site) -> Result:
 
 def judge_loss_mask(played: Played) -> Result:
     right = "the log-probability and the entropy use the mask that acting used"
-    check, steps = (
-        Check("loss_mask", right, played.site("log_prob", "log_softmax", "softmax")),
-        played.steps,
-    )
+    check = Check("loss_mask", right, played.site("log_prob", "log_softmax", "softmax"))
+    steps = played.steps
     scores = played.all[steps.real[played.all.observation]]
     scores = scores[scores.trained & (steps.stepped_at[scores.observation] < scores.time)]
     acted = played.policy.acted(scores.observation)
@@ -99,13 +95,10 @@ def judge_even_exploration(replayed: Replayed) -> Result:
     taken = replayed.action[here, None] == np.arange(others.shape[1])
     explored = (taken & others).any(1) & (others.sum(1) > 1)
     taken, others = taken[explored], others[explored]
+    if others.shape[1] < 3:
+        return check.passed("there is one action besides the best")
     if len(taken) < 600:
-        two = others.shape[1] < 3
-        return (
-            check.passed("there is one action besides the best")
-            if two
-            else check.too_few("random actions")
-        )
+        return check.too_few("random actions")
     legal = replayed.legal[here][explored]
     order = legal.cumsum(1)
     kinds = {

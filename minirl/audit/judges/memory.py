@@ -21,18 +21,6 @@ RIGHT = "the state holds the steps before this one, of its own episode, in order
 RULES = "memory_history", "bootstrap_memory", "acting_memory"
 
 
-def judge_padding(recording: Recording) -> Result:
-    check = Check("padding", "a padded row gets no gradient", recording.site(()))
-    slopes = [pair for update in recording.updates for pair in update.slopes]
-    padded = sum(int(answer.padding.sum()) for answer, _ in slopes)
-    sizes = [np.abs(slope.gradient[answer.padding]).max(1) for answer, slope in slopes]
-    if not (trained := np.count_nonzero(np.concatenate(sizes))):
-        return check.passed("" if padded else "no row is padded")
-    found = f"{trained} of {padded} padded outputs got a gradient"
-    example = f"a row that is no observation had a gradient of {np.concatenate(sizes).max():.3g}."
-    return check.failed(faults.TRAINED_PADDING, found, example)
-
-
 def unread_memory(recording: Recording) -> Iterator[Result]:
     _, what, site, _ = recording.world.lost_memories[0]
     text = f"the audit cannot follow the memory in {what}, at {site}"
@@ -51,14 +39,13 @@ class Memory:
         named = (here >= 0) & (before >= 0)
         learns = np.isin(histories.layer, list(recording.applied))
         handed_over = named & learns & (histories.layer != histories.layer[parent])
-        was_learned = np.isin(histories.version, histories.version[learns])
         self.breaks = {
             faults.MIXED_STATE: histories.parent == MIXED,
             faults.OTHER_ENV: named & (steps.env[before] != steps.env[here]),
             faults.OTHER_EPISODE: named & (steps.episode[before] != steps.episode[here]),
             faults.OUT_OF_ORDER: named & (before != steps.previous[here]),
             faults.OTHER_LAYER: handed_over & learns[parent],
-            faults.STRAY_STATE: handed_over & ~was_learned[parent],
+            faults.STRAY_STATE: handed_over & self._is_left_behind(learns)[parent],
         }
         self.last_break = histories.latest(np.any(list(self.breaks.values()), 0))
         self.is_unknown = histories.latest(histories.parent == UNKNOWN) >= 0
@@ -76,11 +63,9 @@ class Memory:
         moments = moments[moments >= 0]
         check = self._check("memory_history", moments)
         result = self._judge(check, moments)
-        if (
-            result.verdict == "pass"
-            and share(self._is_empty(moments)[self._is_later(moments)]) > 0.95
-        ):
-            result = self._forgets(check, moments[self._is_later(moments)], "every trained row")
+        later = moments[self.place[self.histories.observation[moments]] > 1]
+        if result.verdict == "pass" and share(self.histories.parent[later] == EMPTY) > 0.95:
+            result = self._forgets(check, later, "every trained row")
         yield result
         if result.verdict == "pass":
             table = next(t for t, own in zip(tables, found, strict=True) if (own >= 0).any())
@@ -98,10 +83,8 @@ class Memory:
             return result
         # An actor may read only its last few observations, anew at each step.
         moments = moments[~self.is_unknown[moments]]
-        depth, place = (
-            self.histories.depth[moments],
-            self.place[self.histories.observation[moments]],
-        )
+        depth = self.histories.depth[moments]
+        place = self.place[self.histories.observation[moments]]
         short = depth < np.minimum(place, max(depth.max(), 2))
         if share(short) > self.misnamed:
             return self._forgets(check, moments[short], f"{short.sum()} of {len(short)} steps")
@@ -129,6 +112,21 @@ class Memory:
         example += f", and its bootstrap only {self._tell(moments[row])}."
         return check.failed(faults.FORGETFUL_BOOTSTRAP, found_text, example)
 
+    def _is_left_behind(self, learns: Array) -> Array:
+        """For each moment, whether its layer is a copy that the learner's weights never reach."""
+        layer, version, parents = (
+            self.histories.layer,
+            self.histories.version,
+            self.histories.parent,
+        )
+        layers, counts = np.unique(
+            np.unique(np.c_[layer, version], axis=0)[:, 0], return_counts=True
+        )
+        is_frozen = np.isin(layer, layers[counts == 1])
+        hands_over = np.isin(layer, layer[parents[learns & (parents >= 0)]]) & ~learns
+        others_are_refreshed = (hands_over & ~is_frozen).any()
+        return np.asarray(is_frozen & (others_are_refreshed | ~np.isin(version, version[learns])))
+
     def _best(self, answers: Sequence[Answer], observations: Array, before: Array) -> Array:
         """The puppet does not show which evaluation of a row was used, so the soundest is taken
         among those that came after the same update."""
@@ -138,21 +136,13 @@ class Memory:
         moments = moments[moments >= 0]
         if not len(moments):
             return np.full(len(observations), -1)
-        times = self.recording.update_times
-        keys = self.histories.observation[moments] * NEVER + np.searchsorted(
-            times, self.histories.time[moments]
-        )
-        order = np.lexsort((self.histories.depth[moments], self.last_break[moments] < 0, keys))
-        places = (
-            np.searchsorted(
-                keys[order], observations * NEVER + np.searchsorted(times, before), "right"
-            )
-            - 1
-        )
+        histories, update = self.histories, self.recording.update_times.searchsorted
+        keys = histories.observation[moments] * NEVER + update(histories.time[moments])
+        order = np.lexsort((histories.depth[moments], self.last_break[moments] < 0, keys))
+        places = np.searchsorted(keys[order], observations * NEVER + update(before), "right") - 1
         best = moments[order][places]
-        return np.where(
-            (observations >= 0) & (self.histories.observation[best] == observations), best, -1
-        )
+        is_found = (observations >= 0) & (histories.observation[best] == observations)
+        return np.where(is_found, best, -1)
 
     def _judge(self, check: Check, moments: Array) -> Result:
         if len(moments) < 50:
@@ -180,29 +170,22 @@ class Memory:
         return check.failed(faults.FORGETS, found, example)
 
     def _check(self, rule: str, moments: Array) -> Check:
-        return Check(
-            rule,
-            RIGHT,
-            self.histories.calls[self.histories.call[moments[0] if len(moments) else 0]].site,
-        )
-
-    def _is_later(self, moments: Array) -> Array:
-        return np.asarray(self.place[self.histories.observation[moments]] > 1)
-
-    def _is_empty(self, moments: Array) -> Array:
-        return np.asarray(self.histories.parent[moments] == EMPTY)
+        call = self.histories.call[moments[0] if len(moments) else 0]
+        return Check(rule, RIGHT, self.histories.calls[call].site)
 
     def _went_on(self, moment: int) -> str:
         parent = self.histories.parent[moment]
         if parent == MIXED:
             return "was given a state whose parts come from different places, or only some are zero"
-        other = self.histories.layer[parent] != self.histories.layer[moment]
-        return f"went on from {'another layer' if other else 'the layer'}'s state after {self._step(parent)}"
+        is_own = self.histories.layer[parent] == self.histories.layer[moment]
+        whose = "the layer's" if is_own else "another layer's"
+        return f"went on from {whose} state after {self._step(parent)}"
 
     def _step(self, moment: int) -> str:
         observation = self.histories.observation[moment]
         if self.steps.final[observation]:
-            return f"the final observation after {self.steps.describe(self.steps.previous[observation])}"
+            last = self.steps.previous[observation]
+            return f"the final observation after {self.steps.describe(last)}"
         return self.steps.describe(observation)
 
     def _tell(self, moment: int) -> str:
@@ -214,9 +197,6 @@ class Memory:
             f"{'abcdef'[episodes.index(self.steps.episode[o])]}{self.place[o]}" if o >= 0 else "?"
             for o in observations
         ]
-        opening = (
-            "..."
-            if len(chain) > 6
-            else {MIXED: "(mixed)", UNKNOWN: "?"}.get(self.histories.parent[chain[0]])
-        )
+        roots = {MIXED: "(mixed)", UNKNOWN: "?"}
+        opening = "..." if len(chain) > 6 else roots.get(self.histories.parent[chain[0]])
         return " ".join(filter(None, [opening, *words]))

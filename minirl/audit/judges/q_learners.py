@@ -8,8 +8,9 @@ from minirl.audit.findings import Finding, Result
 from minirl.audit.judges import faults, masks, obstacles, q_head, values
 from minirl.audit.judges.bellman import read_bellman
 from minirl.audit.judges.judgement import Judgement, features, unknown
-from minirl.audit.judges.memory import Memory, judge_padding, unread_memory
+from minirl.audit.judges.memory import Memory, unread_memory
 from minirl.audit.judges.optimizer import judge_optimizer
+from minirl.audit.judges.padding import judge_padding
 from minirl.audit.judges.priorities import judge_priorities
 from minirl.audit.judges.q_targets import bootstrapped, judge_q_targets, td_errors
 from minirl.audit.judges.real_rows import judge_real_rows

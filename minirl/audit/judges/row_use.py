@@ -30,7 +30,7 @@ class Round(NamedTuple):
     def uses(self) -> Array:
         """Of each fresh step."""
         counts = np.bincount(self.visits.observation + 1, minlength=self.fresh.max(initial=0) + 2)
-        return counts[self.fresh + 1]
+        return np.asarray(counts[self.fresh + 1])
 
     @property
     def is_cyclic(self) -> bool:

@@ -79,7 +79,10 @@ def judge_value_clipping(critic: Critic) -> Iterator[Finding]:
     site = critic.recording.site(critic.layers, "clamp", "clip")
     check = Check("value_clipping", f"max{CLIPPED_ERROR}", site)
     errors, steps = critic.errors, critic.steps
-    errors = errors[steps.real[errors.observation] & (steps.stepped_at[errors.observation] < errors.time)]
+    here = errors.observation
+    # A batch may also hold a row only for its value: one to come, or one of another learner's.
+    is_theirs = critic.recording.seen_elsewhere[here] & (critic.first_trained[here] < 0)
+    errors = errors[steps.real[here] & (steps.stepped_at[here] < errors.time) & ~is_theirs]
     old = critic.value_before_round(errors.observation, errors)
     move, wanted = errors.value - old, critic.target_at(errors) - old
     distance, stopped = np.abs(move), ~errors.trained & ~np.isnan(move)

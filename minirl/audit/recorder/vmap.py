@@ -9,15 +9,15 @@ import torch
 from torch.utils import _pytree as pytree
 
 
-def _loop(
-    func: Any, size: int, in_dims: Any, args: Any, structure: Any, out_dims: Any, _: Any, **kwargs: Any
-) -> Any:
-    columns = [[arg] * size if axis is None else arg.unbind(axis) for arg, axis in zip(args, in_dims)]
+def _loop(*given: Any, **kwargs: Any) -> Any:
+    func, size, in_axes, args, structure, out_axes, _randomness = given
+    columns = [[a] * size if axis is None else a.unbind(axis) for a, axis in zip(args, in_axes)]
     results = [func(*pytree.tree_unflatten(row, structure), **kwargs) for row in zip(*columns)]
     flat = [pytree.tree_flatten(one, is_leaf=lambda x: hasattr(x, "unbind")) for one in results]
     leaves, layout = zip(*(leaves for leaves, _ in flat)), flat[0][1]
-    axes = [out_dims] * layout.num_leaves if isinstance(out_dims, int) else pytree.tree_leaves(out_dims)
-    stacked = [some[0] if axis is None else torch.stack(some, axis) for some, axis in zip(leaves, axes)]
+    is_shared = isinstance(out_axes, int)
+    axes = [out_axes] * layout.num_leaves if is_shared else pytree.tree_leaves(out_axes)
+    stacked = [x[0] if axis is None else torch.stack(x, axis) for x, axis in zip(leaves, axes)]
     return pytree.tree_unflatten(stacked, layout)
 
 

@@ -45,9 +45,8 @@ class Critic:
         self.visits = named[order[chosen]]
         self.target = self.visits.target
         self.first_trained = np.full(len(self.steps.env), -1)
-        self.first_trained[named.observation[named.trained][::-1]] = named.round[named.trained][
-            ::-1
-        ]
+        backwards = np.flatnonzero(named.trained)[::-1]  # so that the first round is written last
+        self.first_trained[named.observation[backwards]] = named.round[backwards]
         here = self.visits.observation
         self.ends_rollout = self.is_last_of_rollout(here, self.visits) & self.steps.real[here]
         self.ordinary = self.steps.real[here] & ~self.steps.ended[here]
