@@ -125,7 +125,8 @@ class _Judge:
         failed = {f.rule for f in inputs if isinstance(f, Result) and f.verdict == "fail"}
         if self.algorithm == "ppo":
             yield read_kl_stop(played)
-            if not failed & {"loss_mask", "memory_history", "acting_memory"}:
+            is_lost = recording.world.lost_memories
+            if not (is_lost or failed & {"loss_mask", "memory_history", "acting_memory"}):
                 yield ratios.judge_first_ratio(played)
         if errors is None:
             return

@@ -28,6 +28,7 @@ class Layers:
     def __init__(self, parameters: Parameters) -> None:
         self.parameters, self.puppet = parameters, puppet.Puppet()
         self.sighted: set[int] = set()
+        self.first_weights: set[int] = set()  # by id
         self.has_loop = self.has_memory = False
 
     def follow(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
@@ -35,6 +36,10 @@ class Layers:
         trace = trace_of(inputs)
         if trace is None or not (trace.layers or trace.rows is not None):
             trace = self._sight(inputs, ROW_AXES.get(name, inputs.dim() - 1))
+            self.first_weights.update(map(id, others[:1] if name == "linear" else ()))
+        elif trace.has_raw and name == "linear" and id(others[0]) in self.first_weights:
+            # A hand-written memory, which is given the observation beside its own last result.
+            trace = self._sight(inputs, 1)._replace(layers=trace.layers)
         if name in memory.MEMORIES:
             others = memory.weights(name, args)
         origins = (self.parameters.origin(t, name not in NORMS | ATTENTION) for t in others)

@@ -24,6 +24,7 @@ class Trace(NamedTuple):
     real: bool = True
     noisy: bool = False  # whether it holds Gaussian noise that is not yet in an action
     masked: bool = False  # whether an action mask has been applied
+    has_raw: bool = False  # whether it is joined to numbers that came through no layer
     version: int = 0
     since: int = 0  # when it came to hold these rows
 

@@ -92,6 +92,8 @@ class Watcher(TorchFunctionMode):
             # After a softmax, another one makes these the logits in place of the first.
             stage = "masked" if trace.stage in ("logits", "scored") else trace.stage
             trace = trace._replace(stage=stage, masked=True)
+        if name in moves.JOINS and not all(found):
+            trace = trace._replace(has_raw=True)
         moved = [trace] * len(results)
         if name in moves.MOVES and trace.rows is not None and args:
             all_rows = moves.rows_after_move(func, name, args, kwargs, trace)
