@@ -6,7 +6,7 @@ PEERS ?= .venv-peers
 SCORES ?= runs/peers
 READY := $(VENV)/.installed
 
-.PHONY: check test lint nightly bench peers
+.PHONY: check test lint nightly bench peers peers-audit
 
 check: $(READY)  ## the conformance suite, on the reference; ARGS=--quick passes options
 	$(BIN)/minirl check $(ARGS)
@@ -26,14 +26,29 @@ nightly: $(READY)
 bench: $(READY) $(PEERS)/rllib/.installed $(PEERS)/tianshou/.installed  ## run nothing beside it
 	MINIRL_PEERS=$(PEERS) $(BIN)/pytest nightly -v --profile=bench --out=runs/bench $(ARGS)
 
-peers: $(READY) peer-sb3 peer-rllib peer-torchrl peer-tianshou  ## the suite on four libraries
+LIBRARIES := sb3 rllib torchrl tianshou
+
+peers: $(READY) $(LIBRARIES:%=peer-%)  ## the checks that train, on four libraries
 	$(BIN)/python nightly/peers/scoreboard.py $(SCORES) > $(SCORES)/scoreboard.md
 	$(if $(ARGS),,cp $(SCORES)/scoreboard.md docs/)
 
-# Failed cells (exit code 1) are what the scoreboard is for. The scripts reproduce the findings.
-peer-%: $(PEERS)/%/.installed
-	rm -f $(SCORES)/$*.json && mkdir -p $(SCORES)/$*
-	$(<D)/bin/minirl check $* --json $(SCORES)/$*.json --html $(SCORES)/$*.html $(ARGS) || [ $$? = 1 ]
+peers-audit: $(READY) $(LIBRARIES:%=audit-%)  ## the audit's checks, on the same
+	$(BIN)/python nightly/peers/scoreboard.py $(SCORES) audit > $(SCORES)/scoreboard-audit.md
+	$(if $(ARGS),,cp $(SCORES)/scoreboard-audit.md docs/)
+
+# Failed cells (exit code 1) are what the scoreboards are for.
+check_peer = rm -f $(SCORES)/$(1).json; $(PEERS)/$*/bin/minirl check $* -k "$(2)" \
+  --json $(SCORES)/$(1).json --html $(SCORES)/$(1).html $(ARGS) || [ $$? = 1 ]
+
+peer-%: scripts-%
+	$(call check_peer,$*,not audit_)
+
+audit-%: scripts-%
+	$(call check_peer,$*-audit,audit_)
+
+# They reproduce the findings.
+scripts-%: $(PEERS)/%/.installed
+	mkdir -p $(SCORES)/$*
 	for script in nightly/peers/$*/*.py; do \
 	  $(<D)/bin/python $($*_runner) $$script > $(SCORES)/$*/$$(basename $$script .py).txt || exit; \
 	done

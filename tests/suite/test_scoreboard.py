@@ -42,3 +42,11 @@ def test_a_failed_cell_links_to_its_finding_or_is_listed_as_untraced(tmp_path):
     assert "(checks.md#shifted_discrete_actions) | **1/2** [S1](#s1) |" in page
     assert "Not traced to a fault of Stable-Baselines3:** `reward[ppo]` (timeout)." in page
     assert "```text\nwhat it printed\n```" in page
+    assert "### T7" not in page
+
+    results[:] = [dict(check="audit_termination", case="dqn-3step", verdict="fail")]
+    for name, library in LIBRARIES.items():
+        report = {"versions": {library["package"]: "9.9"}, "results": results}
+        (tmp_path / f"{name}-audit.json").write_text(json.dumps(report))
+    page = SCOREBOARD["page"](tmp_path, audit=True)
+    assert [label for label in ("T1", "T2", "T7") if f"### {label}" in page] == ["T1", "T7"]
