@@ -6,8 +6,9 @@ import torch
 from torch.distributions import Categorical, Normal, kl_divergence
 
 from minirl.audit.judges.distributions import Categoricals, Gaussians
-from minirl.audit.judges.fitting import bracket, consensus, roundest
+from minirl.audit.judges.fitting import PRECISION, bracket, consensus, roundest
 from minirl.audit.judges.formulas import Term, explain, write
+from minirl.audit.judges.rewards import Rewards, read_rewards
 
 RANDOM = np.random.default_rng(0)
 FAMILIES = {
@@ -70,6 +71,17 @@ def test_a_formula_that_nobody_listed_is_found_and_noise_is_not():
     terms = {"a": Term(a, 1), "b": Term(b, 0.99), "c": Term(c, 1), "1": Term(np.ones(60), 0)}
     assert write(explain(a - 0.37 * c + 2, terms, 1e-5)[0]) == "a - 0.37 c + 2"
     assert explain(noise, terms, 1e-5) is None
+
+
+def test_a_reward_scale_is_fixed_only_if_it_fits_as_exactly_as_targets_must():
+    rewards = np.random.default_rng(4).uniform(-2, 2, 200) * (np.arange(200) % 2)
+
+    def read(scale):
+        return read_rewards(scale * rewards, rewards[:, None], np.ones(1), 0, PRECISION)
+
+    assert read(0.01) == Rewards(0.01)
+    assert read(2 / 3).scale == pytest.approx(2 / 3, abs=PRECISION / 4)
+    assert read(np.repeat([1.22, 1.2202], [120, 80])).transform == "running"
 
 
 def test_a_bracket_keeps_the_first_value_of_a_threshold_that_shrinks():

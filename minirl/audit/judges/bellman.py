@@ -90,4 +90,5 @@ def _read_rewards(replayed: Replayed, bellman: Bellman, constant: float) -> Rewa
     shift = (
         rounded(constant / discounts.sum(), 1e-3) if abs(constant) > rescaling.precision else 0.0
     )
-    return read_rewards(paid[rows], replayed.steps.reward[window[rows, :n]], discounts, shift)
+    rewards = replayed.steps.reward[window[rows, :n]]
+    return read_rewards(paid[rows], rewards, discounts, shift, rescaling.precision)

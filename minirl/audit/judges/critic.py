@@ -128,7 +128,8 @@ def _read(critic: Critic, assumed: Returns) -> Returns | None:
         if share(fits) < 0.6 or fits.sum() < 10 or not 0.01 < gamma < 1 + PRECISION:
             continue
         shift = rounded(shift, 1e-3) if abs(shift) > table.precision else 0.0
-        scaling = read_rewards(y - columns @ factors, rewards[:, None], np.ones(1), shift)
+        paid = y - columns @ factors
+        scaling = read_rewards(paid, rewards[:, None], np.ones(1), shift, table.precision)
         if scaling and 0 <= (lam := rounded(decay / gamma)) <= 1:
             return assumed._replace(gamma=rounded(gamma), lam=lam, rewards=scaling)
     return None

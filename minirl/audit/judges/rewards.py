@@ -30,16 +30,22 @@ class Rewards(NamedTuple):
         return TRANSFORMS[self.transform](rewards)
 
 
-def read_rewards(paid: Array, rewards: Array, discounts: Array, shift: float) -> Rewards | None:
-    """`paid` [N] is what targets hold beyond their bootstrap, of rewards [N, n] in time's order."""
+def read_rewards(
+    paid: Array, rewards: Array, discounts: Array, shift: float, precision: float
+) -> Rewards | None:
+    """`paid` [N] is what targets hold beyond their bootstrap, of rewards [N, n] in time's order.
+
+    A fixed scale must fit to the `precision` that the targets will then be judged with.
+    """
     single = np.count_nonzero(rewards, axis=1) == 1
     if single.sum() < 5:
         return None
     paying, matches = rewards.any(1), {}
     for name, transform in TRANSFORMS.items():
         sums = transform(rewards) @ discounts
-        scale = rounded(float(np.median(paid[single] / sums[single])), 1e-4)
-        fits = close(paid, scale * sums, 2e-4 * min(1, 10 * abs(scale)))
+        scale = float(np.median(paid[single] / sums[single]))
+        scale = rounded(scale, min(1e-4, precision / 4 / np.clip(abs(scale), 1e-9, 1)))
+        fits = close(paid, scale * sums, min(precision, 2e-4, 2e-3 * abs(scale)))
         if scale and share(fits[single]) > 0.5 and share(fits[paying]) > 0.5:
             matches[Rewards(scale, shift, name)] = share(fits[paying])
     fixed = max(matches, key=matches.__getitem__, default=None)
