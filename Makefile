@@ -6,7 +6,7 @@ PEERS ?= .venv-peers
 SCORES ?= runs/peers
 READY := $(VENV)/.installed
 
-.PHONY: check test lint nightly bench peers peers-audit
+.PHONY: check test lint docs nightly bench peers peers-audit
 
 check: $(READY)  ## the conformance suite, on the reference; ARGS=--quick passes options
 	$(BIN)/minirl check $(ARGS)
@@ -19,6 +19,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(READY)  ## the pages that are generated from the code
+	$(BIN)/python -m minirl.testing.reports.catalogue > docs/checks.md
+	$(BIN)/python docs/api.py > docs/api.md
 
 nightly: $(READY)
 	$(BIN)/minirl nightly $(ARGS)
@@ -54,7 +58,7 @@ scripts-%: $(PEERS)/%/.installed
 	done
 
 # Some of RLlib's scripts start Ray, which this keeps on the machine.
-rllib_runner := -c "import minirl.adapters._rllib_local, runpy, sys; runpy.run_path(sys.argv[1])"
+rllib_runner := -c "import minirl.adapters.rllib.local, runpy, sys; runpy.run_path(sys.argv[1])"
 
 # The peers want other versions of gymnasium than each other, and TorchRL's prioritized replay
 # loads only with the torch that it was built for.

@@ -11,7 +11,7 @@ from minirl.testing import faults
 from minirl.testing.cases import APPO, DQN, PPO
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
-from minirl.testing.remote import as_array
+from minirl.testing.host.remote import as_array
 
 GAMMA, LAMBDA, N, LENGTH = 0.9, 0.7, 3, 8
 

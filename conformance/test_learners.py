@@ -10,9 +10,9 @@ import numpy as np
 from minirl.testing.cases import TWO_LEARNERS, having, only
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
+from minirl.testing.host.remote import START
 from minirl.testing.mdp import Mdp, finish, go
 from minirl.testing.probes import Offset, Uneven, Wages
-from minirl.testing.remote import START
 
 ONE_ENV_EACH = {"num_envs": 1, "rollout_length": 32, "minibatch_size": 32}
 

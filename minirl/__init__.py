@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from minirl import compat
 from minirl.errors import Interrupted, MinirlError
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ _MODULES = {
     "policy": ["Player", "Policy", "load", "save"],
     "core.schedules": ["Linear", "Piecewise"],
 }
+
+compat.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -31,14 +31,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minirl.core.actors import Actors
 from minirl.core.batch import Batch, check_shapes
 from minirl.core.config import Config
 from minirl.core.learners import Learners
-from minirl.core.networks import ActorCritic, update_target
-from minirl.core.run import Run
+from minirl.core.networks import ActorCritic
+from minirl.core.normalization import standardize
 from minirl.core.schedules import Clock, Linear
 from minirl.core.settings import Count, Fraction, Natural, Positive, Range, Rate
+from minirl.runner.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +100,7 @@ def vtrace(
         goes_on = ~torch.logical_or(terminated, truncated)
         goes_on[-1] = False  # as far as these rows can tell
 
-        corrections = rhos * (rewards + gamma * next_values - values)  # becomes targets - values
+        corrections = rhos * (rewards + gamma * next_values - values)  # will be targets - values
         for t in reversed(range(len(rewards) - 1)):
             corrections[t] += torch.where(goes_on[t], gamma * traces[t] * corrections[t + 1], 0)
         targets = values + corrections
@@ -127,7 +127,7 @@ def loss(
     learners: Learners,
 ) -> dict[str, Tensor]:
     """The loss for each step of [T + 1, B] rows, and its parts, each [T, B]."""
-    batch = fragments[:-1]
+    batch = fragments[:-1]  # the last row is there only for its value
     policy, all_values = network(fragments, fragments.state[0])
     with torch.no_grad():
         target_policy = target.policy(fragments, fragments.state[0])
@@ -147,7 +147,7 @@ def loss(
         rho_max=config.rho_max,
     )
     if config.normalize_advantages:
-        advantages = learners.standardize(advantages, batch.valid)
+        advantages = standardize(advantages, batch.valid, learners)
 
     ratios = impact_ratio(log_probs, target_log_probs, batch.log_prob, config.target_ratio_max)
     clipped = ratios.clamp(1 - now(config.clip), 1 + now(config.clip))
@@ -185,17 +185,19 @@ class Learner:
             self.kl_coef.copy_(adapt_kl_coef(self.kl_coef, means["kl"], config.target_kl))
             run.log(kl_coef=self.kl_coef.clone())
         if self.optimizer.updates % config.target_every_updates == 0:
-            update_target(self.target, self.network)
+            self.target.load_state_dict(self.network.state_dict())
 
 
 def learn(config: APPO, run: Run) -> None:
+    """IMPACT's algorithm 1. The actors play on while the learner updates."""
     learner = Learner(config, run)
-    actors = Actors(run, config.actors, config.minibatch_size, config.max_lag)
+    actors = run.start_actors(config.actors, config.minibatch_size, config.max_lag)
     run.require_rows(config.buffer_batches * config.minibatch_size)
     buffer: deque[Batch] = deque(maxlen=config.buffer_batches)  # newest first
+    # A batch is trained on once at each of these ages, counted in batches that came after it.
     ages = np.linspace(0, config.buffer_batches - 1, config.epochs).round().astype(int)
     for _ in run.iterations():
-        for rows in actors.collect():
+        for rows in run.collect_from(actors):
             buffer.appendleft(run.batch(rows))
             for age in ages[ages < len(buffer)]:
                 learner.update(buffer[age])

@@ -18,19 +18,25 @@ Tensors are time-major, [T, B]. `minirl.core.batch` describes the rows.
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import torch
-from torch import Tensor
+from gymnasium.spaces import Discrete
+from torch import Tensor, nn
 
-from minirl.core.batch import Batch, check_shapes
+from minirl.core.batch import Batch, Inputs, check_shapes
 from minirl.core.config import Config
-from minirl.core.networks import QNetwork, update_target
-from minirl.core.run import Run
+from minirl.core.distributions import Categorical, Distribution
+from minirl.core.encoders import Encoder, initialize
+from minirl.core.networks import Architecture, Network
 from minirl.core.schedules import Linear
 from minirl.core.settings import Count, Fraction, Natural, Positive, Probability, Rate, Share
-from minirl.masking import masked_argmax
+from minirl.core.spaces import Spec
+from minirl.errors import SettingsError
+from minirl.masking import masked_argmax, masked_mean
 from minirl.replay import Replay, Sample, importance_weights
+from minirl.runner.run import Run
 
 RESCALING_EPSILON = 1e-3
 
@@ -77,6 +83,73 @@ class DQN(Config):
             yield "sequence_overlap must be less than sequence_length"
 
 
+# Q-values, and acting on them
+
+
+def dueling(outputs: Tensor, mask: Tensor | None) -> Tensor:
+    """Wang et al.'s eq. 9: a value and the advantages, [..., 1 + actions] -> [..., actions].
+
+    Illegal advantages are never trained, so the mean skips them.
+    """
+    value, advantages = torch.split(outputs, [1, outputs.shape[-1] - 1], dim=-1)
+    return value + advantages - masked_mean(advantages, mask).unsqueeze(-1)
+
+
+class EpsilonGreedy(Categorical):
+    """The best legal action, or with probability epsilon any legal one."""
+
+    def __init__(self, q_values: Tensor, mask: Tensor | None, epsilon: float) -> None:
+        self.q_values, self.mask, self.epsilon = q_values, mask, epsilon
+        self.greedy = masked_argmax(q_values, mask)
+
+    def sample(self) -> Tensor:
+        any_legal = masked_argmax(torch.rand_like(self.q_values), self.mask)
+        explores = torch.rand_like(self.greedy, dtype=torch.float32) < self.epsilon
+        return torch.where(explores, any_legal, self.greedy)
+
+    def mode(self) -> Tensor:
+        return self.greedy
+
+    @cached_property
+    def log_probs(self) -> Tensor:  # type: ignore[override]
+        legal = torch.ones_like(self.q_values) if self.mask is None else self.mask.float()
+        probs = legal * (self.epsilon / legal.sum(-1, keepdim=True))
+        greedy_share = torch.full_like(probs, 1 - self.epsilon)
+        return probs.scatter_add(-1, self.greedy.unsqueeze(-1), greedy_share).log()
+
+
+class QNetwork(Network):
+    kind, default_activation = "q", "relu"
+    bootstraps_with_mask, needs_log_probs = True, False
+
+    def __init__(self, spec: Spec, architecture: Architecture, encoder: Encoder | None) -> None:
+        if not isinstance(spec.action_space, Discrete):
+            raise SettingsError(
+                f"DQN takes a maximum over the actions, so it needs a Discrete action space, not "
+                f"{spec.action_space}. Use PPO or APPO for continuous or MultiDiscrete actions"
+            )
+        super().__init__(spec, architecture, encoder)
+        outputs = spec.action_sizes[0] + architecture.dueling
+        self.head = initialize(nn.Linear(self.torso.size, outputs), gain=0.1)
+        self.epsilon = 0.0  # how often `advance` explores
+
+    def forward(self, inputs: Inputs, state: Tensor) -> Tensor:
+        """-> Q-values [T, B, actions]. Those of illegal actions mean nothing."""
+        features = self.torso.forward(self.preprocess.forward(inputs.obs), inputs.first, state)
+        outputs = self.head.forward(features).view(*inputs.first.shape, -1)
+        return dueling(outputs, inputs.mask) if self.architecture.dueling else outputs
+
+    def advance(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
+        leaves, mask = self.preprocess.forward(inputs.obs), inputs.last_mask
+        features, state = self.torso.advance(leaves, inputs.first, state)
+        outputs = self.head.forward(features)
+        q_values = dueling(outputs, mask) if self.architecture.dueling else outputs
+        return EpsilonGreedy(q_values, mask, self.epsilon), state
+
+
+# Targets and the loss. A *window* is a replayed [burn_in + length + n_step, B] rows.
+
+
 def n_step_targets(
     rewards: Tensor,
     next_values: Tensor,
@@ -118,31 +191,40 @@ def bootstrap_values(choosing_q: Tensor, target_q: Tensor, mask: Tensor | None) 
     return target_q.gather(-1, masked_argmax(choosing_q, mask).unsqueeze(-1)).squeeze(-1)
 
 
+def trained_rows(config: DQN) -> slice:
+    """A window's rows between the burn-in and those that are only bootstrapped from."""
+    return slice(config.burn_in, -config.n_step)
+
+
+def bootstrap_row(window: Batch) -> Inputs:
+    """[1 + n_step, B] -> [1, B]: the last row, or the final one of an episode that ends sooner."""
+    if len(window.valid) == 2:
+        return window.inputs[1:]
+    goes_on = ~(window.terminated | window.truncated)[:-2]
+    steps_before_an_end = goes_on.cumprod(0).sum(0, keepdim=True)
+    columns = torch.arange(goes_on.shape[1], device=goes_on.device)
+    return window.inputs[1 + steps_before_an_end, columns]
+
+
 def read_transitions(
     network: QNetwork, target: QNetwork, window: Batch, state: Tensor, config: DQN
 ) -> tuple[Tensor, Tensor]:
-    """[1 + n_step, B] rows -> the first one's Q-values, and next values [n_step, B].
+    """Without memory: the first row's Q-values, and next values [n_step, B].
 
-    Only one of those is used: the last row's, or else the episode's final one's. So no other row
-    goes through a network.
+    A target uses only one of those, so only that row goes through the networks.
     """
-    inputs = window.inputs
-    ahead = inputs[1:]
-    if config.n_step > 1:
-        goes_on = ~(window.terminated | window.truncated)[:-2]
-        row = goes_on.cumprod(0).sum(0, keepdim=True)
-        ahead = ahead[row, torch.arange(len(state), device=state.device)]
+    ahead = bootstrap_row(window)
     with torch.no_grad():
         target_q = target(ahead, state)
         choosing_q = network(ahead, state) if config.double_q else target_q
-    next_values = bootstrap_values(choosing_q, target_q, ahead.mask)
-    return network(inputs[:1], state), next_values.expand(config.n_step, -1)
+    next_value = bootstrap_values(choosing_q, target_q, ahead.mask)
+    return network(window.inputs[:1], state), next_value.expand(config.n_step, -1)
 
 
 def read_sequences(
     network: QNetwork, target: QNetwork, window: Batch, state: Tensor, config: DQN
 ) -> tuple[Tensor, Tensor]:
-    """[burn_in + length + n_step, B] rows -> the trained ones' Q-values, and next values."""
+    """With memory: the trained rows' Q-values, and next values [length + n_step - 1, B]."""
     warm_up, inputs = window.inputs[: config.burn_in], window.inputs[config.burn_in :]
     with torch.no_grad():
         target_state = state
@@ -152,22 +234,30 @@ def read_sequences(
         target_q = target(inputs, target_state)
     q_values = network(inputs, state)
     choosing_q = q_values if config.double_q else target_q
-    return q_values[: -config.n_step], bootstrap_values(choosing_q, target_q, inputs.mask)[1:]
+    values = bootstrap_values(choosing_q, target_q, inputs.mask)
+    return q_values[: -config.n_step], values[1:]
+
+
+def window_targets(window: Batch, next_values: Tensor, config: DQN) -> Tensor:
+    """The trained rows' targets, [length, B]. With rescaling, h(rewards + h^-1(next value))."""
+    steps = slice(config.burn_in, -1)  # each leads to a row with a next value
+    rewards, ends = window.reward[steps], (window.terminated[steps], window.truncated[steps])
+    if config.value_rescaling:
+        next_values = unrescale(next_values)
+    targets = n_step_targets(rewards, next_values, *ends, config.gamma, config.n_step)
+    length = len(window.reward) - config.burn_in - config.n_step
+    return rescale(targets[:length]) if config.value_rescaling else targets[:length]
 
 
 def td_errors(
     network: QNetwork, target: QNetwork, window: Batch, state: Tensor, config: DQN
 ) -> Tensor:
-    """Targets minus Q-values, [length, B], from a window of [burn_in + length + n_step, B] rows."""
+    """The targets minus the Q-values of the actions that were taken, [length, B]."""
     read = read_sequences if config.recurrent else read_transitions
     q_values, next_values = read(network, target, window, state, config)
-    steps, trained = slice(config.burn_in, -1), slice(config.burn_in, -config.n_step)
-    taken = q_values.gather(-1, window.action[trained, :, None]).squeeze(-1)
-
-    rewards, ends = window.reward[steps], (window.terminated[steps], window.truncated[steps])
-    next_values = unrescale(next_values) if config.value_rescaling else next_values
-    targets = n_step_targets(rewards, next_values, *ends, config.gamma, config.n_step)[: len(taken)]
-    return (rescale(targets) if config.value_rescaling else targets) - taken
+    actions = window.action[trained_rows(config)]
+    taken = q_values.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
+    return window_targets(window, next_values, config) - taken
 
 
 def loss(errors: Tensor, weights: Tensor, kind: str) -> dict[str, Tensor]:
@@ -187,6 +277,30 @@ def priorities(errors: Tensor, valid: Tensor, mix: float) -> Tensor:
     return mix * sizes.amax(0) + (1 - mix) * sizes.sum(0) / valid.sum(0).clamp(min=1)
 
 
+# The loop
+
+
+@torch.no_grad()
+def update_target(target: Network, online: Network, tau: float = 1.0) -> None:
+    """target <- (1 - tau) * target + tau * online. Running statistics are simply copied."""
+    for old, new in zip(target.parameters(), online.parameters(), strict=True):
+        old.lerp_(new, tau)
+    for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
+        statistic.copy_(latest)
+
+
+def updates_due(start: int, stop: int, steps_per_update: float) -> list[float]:
+    """The counts of env steps, above `start` and up to `stop`, at which an update falls."""
+    done, due = int(start / steps_per_update), int(stop / steps_per_update)
+    return [update * steps_per_update for update in range(done + 1, due + 1)]
+
+
+def is_refresh_due(step: float, steps_per_update: float, period: int) -> bool:
+    """Whether a period of the target network has ended since the update before this one."""
+    previous = step - steps_per_update
+    return step // period > previous // period
+
+
 class Learner:
     def __init__(self, config: DQN, run: Run) -> None:
         self.config, self.run = config, run
@@ -204,7 +318,7 @@ class Learner:
         if config.prioritized:
             weights = importance_weights(sample.probabilities, run.now(config.beta), run.learners)
         errors = td_errors(self.network, self.target, window, state, config)
-        valid = window.valid[config.burn_in : -config.n_step]
+        valid = window.valid[trained_rows(config)]
         self.optimizer.step(loss(errors, weights, config.loss), valid)
         return errors, valid
 
@@ -231,21 +345,22 @@ def build_replay(config: DQN, run: Run) -> Replay:
 def learn(config: DQN, run: Run) -> None:
     """Algorithm 1 of Mnih et al."""
     learner, replay = Learner(config, run), build_replay(config, run)
+    # A run that is resumed without its buffer warms up again.
     learning_starts = config.learning_starts + (0 if replay.ready else run.steps)
     steps_per_update = config.steps_per_update * run.learners.size
     for _ in run.iterations():
         playing_at_random = run.steps < config.learning_starts
         learner.network.epsilon = 1.0 if playing_at_random else run.now(config.epsilon)
         run.log(epsilon=learner.network.epsilon)
-        replay.add(run.collect()[:-1])
+        steps_before = max(run.steps, learning_starts)
+        replay.add(run.collect()[:-1])  # the last row comes again in the next rollout
         if not run.learners.all(replay.ready):
             continue
-        for step in run.multiples_passed(steps_per_update, after=learning_starts):
+        for step in updates_due(steps_before, run.steps, steps_per_update):
             sample = replay.sample(config.minibatch_size, run.rng)
             errors, valid = learner.update(sample)
             if config.prioritized:
                 new_priorities = priorities(errors, valid, config.priority_mix)
                 replay.update_priorities(sample.keys, new_priorities.cpu().numpy())
-            period = config.target_every_steps
-            if step // period > (step - steps_per_update) // period:
+            if is_refresh_due(step, steps_per_update, config.target_every_steps):
                 update_target(learner.target, learner.network, config.target_tau)

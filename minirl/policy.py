@@ -3,6 +3,7 @@
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,18 @@ from gymnasium.spaces import Discrete
 from numpy.typing import NDArray
 from torch import Tensor
 
-from minirl.core import checkpoint
 from minirl.core.batch import Inputs, row_dtype
 from minirl.core.distributions import Categorical, Gaussian, MultiCategorical
 from minirl.core.encoders import Encoder
-from minirl.core.learners import choose_devices
-from minirl.core.networks import ActorCritic, Network, QNetwork
-from minirl.core.runfiles import SETTINGS
+from minirl.core.networks import ActorCritic, Network
+from minirl.dqn import QNetwork
 from minirl.errors import CheckpointError, EnvError, SettingsError
 from minirl.masking import has_legal_action, read_mask
+from minirl.runner.devices import choose_devices
+from minirl.store import checkpoint
+from minirl.store.runfiles import SETTINGS
+
+NETWORKS: dict[str, type[Network]] = {"actor_critic": ActorCritic, "q": QNetwork}
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class Policy:
         elif isinstance(policy, Categorical | MultiCategorical):
             parts = [policy] if isinstance(policy, Categorical) else policy.parts
             found = {"probabilities": torch.cat([part.log_probs.exp() for part in parts], -1)}
-        if isinstance(self.network, QNetwork):
+        if self.network.kind == QNetwork.kind:  # a copy of dqn.py has a class of its own
             found["q_values"] = self.network(inputs, state)[0] * self.network.reward_scale
         outputs: dict[str, Any] = {name: x[0].cpu().numpy() for name, x in found.items()}
         if isinstance(self.network, ActorCritic):
@@ -146,6 +150,7 @@ class Player:
         self.states: dict[Hashable, Tensor] = {}
 
     def act(self, obs: Any, agent: Hashable = "agent", *, mask: Any = None) -> Any:
+        """One agent's action."""
         return self.act_many({agent: obs}, masks={agent: mask})[agent]
 
     def act_many(
@@ -180,5 +185,12 @@ def load(
 ) -> Policy:
     """The policy in a run folder or checkpoint file. `encoder` is your own, if it had one."""
     file = checkpoint.locate(path)
-    network = checkpoint.unpack_network(checkpoint.read(file).get("policy", {}), encoder, file)
+    network = unpack_network(checkpoint.read(file).get("policy", {}), encoder, file)
     return Policy(network.to(choose_devices(device, 1)[0]))
+
+
+def unpack_network(packed: dict[str, Any], encoder: Encoder | None, path: Path) -> Network:
+    """A checkpoint holds no code, so its weights go into one of minirl's own networks."""
+    with checkpoint.interpreting(path):
+        kind = NETWORKS[packed["kind"]]
+    return checkpoint.rebuild_network(kind, packed, encoder, path)

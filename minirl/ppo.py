@@ -12,18 +12,21 @@ Beyond the papers:
 Tensors are time-major, [T, B]. `minirl.core.batch` describes the rows.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from minirl.core.batch import Batch, check_shapes, minibatches
+from minirl.core.batch import Batch, check_shapes
 from minirl.core.config import Config
 from minirl.core.networks import ActorCritic
-from minirl.core.run import Run
+from minirl.core.normalization import standardize
 from minirl.core.schedules import Clock, Linear
 from minirl.core.settings import Count, Fraction, Positive, Rate
+from minirl.runner.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +125,25 @@ def loss(
     return dict(loss=total, policy_loss=policy_loss, value_loss=value_loss, entropy=entropy, kl=kl)
 
 
+def minibatches(
+    batch: Batch, size: int, length: int, rng: np.random.Generator
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Cut a batch into sequences of `length` rows, shuffle them, and yield indices into [T, B].
+
+    Each index picks [length, n] rows, at most `size` in all. Invalid rows stay in, so that all
+    learners get the same number of minibatches.
+    """
+    (rows, columns), device = batch.valid.shape, batch.valid.device
+    sequences = rows // length * columns
+    order = torch.from_numpy(rng.permutation(sequences)).to(device)
+    first_row, column = order // columns * length, order % columns  # of each sequence
+    row = first_row + torch.arange(length, device=device)[:, None]  # [length, sequences]
+
+    sequences_that_fit = size // length
+    count = math.ceil(sequences / sequences_that_fit)
+    yield from zip(row.tensor_split(count, dim=1), column.tensor_split(count), strict=True)
+
+
 class Learner:
     def __init__(self, config: PPO, run: Run) -> None:
         self.config, self.run = config, run
@@ -130,7 +152,8 @@ class Learner:
 
     def update(self, rollout: Batch) -> None:
         """Learn from [T + 1, B] rows that the current policy has just played."""
-        config, run, batch = self.config, self.run, rollout[:-1]
+        config, run = self.config, self.run
+        batch = rollout[:-1]  # the last row is there only for its value
         with torch.no_grad():
             _, all_values = self.network(rollout, rollout.state[0])
         values, next_values = all_values[:-1], all_values[1:]
@@ -138,7 +161,7 @@ class Learner:
         advantages = gae(batch.reward, values, next_values, *ends, config.gamma, config.lam)
         returns = values + advantages
         if config.normalize_advantages:
-            advantages = run.learners.standardize(advantages, batch.valid)
+            advantages = standardize(advantages, batch.valid, run.learners)
 
         for _ in range(config.epochs):
             for rows in minibatches(batch, config.minibatch_size, config.unroll_length, run.rng):
@@ -153,4 +176,5 @@ def learn(config: PPO, run: Run) -> None:
     """Algorithm 1."""
     learner = Learner(config, run)
     for _ in run.iterations():
-        learner.update(run.batch(run.collect()))
+        rows = run.collect()
+        learner.update(run.batch(rows))

@@ -16,6 +16,7 @@ Time counts rows since the buffer was made, and never wraps. An item's key is ma
 which tells an item from a later one in the same slot.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +26,8 @@ from numpy.typing import NDArray
 
 from minirl.core.batch import Rows
 from minirl.core.learners import Learners
-from minirl.core.memory import require_memory
 from minirl.errors import SettingsError
+from minirl.system.memory import require_memory
 
 MIN_PRIORITY = 1e-6  # so that an item whose error was once zero can be drawn again
 
@@ -42,7 +43,7 @@ class SumTree:
     def __init__(self, size: int) -> None:
         self.levels: list[NDArray[np.float64]] = []  # leaves first; each is [parents, FAN_OUT]
         while size > self.MAX_ROOTS:
-            size = -(-size // self.FAN_OUT)
+            size = math.ceil(size / self.FAN_OUT)
             self.levels.append(np.zeros((size, self.FAN_OUT)))
         self.roots = np.zeros(size)
         self.weights = self.levels[0].reshape(-1) if self.levels else self.roots
@@ -167,7 +168,7 @@ class Replay:
 
     def _live_keys(self) -> range:
         """The items whose windows are complete, and not yet overwritten at their far end."""
-        oldest = -(-(self.time - self.size + self.reach_back) // self.stride)
+        oldest = math.ceil((self.time - self.size + self.reach_back) / self.stride)
         newest = (self.time - self.reach_ahead) // self.stride
         return range(max(0, oldest) * self.columns, max(0, newest + 1) * self.columns)
 

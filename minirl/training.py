@@ -13,21 +13,23 @@ from typing import Any
 
 import torch
 
-from minirl.core.checkpoint import pack_network, unpack_network
 from minirl.core.config import Config
 from minirl.core.encoders import Encoder, is_large_image
-from minirl.core.folder import RunFolder
-from minirl.core.job import Job, Options
-from minirl.core.learners import Learners, choose_devices, join_torchrun, torchrun_size
-from minirl.core.memory import PROCESS_BYTES, require_memory
-from minirl.core.processes import CONTEXT, handling_stop_signals
-from minirl.core.run import Run
-from minirl.core.seeding import PROBE_STREAM, env_seed, seeded
-from minirl.core.supervisor import supervise
-from minirl.core.usercode import import_module
-from minirl.envs.source import EnvLike, EnvSource
+from minirl.core.learners import Learners
+from minirl.core.networks import Network
 from minirl.errors import Interrupted, SettingsError
 from minirl.policy import Policy
+from minirl.runner.devices import choose_devices, join_torchrun, torchrun_size
+from minirl.runner.job import Job, Options
+from minirl.runner.launching import supervise
+from minirl.runner.run import Run
+from minirl.runner.seeding import PROBE_STREAM, env_seed, seeded
+from minirl.runner.source import EnvLike, EnvSource
+from minirl.store.checkpoint import pack_network, rebuild_network
+from minirl.store.folder import RunFolder
+from minirl.system.memory import PROCESS_BYTES, require_memory
+from minirl.system.processes import CONTEXT, handling_stop_signals
+from minirl.system.usercode import import_module
 
 ALGORITHMS = ("ppo", "appo", "dqn")
 Loop = Callable[[Any, Run], None]
@@ -91,12 +93,12 @@ def train(
     with _noting_signals() as caught:
         if group_size is not None:
             with join_torchrun(device, config.timeout_seconds) as group:
-                packed = _learn(loop, job, group, caught)
+                kind, packed = _learn(loop, job, group, caught)
         elif options.learners > 1:
-            packed = supervise(partial(_learn, loop), job, caught)
+            kind, packed = supervise(partial(_learn, loop), job, caught)
         else:
-            packed = _learn(loop, job, Learners(local_device), caught)
-    policy = Policy(unpack_network(packed, encoder, Path("the trained policy")))
+            kind, packed = _learn(loop, job, Learners(local_device), caught)
+    policy = Policy(rebuild_network(kind, packed, encoder, Path("the trained policy")))
     if caught.value:
         raise Interrupted(caught.value, policy, options.out)
     return policy
@@ -177,7 +179,7 @@ def _noting_signals() -> Iterator[Any]:
         yield caught
 
 
-def _learn(loop: Loop, job: Job, learners: Learners, caught: Any) -> dict[str, Any]:
+def _learn(loop: Loop, job: Job, learners: Learners, caught: Any) -> tuple[type[Network], Any]:
     """One learner's whole run. The caller's thread count and generators are left as they were."""
     with ExitStack() as cleanup:
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
@@ -187,7 +189,7 @@ def _learn(loop: Loop, job: Job, learners: Learners, caught: Any) -> dict[str, A
         cleanup.enter_context(seeded(job.options.seed))
         run = Run(job, learners, cleanup, interrupted=lambda: bool(caught.value))
         loop(job.config, run)
-        return pack_network(run.network)
+        return type(run.network), pack_network(run.network)
 
 
 def _choose_threads(job: Job, learners: Learners) -> int:

@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 import minirl
-from minirl.core import checkpoint
+from minirl.store import checkpoint
 
 # Saving after every iteration makes it likely that a kill lands in the middle of a write.
 SETTINGS = (

@@ -7,11 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from nightly.audit import correct, planted
+
 SEEDS = range(200, 220)
-
-
-def load(name):
-    return pytest.importorskip(f"tests.audit.{name}", reason="the trainers are in a checkout only")
 
 
 def failures(checks):
@@ -27,7 +25,6 @@ def failures(checks):
 
 
 def test_the_audit_names_each_fault(smoke, note):
-    planted = load("planted")
     names = list(planted.FAULTS)[: 1 if smoke else None]
     checks = {n: lambda folder, n=n: planted.assert_caught(folder, [n], SEEDS[0]) for n in names}
     failed = failures(checks)
@@ -36,7 +33,7 @@ def test_the_audit_names_each_fault(smoke, note):
 
 
 def test_the_audit_fails_no_choice(smoke, note):
-    choices = list(load("correct").CHOICES.items())[: 1 if smoke else None]
+    choices = list(correct.CHOICES.items())[: 1 if smoke else None]
     failed = failures({n: lambda folder, c=c: c.check(folder, SEEDS[0]) for n, c in choices})
     note(trainers=len(choices), alarms_or_misreadings=list(failed))
     assert not failed
@@ -56,7 +53,7 @@ def test_the_audit_fails_no_choice(smoke, note):
     ],
 )
 def test_the_audit_raises_no_false_alarm(name, smoke, note):
-    trainer, seeds = load("correct").LIBRARIES[name], SEEDS[: 1 if smoke else None]
+    trainer, seeds = correct.LIBRARIES[name], SEEDS[: 1 if smoke else None]
     failed = failures({seed: lambda folder, s=seed: trainer.check(folder, s) for seed in seeds})
     note(seeds=len(seeds), alarms_or_misreadings=list(failed))
     assert not failed
@@ -67,7 +64,7 @@ def test_the_audit_raises_no_false_alarm(name, smoke, note):
 def test_the_audit_reads_each_feature(algorithm, alone, smoke, note):
     trainers = {
         name: trainer
-        for name, trainer in load("correct").COMBINATIONS.items()
+        for name, trainer in correct.COMBINATIONS.items()
         if trainer.algorithm == algorithm and (len(trainer.features) <= 1) == alone
     }
     runs = list(product(trainers, SEEDS[: 20 if alone else 3]))[: 1 if smoke else None]

@@ -4,9 +4,14 @@ import json
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from nightly.suite import planted
+
+needs_sb3 = pytest.mark.skipif(not find_spec("sb3_contrib"), reason="needs the sb3 extra")
 
 CAUGHT, NAMED = 0.95, 0.8  # the least shares of the faults
 
@@ -26,18 +31,14 @@ STILL_MISSED = {
 }
 
 
-@pytest.fixture
-def planted():
-    return pytest.importorskip("tests.suite.planted", reason="the faults are in a checkout only")
-
-
 def in_a_fresh_folder(function):
     with tempfile.TemporaryDirectory() as folder:
         return function(Path(folder))
 
 
-def test_detection_rate(planted, smoke, note):
-    """Each fault of tests/suite/faults, against the checks that it names."""
+@needs_sb3
+def test_detection_rate(smoke, note):
+    """Each fault of nightly/suite/faults, against the checks that it names."""
     faults, missed, misnamed = planted.FAULTS[: 1 if smoke else None], [], []
     for fault in faults:
         results = in_a_fresh_folder(fault.results)
@@ -50,8 +51,9 @@ def test_detection_rate(planted, smoke, note):
     assert len(faults) - len(missed) - len(misnamed) >= NAMED * len(faults)
 
 
-def test_blind_faults(planted, smoke, note):
-    """Each fault of tests/suite/blind_faults, against every check until one fails."""
+@needs_sb3
+def test_blind_faults(smoke, note):
+    """Each fault of nightly/suite/blind_faults, against every check until one fails."""
     faults = planted.BLIND_FAULTS[: 0 if smoke else None]
     missed = [fault.name for fault in faults if not in_a_fresh_folder(fault.first_failure)]
     note(faults=len(faults), missed=missed)
@@ -62,7 +64,7 @@ def test_blind_faults(planted, smoke, note):
     ("adapter", "seed"),
     [(name, seed) for name, runs in {"reference": 10, "sb3": 5}.items() for seed in range(runs)],
 )
-def test_no_false_alarm(adapter, seed, request, out, smoke, note):
+def test_no_false_alarm(adapter, seed, out, smoke, note):
     if smoke and seed:
         pytest.skip("the same command as for seed 0")
     report = out / f"conformance-{adapter}-{seed}.json"
@@ -77,7 +79,7 @@ def test_no_false_alarm(adapter, seed, request, out, smoke, note):
     ]
     command += ["-k", "test_reward[ppo]"] if smoke else []
     if adapter == "sb3":
-        command += [f"--known={request.getfixturevalue('planted').HERE / 'sb3_known.txt'}"]
+        command += [f"--known={planted.HERE / 'sb3_known.txt'}"]
     assert subprocess.call(command) == 0
     results = json.loads(report.read_text(encoding="utf-8"))["results"]
     note(

@@ -13,10 +13,10 @@ from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 import minirl
-from minirl.core.job import Job, Options
 from minirl.core.learners import Learners
-from minirl.core.run import Run
-from minirl.envs.source import EnvSource
+from minirl.runner.job import Job, Options
+from minirl.runner.run import Run
+from minirl.runner.source import EnvSource
 
 ALGORITHMS = ["ppo", "appo", "dqn"]
 MINIRL = [sys.executable, "-m", "minirl"]

@@ -11,9 +11,8 @@ import numpy as np
 import psutil
 import pytest
 
-from minirl.core.actors import Actors
-from minirl.core.runfiles import read_metrics
 from minirl.errors import TrainingError
+from minirl.store.runfiles import read_metrics
 from nightly.kills import is_running, wait_until
 from tests.helpers import (
     NormedEncoder,
@@ -36,12 +35,12 @@ def test_each_fragment_is_played_by_weights_exactly_max_lag_old(count, max_lag, 
             return super().step(action)
 
     with learner_for(small("appo"), Journaled) as learner:
-        actors, head = Actors(learner.run, count, 32, max_lag), learner.network.policy_head
+        actors, head = learner.run.start_actors(count, 32, max_lag), learner.network.policy_head
         head.weight.data[:] = 0
         first_observations = []
         for version in range(8):
             head.bias.data[0] = version / 10
-            [rows] = actors.collect()
+            [rows] = learner.run.collect_from(actors)
             others = rows[:-1][rows["action"][:-1] > 0]
             played_by = 10 * np.log(np.exp(-others["log_prob"]) - 3)
             np.testing.assert_allclose(played_by, max(0, version - max_lag), atol=1e-3)

@@ -10,10 +10,10 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 import minirl
 from minirl.core.batch import row_dtype
-from minirl.core.progress import Metrics
-from minirl.envs.source import EnvSource
 from minirl.errors import SettingsError
 from minirl.replay import Replay
+from minirl.runner.progress import Metrics
+from minirl.runner.source import EnvSource
 from tests.helpers import small, train
 
 PLAIN = {"noop_max": 0, "fire_on_reset": False, "sticky_actions": 0}

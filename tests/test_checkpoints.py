@@ -15,8 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import minirl
 import minirl.cli
-from minirl.core.runfiles import read_metrics
 from minirl.errors import CheckpointError, EnvError, SettingsError, TrainingError
+from minirl.store.runfiles import read_metrics
 from tests.helpers import (
     ALGORITHMS,
     Wander,

@@ -12,7 +12,7 @@ import pytest
 
 import minirl
 from minirl.cli import main, plot
-from minirl.core.runfiles import read_metrics
+from minirl.store.runfiles import read_metrics
 from tests.helpers import ALGORITHMS, MINIRL, same_weights
 
 TINY = "--env CartPole-v1 --steps 100 --rollout-length 8 --device cpu"

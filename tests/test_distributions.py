@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributions as reference
 
-from minirl.core.distributions import Categorical, EpsilonGreedy, Gaussian, MultiCategorical
+from minirl.core.distributions import Categorical, Gaussian, MultiCategorical
+from minirl.dqn import EpsilonGreedy
 from minirl.recurrent import RecurrentCore
 
 MASK = torch.tensor([True, False, True, True, False])

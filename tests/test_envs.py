@@ -10,8 +10,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Text
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
 import minirl
-from minirl.core.progress import Metrics
 from minirl.errors import EnvError, SettingsError
+from minirl.runner.progress import Metrics
 from tests.helpers import ALGORITHMS, Wander, learner_for, same_weights, small, train
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import minirl
-from minirl.core.runfiles import read_metrics
+from minirl.store.runfiles import read_metrics
 from nightly.kills import interrupt_a_run, kill_at_random, saved_steps
 from tests.helpers import Wander, same_weights, small, train
 

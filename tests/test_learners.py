@@ -18,12 +18,12 @@ import torch
 import minirl
 from minirl import training
 from minirl.core.config import MAX_ENVS
-from minirl.core.job import Job, Options
-from minirl.core.runfiles import read_metrics
-from minirl.core.seeding import EVALUATION_STREAM, PROBE_STREAM, env_seed
-from minirl.core.supervisor import supervise
-from minirl.envs.source import EnvSource
 from minirl.errors import TrainingError
+from minirl.runner.job import Job, Options
+from minirl.runner.launching import supervise
+from minirl.runner.seeding import EVALUATION_STREAM, PROBE_STREAM, env_seed
+from minirl.runner.source import EnvSource
+from minirl.store.runfiles import read_metrics
 from nightly.kills import is_running
 from tests.helpers import (
     ALGORITHMS,
@@ -104,7 +104,7 @@ def train_here(algorithm, memory, learners, out, **options):
         found["agreed"] = {
             "online": weights(run.network),
             "target": weights(run.kept.get("target", run.network)),
-            "reward scale": weights(run.scale_rewards),
+            "reward scale": weights(run.tally.reward_scaler),
             "kl_coef": run.kept.get("kl_coef", 0),
             "adam": run.optimizer.state_dict(),
             "steps": run.steps,

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import minirl
 from minirl import appo, dqn, ppo
-from minirl.core.networks import update_target
+from minirl.dqn import update_target
 from tests.helpers import ALGORITHMS, Wander, experience, gradient, learner_for, small, weights
 
 

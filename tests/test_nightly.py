@@ -8,11 +8,11 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from minirl.core.runfiles import read_metrics
 from minirl.errors import SettingsError, TrainingError
 from minirl.nightly import convergence
 from minirl.nightly.jobs import PROFILES, NightlyJob, nightly_jobs
 from minirl.nightly.report import write_report
+from minirl.store.runfiles import read_metrics
 from tests.helpers import MINIRL
 
 SETTINGS = {"algorithm": "ppo", "env": "CartPole-v1", "steps": 600, "rollout_length": 8}
@@ -35,7 +35,7 @@ def nightly(*arguments):
 @pytest.mark.parametrize("profile", PROFILES)
 def test_every_job_runs_in_smoke_and_is_labelled_so(profile, tmp_path):
     # tests/test_kills.py, tests/audit and regression/ have run what the others would.
-    selection = "not (test_kills or 8_actors or audit_raises or audit_fails)"
+    selection = "not (test_kills or 8_actors or audit_raises or audit_fails or audit_reads)"
     done = nightly("--smoke", f"--profile={profile}", f"--out={tmp_path}", "-k", selection)
     assert done.returncode == 0, done.stdout
     assert "proves no convergence" in done.stdout

@@ -139,7 +139,7 @@ def test_a_restored_buffer_does_not_join_old_episodes_to_new_ones():
 
 
 def test_a_million_atari_steps_take_under_8_gb(monkeypatch):
-    monkeypatch.setattr("minirl.core.memory.available_memory", lambda: 8e9)
+    monkeypatch.setattr("minirl.system.memory.available_memory", lambda: 8e9)
     allocated = []
 
     def zeros(shape, dtype=float):  # counts, without needing a machine that has 8 GB

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import minirl
 from minirl import APPO, DQN, PPO, Linear, Piecewise
 from minirl.cli.flags import field_comments
-from minirl.core.job import Options
 from minirl.core.schedules import parse_schedule
 from minirl.errors import SettingsError
+from minirl.runner.job import Options
 from tests.helpers import ALGORITHMS, Wander, same_weights, small, train, weights
 
 RECURRENT, EVALUATING = {"recurrent": True}, {"eval_every_steps": 100}
@@ -87,7 +87,7 @@ def outcome(tmp_path_factory):
             seen.append(hash((out / "checkpoint.pt").read_bytes()))
 
         policy = train(config, partial(Wander, pixels=True), 200, out=out, callback=watch)
-        lines = minirl.core.runfiles.read_metrics(out)
+        lines = minirl.store.runfiles.read_metrics(out)
         return (
             weights(policy).tolist(),
             [(line["steps"], line.get("eval_return")) for line in lines],
@@ -213,7 +213,7 @@ def test_what_cannot_work_is_refused_before_training(config, env, message):
 
 
 def test_asking_for_more_gpus_than_exist_says_how_many_were_found(monkeypatch):
-    choose = minirl.core.learners.choose_devices
+    choose = minirl.runner.devices.choose_devices
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert [device.index for device in choose("auto", 3)] == [0, 1, 0]

@@ -1,6 +1,6 @@
 """The only bridge between the conformance kit and trainers.
 
-Each module here is the adapter of that name, unless its name starts with an underscore.
+Each package here is the adapter of that name.
 """
 
 import importlib

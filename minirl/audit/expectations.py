@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from minirl.audit.findings import NOT_READ, Check, Diagnosis, Result, Setting
+from minirl.audit.known import Known, read_known
 from minirl.audit.rules import ALGORITHMS, RULES, SETTINGS
 from minirl.errors import SettingsError
-from minirl.known import Known, read_known
 
 Value = float | str | bool | None
 

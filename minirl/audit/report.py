@@ -11,10 +11,10 @@ from minirl.audit.expectations import Expectation, judge_expectation, show
 from minirl.audit.findings import Check, Diagnosis, Result, Setting
 from minirl.audit.judges import obstacles
 from minirl.audit.judges.judgement import UNKNOWN
+from minirl.audit.known import Known, reason_for
 from minirl.audit.recorder.records import Site
 from minirl.audit.rules import RULES, SETTINGS, rules_of
 from minirl.audit.session import Outcome
-from minirl.known import Known, reason_for
 
 # Where one of these does not pass, the judges cannot go on to the rules that build on it.
 FOUNDATIONS = ["detached_targets", "softmax", "loss_mask", "vtrace_weights", "scored_action"]

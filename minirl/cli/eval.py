@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from minirl.cli import flags
-from minirl.core import checkpoint
 from minirl.errors import SettingsError
 from minirl.evaluation import evaluate
 from minirl.policy import load
+from minirl.store import checkpoint
 
 
 def main(argv: list[str]) -> int:

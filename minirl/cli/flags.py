@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from minirl.core.runfiles import restore_kwarg
 from minirl.core.settings import Settings
 from minirl.errors import SettingsError
+from minirl.store.runfiles import restore_kwarg
 
 
 def add_fields(parser: argparse.ArgumentParser, title: str, kind: type[Settings]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minirl.core.runfiles import SETTINGS, read_metrics, read_settings
 from minirl.errors import MinirlError, SettingsError
+from minirl.store.runfiles import SETTINGS, read_metrics, read_settings
 
 Curve = NDArray[np.float64]  # [2, points]: steps and values
 

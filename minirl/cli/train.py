@@ -7,12 +7,12 @@ from typing import Any
 
 from minirl.cli import flags
 from minirl.core.config import Config
-from minirl.core.folder import RunFolder
-from minirl.core.job import Options
-from minirl.core.runfiles import SETTINGS, read_settings
 from minirl.core.settings import unknown_setting
 from minirl.errors import SettingsError
 from minirl.nightly.jobs import preset_settings
+from minirl.runner.job import Options
+from minirl.store.folder import RunFolder
+from minirl.store.runfiles import SETTINGS, read_settings
 from minirl.training import ALGORITHMS, find_config_class, train
 
 EPILOG = """A switch is turned off as --no-NAME. Rates and coefficients take a number,

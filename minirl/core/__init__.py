@@ -1,1 +1,1 @@
-"""The plumbing that the algorithms share: what no paper discusses."""
+"""The mathematics that the algorithms share: batches, networks, statistics, gradient steps."""

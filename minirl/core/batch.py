@@ -15,7 +15,6 @@ A rollout ends with one extra row that has only been observed, for its last step
 Envs, replay and shared memory hold rows as one numpy record array. Learners get them as a `Batch`.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -49,13 +48,13 @@ class Inputs:
 
     @classmethod
     def from_rows(cls, rows: Rows, device: torch.device) -> Self:
-        def tensor(name: str) -> Tensor:
-            return torch.from_numpy(rows[name].copy()).to(device)
-
-        names = rows.dtype.names or ()
-        obs = {name: tensor(name) for name in names if name.startswith("obs")}
-        mask = tensor("mask") if "mask" in names else None
-        return cls(obs, mask, *map(tensor, cls.__match_args__[2:]))
+        obs, others = {}, {}
+        for name in rows.dtype.names or ():
+            if name.startswith("obs"):
+                obs[name] = torch.from_numpy(rows[name].copy()).to(device)
+            elif name in cls.__match_args__:  # which lists this class's fields
+                others[name] = torch.from_numpy(rows[name].copy()).to(device)
+        return cls(obs, others.pop("mask", None), **others)
 
     def __getitem__(self, index: Any) -> Self:
         obs = {name: leaf[index] for name, leaf in self.obs.items()}
@@ -83,22 +82,6 @@ class Batch(Inputs):
     @property
     def inputs(self) -> Inputs:
         return Inputs(self.obs, self.mask, self.first)
-
-
-def minibatches(
-    batch: Batch, size: int, length: int, rng: np.random.Generator
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Cut a batch into sequences of `length` rows, shuffle them, and yield indices into [T, B].
-
-    Each index picks [length, n] rows, at most `size` in all. Invalid rows stay in, so that all
-    learners get the same number of minibatches.
-    """
-    rows, columns = batch.valid.shape
-    device = batch.valid.device
-    order = torch.from_numpy(rng.permutation(rows // length * columns)).to(device)
-    times = order // columns * length + torch.arange(length, device=device)[:, None]
-    count = -(-len(order) // (size // length))
-    yield from zip(times.tensor_split(count, 1), (order % columns).tensor_split(count), strict=True)
 
 
 def check_shapes(*tensors: Tensor) -> None:

@@ -1,7 +1,6 @@
 """Action distributions over [T, B], in plain tensor operations: `torch.distributions` is slow."""
 
 import math
-from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -38,29 +37,6 @@ class Categorical:
 
     def kl(self, other: "Categorical") -> Tensor:
         return masked_expectation(self.log_probs, self.log_probs - other.log_probs, self.mask)
-
-
-class EpsilonGreedy(Categorical):
-    """The best legal action, or with probability epsilon any legal one."""
-
-    def __init__(self, q_values: Tensor, mask: Tensor | None, epsilon: float) -> None:
-        self.q_values, self.mask, self.epsilon = q_values, mask, epsilon
-        self.greedy = masked_argmax(q_values, mask)
-
-    def sample(self) -> Tensor:
-        any_legal = masked_argmax(torch.rand_like(self.q_values), self.mask)
-        explores = torch.rand_like(self.greedy, dtype=torch.float32) < self.epsilon
-        return torch.where(explores, any_legal, self.greedy)
-
-    def mode(self) -> Tensor:
-        return self.greedy
-
-    @cached_property
-    def log_probs(self) -> Tensor:  # type: ignore[override]
-        legal = torch.ones_like(self.q_values) if self.mask is None else self.mask.float()
-        probs = legal * (self.epsilon / legal.sum(-1, keepdim=True))
-        greedy_share = torch.full_like(probs, 1 - self.epsilon)
-        return probs.scatter_add(-1, self.greedy.unsqueeze(-1), greedy_share).log()
 
 
 class MultiCategorical:

@@ -15,8 +15,8 @@ from minirl.core.config import ConvLayers
 from minirl.core.learners import Learners
 from minirl.core.normalization import Standardizer
 from minirl.core.spaces import Leaf, Spec
-from minirl.core.usercode import import_object
 from minirl.errors import SettingsError
+from minirl.system.usercode import import_object
 
 # A module, a function or class that builds one, or "file.py:name" or "module:name" of either.
 Encoder = nn.Module | Callable[[], nn.Module] | str

@@ -1,7 +1,7 @@
-"""The two networks: an actor-critic and a Q-network.
+"""What all networks share, and the actor-critic of PPO and APPO. DQN's is in its own file.
 
-Called as the learner does, both map `[T, B]` inputs and the `[B, state_size]` state before them to
-`[T, B]` outputs. `advance` is the actor's way in, and gives the next state too.
+Called as the learner does, a network maps `[T, B]` inputs and the `[B, state_size]` state before
+them to `[T, B]` outputs. `advance` is the actor's way in, and gives the next state too.
 """
 
 import dataclasses
@@ -10,7 +10,6 @@ from itertools import pairwise
 from typing import ClassVar, Self
 
 import torch
-from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
 from minirl.core.batch import Inputs
@@ -18,7 +17,6 @@ from minirl.core.config import Config, ConvLayers
 from minirl.core.distributions import (
     Categorical,
     Distribution,
-    EpsilonGreedy,
     Gaussian,
     MultiCategorical,
 )
@@ -31,11 +29,10 @@ from minirl.core.encoders import (
     initialize,
     is_large_image,
 )
-from minirl.core.memory import require_memory
 from minirl.core.spaces import Spec
 from minirl.errors import SettingsError
-from minirl.masking import masked_mean
 from minirl.recurrent import RecurrentCore
+from minirl.system.memory import require_memory
 
 
 @dataclass(frozen=True)
@@ -132,8 +129,9 @@ class Torso(nn.Module):
 
 
 class Network(nn.Module):
-    """What acting, saving and loading need of either network."""
+    """What acting, saving and loading need of any network."""
 
+    kind: ClassVar[str]  # its name in a checkpoint
     default_activation: ClassVar[str]
     bootstraps_with_mask: ClassVar[bool]  # whether a state's value depends on what is legal there
     needs_log_probs: ClassVar[bool]  # of the actions that were played
@@ -156,7 +154,7 @@ class Network(nn.Module):
 
 
 class ActorCritic(Network):
-    default_activation = "tanh"
+    kind, default_activation = "actor_critic", "tanh"
     bootstraps_with_mask, needs_log_probs = False, True
 
     def __init__(self, spec: Spec, architecture: Architecture, encoder: Encoder | None) -> None:
@@ -174,9 +172,10 @@ class ActorCritic(Network):
     def forward(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
         """-> the policy and the values, [T, B]."""
         leaves, first = self.preprocess.forward(inputs.obs), inputs.first
-        features = value_features = self.torso.forward(leaves, first, self._actor_part(state))
+        size = self.torso.state_size
+        features = value_features = self.torso.forward(leaves, first, state[:, :size])
         if self.value_torso is not None:
-            value_features = self.value_torso.forward(leaves, first, self._critic_part(state))
+            value_features = self.value_torso.forward(leaves, first, state[:, size:])
         outputs = self.policy_head.forward(features).view(*first.shape, -1)
         values = self.value_head.forward(value_features).view(first.shape)
         return self._distribution(outputs, inputs.mask), values
@@ -184,22 +183,17 @@ class ActorCritic(Network):
     def policy(self, inputs: Inputs, state: Tensor) -> Distribution:
         """The first half of `forward`."""
         leaves, first = self.preprocess.forward(inputs.obs), inputs.first
-        outputs = self.policy_head(self.torso(leaves, first, self._actor_part(state)))
+        outputs = self.policy_head(self.torso(leaves, first, state[:, : self.torso.state_size]))
         return self._distribution(outputs.view(*first.shape, -1), inputs.mask)
 
     def advance(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
         leaves, first = self.preprocess.forward(inputs.obs), inputs.first
-        features, next_state = self.torso.advance(leaves, first, self._actor_part(state))
-        if self.state_size and self.value_torso is not None:  # its memory must see every row too
-            _, critic_state = self.value_torso.advance(leaves, first, self._critic_part(state))
+        size = self.torso.state_size
+        features, next_state = self.torso.advance(leaves, first, state[:, :size] if size else state)
+        if size and self.value_torso is not None:  # its memory must see every row too
+            _, critic_state = self.value_torso.advance(leaves, first, state[:, size:])
             next_state = torch.cat([next_state, critic_state], dim=1)
         return self._distribution(self.policy_head.forward(features), inputs.last_mask), next_state
-
-    def _actor_part(self, state: Tensor) -> Tensor:
-        return state[:, : self.torso.state_size] if self.state_size else state
-
-    def _critic_part(self, state: Tensor) -> Tensor:
-        return state[:, self.torso.state_size :] if self.state_size else state
 
     def _distribution(self, outputs: Tensor, mask: Tensor | None) -> Distribution:
         if self.log_std is not None:
@@ -207,47 +201,3 @@ class ActorCritic(Network):
         if self.spec.action_shape:
             return MultiCategorical(outputs, mask, self.spec.action_sizes)
         return Categorical(outputs, mask)
-
-
-class QNetwork(Network):
-    default_activation = "relu"
-    bootstraps_with_mask, needs_log_probs = True, False
-
-    def __init__(self, spec: Spec, architecture: Architecture, encoder: Encoder | None) -> None:
-        if not isinstance(spec.action_space, Discrete):
-            raise SettingsError(
-                f"DQN takes a maximum over the actions, so it needs a Discrete action space, not "
-                f"{spec.action_space}. Use PPO or APPO for continuous or MultiDiscrete actions"
-            )
-        super().__init__(spec, architecture, encoder)
-        outputs = spec.action_sizes[0] + architecture.dueling
-        self.head = initialize(nn.Linear(self.torso.size, outputs), gain=0.1)
-        self.epsilon = 0.0  # how often `advance` explores
-
-    def forward(self, inputs: Inputs, state: Tensor) -> Tensor:
-        """-> Q-values [T, B, actions]. Those of illegal actions mean nothing."""
-        features = self.torso.forward(self.preprocess.forward(inputs.obs), inputs.first, state)
-        outputs = self.head.forward(features).view(*inputs.first.shape, -1)
-        return self._q_values(outputs, inputs.mask)
-
-    def advance(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
-        leaves, mask = self.preprocess.forward(inputs.obs), inputs.last_mask
-        features, state = self.torso.advance(leaves, inputs.first, state)
-        q_values = self._q_values(self.head.forward(features), mask)
-        return EpsilonGreedy(q_values, mask, self.epsilon), state
-
-    def _q_values(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
-        if not self.architecture.dueling:
-            return outputs
-        # Wang et al. (2016), eq. 9. Illegal advantages are never trained, so the mean skips them.
-        value, advantages = torch.split(outputs, [1, outputs.shape[-1] - 1], dim=-1)
-        return value + advantages - masked_mean(advantages, mask).unsqueeze(-1)
-
-
-@torch.no_grad()
-def update_target(target: Network, online: Network, tau: float = 1.0) -> None:
-    """target <- (1 - tau) * target + tau * online. Running statistics are simply copied."""
-    for old, new in zip(target.parameters(), online.parameters(), strict=True):
-        old.lerp_(new, tau)
-    for statistic, latest in zip(target.buffers(), online.buffers(), strict=True):
-        statistic.copy_(latest)

@@ -1,4 +1,4 @@
-"""Running statistics of observations and returns, the same on every learner."""
+"""Statistics of advantages, observations and returns, the same on every learner."""
 
 import numpy as np
 import torch
@@ -6,6 +6,17 @@ from torch import Tensor, nn
 
 from minirl.core.batch import Rows
 from minirl.core.learners import Learners
+
+
+def standardize(values: Tensor, valid: Tensor, learners: Learners) -> Tensor:
+    """Shift and scale [T, B] to mean 0 and deviation 1, over the valid rows of all learners."""
+    kept = torch.where(valid, values, 0).double()
+    sums = torch.stack([valid.sum().double(), kept.sum(), kept.square().sum()])
+    learners.sum(sums)
+    count, total, total_of_squares = sums[0].clamp(min=1), sums[1], sums[2]
+    mean = total / count
+    deviation = (total_of_squares / count - mean.square()).clamp(min=0).sqrt()
+    return ((kept - mean) / (deviation + 1e-8)).to(values.dtype)
 
 
 class Moments(nn.Module):

@@ -88,9 +88,8 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         moments = {"means": self.means, "mean_squares": self.mean_squares}
-        return {name: dict(enumerate(moments[name])) for name in moments} | {
-            "updates": self.updates
-        }
+        by_index = {name: dict(enumerate(tensors)) for name, tensors in moments.items()}
+        return {**by_index, "updates": self.updates}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.updates = saved["updates"]

@@ -1,6 +1,5 @@
 """Rates and coefficients that change with the number of environment steps."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -62,7 +61,17 @@ class Piecewise:
 
 
 Schedule = Linear | Piecewise
-Clock = Callable[[float | Schedule], float]  # gives a setting's value at the current step
+
+
+@dataclass
+class Clock:
+    """How far a run has come. Calling it gives a setting's value there."""
+
+    total: int  # env steps in the whole run
+    step: int = 0  # of those, the ones before this iteration
+
+    def __call__(self, setting: float | Schedule) -> float:
+        return setting.at(self.step, self.total) if isinstance(setting, Schedule) else setting
 
 
 def parse_schedule(text: str) -> Schedule:

@@ -45,7 +45,8 @@ class Envs(ABC):
         self.episode_steps += 1
         self.episode_steps *= row["valid"]
         final = self._step(self.spec.env_actions(row["action"]), row, next_row)
-        self._require(np.isfinite(row["reward"]), "the reward is NaN or infinite")
+        if not (finite := np.isfinite(row["reward"])).all():
+            raise self._first_error(~finite, "the reward is NaN or infinite")
         cut = row["truncated"] & ~row["terminated"]
         if final is not None:
             self._check_observations(final, cut)
@@ -83,28 +84,30 @@ class Envs(ABC):
 
     def _check_observations(self, row: Rows, truncated: NDArray[np.bool_]) -> None:
         for name in self._floats:
-            self._require(np.isfinite(row[name]), f"{name} is NaN or infinite")
+            if not (finite := np.isfinite(row[name])).all():
+                raise self._first_error(~finite, f"{name} is NaN or infinite")
         if not self.spec.masked:
             return
-        usable = has_legal_action(row["mask"], self.spec.action_sizes)
-        if usable.all():
+        empty = ~has_legal_action(row["mask"], self.spec.action_sizes)
+        if not empty.any():
             return
-        self._require(
-            usable | ~row["valid"],
-            "the action mask is all false or missing, and the episode goes on. "
-            "Keep one action legal, such as a no-op, or end the episode",
-        )
-        self._require(
-            usable | ~(truncated & self.needs_final_mask),
-            "the episode was truncated, and its last action mask is all false or missing. DQN "
-            "bootstraps from the best legal action there: give that mask as on any other step "
-            "(from a vector env that resets in the same step, in the observation or the info)",
-        )
-        row["mask"][~usable] = True  # nothing reads these, but softmax must stay defined
+        if (empty & row["valid"]).any():
+            raise self._first_error(
+                empty & row["valid"],
+                "the action mask is all false or missing, and the episode goes on. "
+                "Keep one action legal, such as a no-op, or end the episode",
+            )
+        if self.needs_final_mask and (empty & truncated).any():
+            raise self._first_error(
+                empty & truncated,
+                "the episode was truncated, and its last action mask is all false or missing. DQN "
+                "bootstraps from the best legal action there: give that mask as on any other step "
+                "(from a vector env that resets in the same step, in the observation or the info)",
+            )
+        row["mask"][empty] = True  # nothing reads these, but softmax must stay defined
 
-    def _require(self, holds: NDArray[np.bool_], problem: str) -> None:
-        if not holds.all():
-            raise self._error(int(np.argwhere(~holds)[0, 0]), problem)
+    def _first_error(self, wrong: NDArray[np.bool_], problem: str) -> EnvError:
+        return self._error(int(np.argwhere(wrong)[0, 0]), problem)
 
     def _error(self, column: int, problem: str) -> EnvError:
         step = f"step {self.episode_steps[column]} of its episode"

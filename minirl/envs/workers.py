@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minirl.core.batch import Rows, row_dtype
-from minirl.core.processes import STARTUP_SECONDS, Child, Parent, close_all
 from minirl.core.spaces import Spec
 from minirl.envs.base import Envs
+from minirl.system.processes import STARTUP_SECONDS, Child, Parent, close_all
 
 OUTCOME = ["reward", "terminated", "truncated"]
 

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 
 from minirl.atari import is_atari
-from minirl.core.checkpoint import CHECKPOINT, write_atomically
-from minirl.core.run import Run
-from minirl.core.runfiles import read_metrics
 from minirl.errors import SettingsError, TrainingError
 from minirl.evaluation import evaluate
 from minirl.nightly.jobs import NightlyJob
 from minirl.policy import load
+from minirl.runner.run import Run
+from minirl.store.checkpoint import CHECKPOINT, write_atomically
+from minirl.store.runfiles import read_metrics
 from minirl.training import find_config_class, train
 
 OUTCOME = "outcome.json"

@@ -9,10 +9,10 @@ import filelock
 import jinja2
 import numpy as np
 
-from minirl.core.checkpoint import write_atomically
-from minirl.core.folder import VERSIONS
-from minirl.core.runfiles import read_metrics
 from minirl.errors import CheckpointError
+from minirl.store.checkpoint import write_atomically
+from minirl.store.folder import VERSIONS
+from minirl.store.runfiles import read_metrics
 
 WIDTH, HEIGHT, MAX_POINTS = 420, 160, 300  # of a chart
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import pytest
 
-from minirl.testing.bench import Bench, BrokenAdapter
 from minirl.testing.faults import Fault
+from minirl.testing.host.bench import Bench, BrokenAdapter
 from minirl.testing.lab import TOLERANCE, Lab
 from minirl.testing.mdp import Mdp
 from minirl.testing.protocol import Case, Unsupported

@@ -8,9 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from minirl.testing import catalogue
 from minirl.testing.checks import all_checks
 from minirl.testing.options import OPTIONS, Options, built_in_adapters
+from minirl.testing.reports import catalogue
 from minirl.testing.suites import suite_path
 
 MAX_DEFAULT_WORKERS = 8  # each holds a copy of the library in memory

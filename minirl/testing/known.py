@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from minirl import known
-from minirl.known import Known, reason_for
+from minirl.audit import known
+from minirl.audit.known import Known, reason_for
 from minirl.testing.checks import all_checks
 
 __all__ = ["Known", "read_known", "reason_for"]

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from minirl.testing.bench import Bench
 from minirl.testing.faults import (
     MODELS,
     Fault,
@@ -16,9 +15,10 @@ from minirl.testing.faults import (
     right_values,
     signatures,
 )
+from minirl.testing.host.bench import Bench
+from minirl.testing.host.remote import Remote, Trained, history
 from minirl.testing.mdp import Mdp
 from minirl.testing.protocol import EXTRAS, Case, Task, Unsupported
-from minirl.testing.remote import Remote, Trained, history
 from minirl.testing.verdicts import Crash, Finding, Miss
 from minirl.testing.witness import Journal, Probe, Witnessed
 

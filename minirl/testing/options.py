@@ -63,7 +63,7 @@ class Options:
 
 def built_in_adapters() -> list[str]:
     modules = pkgutil.iter_modules([str(Path(__file__).parents[1] / "adapters")])
-    return sorted(module.name for module in modules if not module.name.startswith("_"))
+    return sorted(module.name for module in modules if module.ispkg)
 
 
 def _locate(adapter: str) -> str:

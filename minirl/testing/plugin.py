@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from minirl.testing import page, report, terminal
-from minirl.testing.bench import Bench, BrokenAdapter
 from minirl.testing.checks import Check, run
+from minirl.testing.host.bench import Bench, BrokenAdapter
 from minirl.testing.known import Known, reason_for
 from minirl.testing.options import OPTIONS, Options
 from minirl.testing.protocol import Case
+from minirl.testing.reports import page, summary, terminal
 from minirl.testing.verdicts import BAD, Result, succeeded
 
 PROPERTY = "conformance"  # of a test report: its Result as JSON, which xdist and JUnit carry along
@@ -103,7 +103,7 @@ def examine(request: pytest.FixtureRequest, conformance_bench: Bench) -> Callabl
         if result.verdict == "known":
             pytest.xfail(str(result.known))
         if result.verdict in BAD:
-            pytest.fail(report.as_text(result), pytrace=False)
+            pytest.fail(summary.as_text(result), pytrace=False)
 
     return examine
 
@@ -139,8 +139,8 @@ class Collector:
             return
         if session.exitstatus == pytest.ExitCode.OK and not succeeded(self.results):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        self.results = report.in_suite_order(self.results)
-        self._write(self.options.json, report.as_json)
+        self.results = summary.in_suite_order(self.results)
+        self._write(self.options.json, summary.as_json)
         self._write(self.options.html, page.render)
 
     @pytest.hookimpl(trylast=True)

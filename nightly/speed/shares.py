@@ -12,9 +12,10 @@ from unittest import mock
 import torch
 
 import minirl
-from minirl.core import optimizer, rollout
+from minirl.core import optimizer
 from minirl.envs import single, vector
 from minirl.replay import Replay
+from minirl.runner import rollout
 from nightly.speed.workloads import WORKLOADS, config_and_env
 
 PARTS = [

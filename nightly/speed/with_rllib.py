@@ -1,6 +1,6 @@
 """The APPO workload in RLlib: one sampler process, and a learner in the main one."""
 
-from minirl.adapters._rllib_local import start_ray
+from minirl.adapters.rllib.local import start_ray
 
 # isort: split
 

@@ -13,7 +13,7 @@ from minirl.audit.rules import RULES, SETTINGS, rules_of
 from minirl.audit.session import Outcome
 from minirl.cli import main
 from minirl.testing.known import Known
-from tests.audit.planted import FAULTS, HERE, audit, write_trainer
+from nightly.audit.planted import FAULTS, HERE, audit, write_trainer
 
 OWN_ENV = """
 class Maze:

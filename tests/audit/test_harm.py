@@ -9,7 +9,7 @@ from functools import partial
 import psutil
 import pytest
 
-from tests.audit.planted import audit, write_trainer
+from nightly.audit.planted import audit, write_trainer
 
 
 def contents(folder):

@@ -9,7 +9,7 @@ import pytest
 from minirl.audit.findings import Diagnosis
 from minirl.audit.judges import faults
 from minirl.audit.rules import RULES
-from tests.audit.planted import FAULTS, assert_caught, write_trainer
+from nightly.audit.planted import FAULTS, assert_caught, write_trainer
 
 TOGETHER = [
     "time-limit-as-termination rollout-end-as-termination entropy-sign no-zero-grad "

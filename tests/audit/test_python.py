@@ -8,7 +8,7 @@ import pytest
 
 from minirl.audit import EnvFactory, audit
 from minirl.errors import MinirlError, SettingsError
-from tests.audit.planted import HERE
+from nightly.audit.planted import HERE
 from tests.suite.running import minirl_check, python
 
 MANUAL = (HERE.parents[1] / "docs" / "audit-in-ci.md").read_text(encoding="utf-8")
@@ -66,7 +66,7 @@ def test_the_suite_expects_the_tasks_settings(tmp_path):
 
 
 def test_the_suite_leaves_another_framework_to_its_other_checks(tmp_path):
-    adapter = HERE.parent / "suite" / "table_adapter.py"
+    adapter = HERE.parents[1] / "tests" / "suite" / "table_adapter.py"
     outcome = minirl_check(tmp_path, adapter, "-k", "audit_ or test_reward[dqn]")
     assert (outcome.code, outcome.verdicts) == (0, {"reward[dqn]": "pass"})
     assert "does not train with torch" in outcome.cells["audit_termination[dqn]"]["diagnosis"]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.audit.correct import CHOICES, COMBINATIONS, LIBRARIES, SB3
-from tests.audit.planted import audit, write_trainer
+from nightly.audit.correct import CHOICES, COMBINATIONS, LIBRARIES, SB3
+from nightly.audit.planted import audit, write_trainer
 
 QUICK = [
     "reference-ppo",

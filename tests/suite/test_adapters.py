@@ -5,11 +5,12 @@ from pathlib import Path
 import pytest
 
 import minirl
+from nightly.suite.planted import HERE
 from tests.suite.running import minirl_check
 
 
 def test_sb3_fails_only_where_it_is_wrong(tmp_path):
-    known = Path(__file__).with_name("sb3_known.txt")
+    known = HERE / "sb3_known.txt"
     outcome = minirl_check(tmp_path, "sb3", "--quick", "--known", known)
     assert outcome.code == 0, outcome.output
     assert (

@@ -4,8 +4,9 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
-from minirl.testing import Case, Task, catalogue
+from minirl.testing import Case, Task
 from minirl.testing.checks import all_checks
+from minirl.testing.reports import catalogue
 from minirl.testing.views import AdapterViews, AgentViews
 from tests.suite.running import minirl_check
 
@@ -17,7 +18,7 @@ BLOCKS = dict(re.findall(r'```\w+ title="(.*?)"\n(.*?)```', GUIDE, re.DOTALL))
 def test_the_page_of_checks_is_current():
     page = (DOCS / "checks.md").read_text(encoding="utf-8")
     stale = page.rstrip() != catalogue.as_markdown(all_checks())
-    assert not stale, "run: python -m minirl.testing.catalogue > docs/checks.md"
+    assert not stale, "run: make docs"
 
 
 def test_the_guide_names_the_whole_protocol():

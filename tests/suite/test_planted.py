@@ -3,7 +3,7 @@
 import pytest
 
 from minirl.testing.checks import all_checks
-from tests.suite.planted import BLIND_FAULTS, CELLS, FAULTS
+from nightly.suite.planted import BLIND_FAULTS, CELLS, FAULTS
 from tests.suite.running import minirl_check
 
 

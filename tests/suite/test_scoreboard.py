@@ -5,7 +5,7 @@ import runpy
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tests.suite.planted import CELLS
+from nightly.suite.planted import CELLS
 
 PEERS = Path(__file__).parents[2] / "nightly" / "peers"
 SCOREBOARD = runpy.run_path(str(PEERS / "scoreboard.py"))

@@ -1,0 +1,172 @@
+"""Actor processes that keep sampling while the learner updates.
+
+The learner orders fragments ahead of time, and takes delivery in the same order. An order is two
+small numbers: the slot of shared memory that holds the weights to use, and the slot to fill. Each
+`exchange` publishes new weights and orders one more round, to be delivered `max_lag` rounds later.
+
+So the lag has a fixed bound, no slot is read while it is written, and no lock is needed that a
+dying actor could take with it. Nothing depends on timing either, so a run can be repeated.
+"""
+
+import copy
+import ctypes
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from minirl.core.batch import Rows, row_dtype
+from minirl.core.learners import Learners
+from minirl.core.networks import Network
+from minirl.envs.base import Envs
+from minirl.runner.job import Job
+from minirl.runner.rollout import Collector, start_collecting
+from minirl.runner.seeding import env_seed, seed_globals
+from minirl.system.memory import PROCESS_BYTES, require_memory
+from minirl.system.processes import CONTEXT, STARTUP_SECONDS, Child, Parent, close_all
+
+MAX_UNANSWERED = 32  # orders to one actor. Many more would fill its pipe both ways, and jam it.
+
+
+@dataclass
+class Order:
+    version: int  # of the weights
+    actor: int
+    number: int  # among that actor's orders, from 1
+    rows: Rows  # [T + 1, B]: a slot of shared memory, or without actors the finished fragment
+
+
+@dataclass
+class Delivery:
+    rollouts: list[tuple[int, Rows]]  # the fragments [T + 1, B], each with its actor's number
+    batches: list[Rows]  # the same columns, in groups that fit a minibatch
+    lag: int  # versions of the weights since the ones that played
+
+
+class ActorPool:
+    """`count` actors with `num_envs` envs each. With none, orders are filled on the spot."""
+
+    def __init__(
+        self, job: Job, network: Network, count: int, minibatch_size: int, max_lag: int | None
+    ) -> None:
+        self.job, self.config, self.network, self.count = job, job.config, network, count
+        columns = job.source.columns(job.config.num_envs)
+        # One round is as many fragments as fit in a minibatch, and at least one.
+        self.batch_columns = minibatch_size // job.config.rollout_length
+        self.round_size = max(1, self.batch_columns // columns)
+        enough_for_all = max(1, math.ceil(count / self.round_size))
+        self.max_lag = enough_for_all if max_lag is None else max_lag
+        self.shape = (self.max_lag + 1) * self.round_size, job.config.rollout_length + 1, columns
+        self.orders: deque[Order] = deque()
+        self.numbers = itertools.count()  # of the orders
+        self.version = -1
+        self.children: list[Child] = []
+        self.filled = [0] * count  # orders that each actor has reported
+
+    def start(self, learners: Learners, steps: int, own: Collector | None) -> None:
+        """`steps` have been taken before. `own` fills the orders if there are no actors."""
+        self.own, job = own, self.job
+        rows, weights = (
+            row_dtype(job.source.spec, self.network.state_size),
+            _weight_dtype(self.network),
+        )
+        weight_bytes = (self.max_lag + 1) * weights.itemsize if self.count else 0
+        sizes = weight_bytes, math.prod(self.shape) * rows.itemsize
+        needed = sum(sizes) + self.count * (1 + self.config.env_workers) * PROCESS_BYTES
+        fix = "lower actors, max_lag or minibatch_size"
+        require_memory(needed * learners.local_size, "the actors", fix)
+        if not self.count:
+            return
+        if job.source.is_instance:
+            raise job.source.shared_instance_error("actors above 0")
+
+        memory: list[Any] = [CONTEXT.RawArray(ctypes.c_byte, size) for size in sizes]
+        self.weights = np.frombuffer(memory[0], weights)
+        self.fragments = np.frombuffer(memory[1], rows).reshape(self.shape)
+        network, open_envs = copy.deepcopy(self.network).cpu(), job.env_opener(threads=1)
+        for index in range(self.count):
+            seed = env_seed(job.options.seed, steps, stream=learners.rank * self.count + index)
+            work = partial(_act, open_envs, network, seed, self.shape, self.config.timeout_seconds)
+            self.children.append(Child(f"actor {index}", work, *memory))
+        for child in self.children:
+            child.receive(STARTUP_SECONDS)
+
+    def exchange(self) -> Delivery:
+        """Publish the network's weights, order a round with them, and take the oldest round."""
+        self.version += 1
+        if self.children:
+            published = self.weights[self.version % len(self.weights)]
+            for name, tensor in self.network.state_dict().items():
+                published[name] = tensor.cpu().numpy()
+        while len(self.orders) < (self.max_lag + 1) * self.round_size:
+            self.orders.append(self._order())
+        oldest = [self.orders.popleft() for _ in range(self.round_size)]
+        if self.children:
+            for order in oldest:
+                self._wait(order.actor, order.number)
+        rows = np.concatenate([order.rows for order in oldest], axis=1)
+        return Delivery(
+            rollouts=[(order.actor, order.rows) for order in oldest],
+            batches=np.array_split(rows, math.ceil(rows.shape[1] / self.batch_columns), axis=1),
+            lag=self.version - oldest[0].version,
+        )
+
+    def close(self) -> None:
+        close_all(self.children)
+
+    def _order(self) -> Order:
+        if self.own is not None:
+            return Order(self.version, 0, 0, self.own.collect(self.config.rollout_length))
+        number = next(self.numbers)
+        (earlier, actor), slot = divmod(number, len(self.children)), number % len(self.fragments)
+        self._wait(actor, earlier - MAX_UNANSWERED)
+        self.children[actor].send((self.version % len(self.weights), slot))
+        return Order(self.version, actor, earlier + 1, self.fragments[slot])
+
+    def _wait(self, actor: int, orders: int) -> None:
+        while self.filled[actor] < orders:
+            # An actor reports its own stall, with a stack, just before this timeout.
+            self.children[actor].receive(self.config.timeout_seconds + 2)
+            self.filled[actor] += 1
+
+
+def _weight_dtype(network: Network) -> np.dtype[np.void]:
+    """One record that holds a whole state dict, running statistics included."""
+    arrays = {name: tensor.cpu().numpy() for name, tensor in network.state_dict().items()}
+    return np.dtype(
+        [(name, array.dtype, array.shape) for name, array in arrays.items()], align=True
+    )
+
+
+def _act(
+    open_envs: Callable[[], Envs],
+    network: Network,
+    seed: int,
+    shape: tuple[int, int, int],
+    timeout: float,
+    parent: Parent,
+    weight_memory: Any,
+    fragment_memory: Any,
+) -> None:
+    torch.set_num_threads(1)
+    seed_globals(seed)
+    own_weights = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
+    with parent.deadline(timeout):
+        collector = start_collecting(open_envs, network, seed)
+    weights = np.frombuffer(weight_memory, _weight_dtype(network))
+    fragments = np.frombuffer(fragment_memory, collector.dtype).reshape(shape)
+    with closing(collector.envs):
+        parent.send("ready")
+        for weight_slot, fragment_slot in parent.requests():
+            for name, array in own_weights.items():
+                array[...] = weights[weight_slot][name]
+            with parent.deadline(timeout):
+                fragments[fragment_slot] = collector.collect(shape[1] - 1)
+            parent.send("filled")

@@ -1,0 +1,85 @@
+"""Gives each learner its device, and joins the learners into one group."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from minirl.core.learners import Learners
+from minirl.errors import SettingsError
+from minirl.system.processes import STARTUP_SECONDS
+
+
+def choose_devices(device: str, learners: int) -> list[torch.device]:
+    """The device of each learner on one machine."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device == "auto":
+        names = [f"cuda:{rank % gpus}" if gpus else "cpu" for rank in range(learners)]
+    else:
+        names = [f"cuda:{rank}" if device == "cuda" else device for rank in range(learners)]
+    try:
+        devices = [torch.device(name) for name in names]
+    except (RuntimeError, TypeError):
+        raise SettingsError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}") from None
+    if devices[0].type == "cuda" and (needed := devices[-1].index + 1) > gpus and device != "auto":
+        fix = (
+            "use fewer learners, or share one GPU with device cuda:0" if gpus else "use device cpu"
+        )
+        raise SettingsError(f"device {device} needs {needed} GPU(s) here, and {gpus} found: {fix}")
+    try:
+        if devices[0].type not in ("cpu", "cuda"):
+            torch.zeros(1, dtype=torch.float64, device=devices[0]).cpu()
+    except Exception:  # torch has a different error for each kind of missing backend
+        raise SettingsError(f"device {device} cannot be used here: try auto, cpu or cuda") from None
+    return devices
+
+
+def torchrun_size() -> int | None:
+    """The size of the group that torchrun started this process in, if it did."""
+    launched = {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    return int(os.environ["WORLD_SIZE"]) if launched else None
+
+
+@contextmanager
+def join_torchrun(device: str, timeout: float) -> Iterator[Learners]:
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    devices = choose_devices(device, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
+    with _join(None, rank, size, devices, local_rank, timeout) as learners:
+        yield learners
+
+
+@contextmanager
+def join_local(store: str, rank: int, size: int, device: str, timeout: float) -> Iterator[Learners]:
+    """Meet the other learners of this machine through the file `store`, then talk on loopback."""
+    for loopback in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+    devices = choose_devices(device, size)
+    meeting_point = dist.FileStore(store, size)  # type: ignore[attr-defined]
+    with _join(meeting_point, rank, size, devices, rank, timeout) as learners:
+        yield learners
+
+
+@contextmanager
+def _join(
+    store: Any, rank: int, size: int, devices: list[torch.device], local_rank: int, timeout: float
+) -> Iterator[Learners]:
+    device = devices[local_rank]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():  # the group stays, for a script that trains more than once
+        startup = timedelta(seconds=STARTUP_SECONDS)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=startup)
+    # NCCL needs a GPU for each learner, on every machine.
+    own_gpu = device.type == "cuda" and len(set(devices)) == len(devices)
+    nccl = Learners(device, rank, size).all(own_gpu and dist.is_nccl_available())
+    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+    group = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout))
+    yield Learners(device, rank, size, len(devices), group, nccl)
+    dist.destroy_process_group(group)  # not after an error: it could wait for the lost learner

@@ -1,0 +1,62 @@
+"""Starting several learners on this machine, and ending them all as soon as one fails."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import wait
+from typing import Any
+
+from minirl.core.learners import Learners
+from minirl.errors import LearnerLostError
+from minirl.runner.devices import join_local
+from minirl.runner.job import Job
+from minirl.system.processes import Child, Parent, close_all
+
+Work = Callable[[Job, Learners, Any], Any]
+
+SECONDS_TO_FIND_THE_CAUSE = 4
+
+
+def supervise(work: Work, job: Job, shared: Any) -> Any:
+    """Run `work(job, learners, shared)` in a process for each learner. -> the first's result."""
+    children: list[Child] = []
+    with tempfile.TemporaryDirectory(prefix="minirl-") as folder:
+        try:
+            for rank in range(job.options.learners):
+                main = partial(_join_and_work, work, job, os.path.join(folder, "store"), rank)
+                children.append(Child(f"learner {rank}", main, shared))
+            return _await_results(children)[children[0]]
+        finally:
+            close_all(children)
+
+
+def _join_and_work(
+    work: Work, job: Job, store: str, rank: int, parent: Parent, shared: Any
+) -> None:
+    options, timeout = job.options, job.config.timeout_seconds
+    with join_local(store, rank, options.learners, options.device, timeout) as learners:
+        result = work(job, learners, shared)
+    parent.send(result if rank == 0 else None)
+
+
+def _await_results(children: list[Child]) -> dict[Child, Any]:
+    results: dict[Child, Any] = {}
+    lost, deadline = None, None
+    while waiting := [child for child in children if child not in results]:
+        handles = [h for child in waiting for h in (child.connection, child.process.sentinel)]
+        ready = wait(handles, None if deadline is None else max(0, deadline - time.monotonic()))
+        if not ready:
+            silent = ", ".join(child.name for child in waiting)
+            raise LearnerLostError(f"{silent} stalled for longer than timeout_seconds")
+        for child in waiting:
+            if child.connection in ready or child.process.sentinel in ready:
+                try:
+                    results[child] = child.receive()
+                except LearnerLostError as error:  # a consequence of what happened to another
+                    results[child], lost = None, lost or error
+                    deadline = deadline or time.monotonic() + SECONDS_TO_FIND_THE_CAUSE
+    if lost:
+        raise lost
+    return results

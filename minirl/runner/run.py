@@ -1,0 +1,160 @@
+"""The calls that an algorithm makes. A reader of the algorithms can stop at this file."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from minirl.core.batch import Batch, Rows, row_dtype
+from minirl.core.learners import Learners
+from minirl.core.networks import Architecture, Network
+from minirl.core.optimizer import Optimizer
+from minirl.core.schedules import Clock
+from minirl.runner.actors import ActorPool
+from minirl.runner.chores import Chores
+from minirl.runner.job import Job
+from minirl.runner.resuming import Storage
+from minirl.runner.rollout import Collector, start_collecting
+from minirl.runner.seeding import env_seed, seed_globals
+from minirl.runner.tally import Tally
+from minirl.system.memory import require_memory
+
+N = TypeVar("N", bound=Network)
+T = TypeVar("T")
+
+
+class Run:
+    """One learner's part in a run. An algorithm builds its parts, and loops over `iterations()`.
+
+    `steps` counts real env steps over all learners, `now(setting)` is a schedule's present value,
+    `rng` is for shuffling and drawing, and `learners` reaches the other learners.
+    """
+
+    network: Network
+    optimizer: Optimizer
+
+    def __init__(
+        self, job: Job, learners: Learners, cleanup: ExitStack, interrupted: Callable[[], bool]
+    ) -> None:
+        self.job, self.config, self.seed = job, job.config, job.options.seed
+        self.learners, self.device = learners, learners.device
+        self.source, self.spec = job.source, job.source.spec
+        self.columns = job.source.columns(self.config.num_envs)  # B, of one collector's rows
+        self.cleanup = cleanup  # is closed however the run ends
+        self._interrupted, self._stopping = interrupted, False
+
+        self.storage = Storage(job, learners, cleanup)
+        self.tally = Tally(job, learners, self.storage)
+        self.kept, self.metrics = self.storage.kept, self.tally.metrics
+        self.steps = self.storage.resumed_at or 0
+        self.now = Clock(job.options.steps, self.steps)
+
+        self._env_seed = env_seed(self.seed, self.steps, stream=learners.rank)
+        seed_globals(self._env_seed)
+        self.rng = np.random.default_rng([self.seed, self.steps, learners.rank])
+
+    # In the loop
+
+    def iterations(self) -> Iterator[None]:
+        """Yields until the steps are used up. Between iterations it logs, saves and evaluates."""
+        self.storage.begin(self.rng, self.steps)
+        chores = Chores(self.storage, self.optimizer, self.metrics, self.cleanup)
+        done = self.steps >= self.now.total
+        while not done:
+            yield
+            chores.read_losses(self.steps)
+            if self.tally.observed:
+                self.tally.update_normalizer(self.network)
+            if self.job.callback is not None:
+                self.job.callback(self)
+            any_stops = self.learners.count(self._stopping or self._interrupted()) > 0
+            done = any_stops or self.steps >= self.now.total
+            chores.do_those_due(self.now.step, self.steps, done, self.rng)
+            self.now.step = self.steps
+        if not self.optimizer.updates:
+            self.storage.say("the run ended before its first update, so the policy is untrained")
+
+    def collect(self) -> Rows:
+        """Play one rollout with the current network: [rollout_length + 1, B]."""
+        rows = self.collector.collect(self.config.rollout_length)
+        self.steps += self.tally.add([(0, rows)], self.network)
+        return rows
+
+    def collect_from(self, actors: ActorPool) -> list[Rows]:
+        """Send the actors the current weights, and take their oldest rows, in minibatches."""
+        delivery = actors.exchange()
+        self.steps += self.tally.add(delivery.rollouts, self.network)
+        self.log(policy_lag=delivery.lag)
+        return delivery.batches
+
+    def batch(self, rows: Rows) -> Batch:
+        """Rows as tensors on the learner's device, with the rewards clipped or scaled if asked."""
+        batch = Batch.from_rows(rows, self.device)
+        batch.reward = self.tally.reward_scaler(batch.reward)
+        return batch
+
+    def log(self, **numbers: Any) -> None:
+        """Add to the metrics. Each line of the log has the mean since the one before."""
+        self.metrics.add(numbers)
+
+    def stop(self) -> None:
+        """End the run after this iteration, on all learners, as if its steps were used up."""
+        self._stopping = True
+
+    # Before the loop
+
+    def build(self, kind: type[N], **choices: bool | None) -> N:
+        """The network to train: on this learner's device, with the first learner's weights."""
+        own_encoder, activation = self.job.encoder is not None, kind.default_activation
+        shape = Architecture.choose(self.config, self.spec, own_encoder, activation, **choices)
+        network = self.network = kind(self.spec, shape, self.job.encoder)
+        self.storage.keep_network(network)
+        network.to(self.device)
+        network.reward_scale = self.tally.reward_scaler.scale
+        self.learners.broadcast_weights(network)
+        self.row_dtype = row_dtype(self.spec, network.state_size)
+        self.require_rows((self.config.rollout_length + 1) * self.columns)
+        return network
+
+    def build_optimizer(self) -> Optimizer:
+        """Adam for that network. Its `step(losses, valid)` takes a loss for each row."""
+        lr = partial(self.now, self.config.lr)
+        self.optimizer = Optimizer(self.network, self.config, self.learners, lr)
+        return self.keep("optimizer", self.optimizer)
+
+    def start_actors(self, count: int, minibatch_size: int, max_lag: int | None) -> ActorPool:
+        """Processes that play with copies of the network, up to `max_lag` iterations ahead."""
+        actors = ActorPool(self.job, self.network, count, minibatch_size, max_lag)
+        self.cleanup.callback(actors.close)
+        actors.start(self.learners, self.steps, own=None if count else self.collector)
+        return actors
+
+    def keep(self, name: str, part: T) -> T:
+        """Put a part into checkpoints, and restore it now if this run is a resumed one.
+
+        It is a tensor that changes in place, or has `state_dict` and `load_state_dict`.
+        """
+        self.storage.keep(name, part)
+        return part
+
+    def keep_replay(self, replay: T, save: bool) -> T:
+        """Like `keep`, for a buffer, which differs between learners and may be left out."""
+        self.storage.keep_replay(replay, save)
+        return replay
+
+    def require_rows(self, count: int) -> None:
+        """Refuse batches that cannot fit: as rows, as tensors, and as a layer's activations."""
+        needed = count * (6 * self.row_dtype.itemsize + 8 * self.network.torso.size)
+        fix = "lower num_envs, rollout_length or minibatch_size"
+        require_memory(needed * self.learners.local_size, f"a batch of {count:,} rows", fix)
+
+    @cached_property
+    def collector(self) -> Collector:
+        """This process's own envs, which are opened at their first use."""
+        open_envs = self.job.env_opener(torch.get_num_threads())
+        collector = start_collecting(open_envs, self.network, self._env_seed)
+        self.cleanup.callback(collector.envs.close)
+        return collector

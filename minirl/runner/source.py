@@ -1,0 +1,164 @@
+"""From whatever the user calls an env (an id, a reference, a factory) to running copies of it."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from minirl.atari import Atari, AtariEnvs, is_atari, make_games
+from minirl.core.spaces import Spec
+from minirl.envs.agents import MultiAgentEnvs
+from minirl.envs.base import Envs
+from minirl.envs.single import SingleAgentEnvs
+from minirl.envs.vector import AnyVectorEnv, VectorEnvs
+from minirl.envs.workers import WorkerEnvs
+from minirl.errors import EnvError, SettingsError
+from minirl.system.usercode import import_module, import_object, reference_to
+
+# An id, "module:id", "module:factory", "file.py:factory", a factory, or a vector env.
+EnvLike = str | Callable[..., Any] | AnyVectorEnv
+
+
+class EnvSource:
+    """Builds one env to learn its `spec`, and can then `open` copies, in any process."""
+
+    def __init__(
+        self,
+        env: EnvLike,
+        kwargs: Mapping[str, Any],
+        seed: int,
+        saved_atari: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
+        self.reference, self.agents = reference_to(env), 1
+        self.vector_size: int | None = None  # of a ready-made vector env
+        self.is_instance = isinstance(env, VectorEnv)
+        self.env_id, self.native = None, False
+        if isinstance(env, str) and ":" in env:
+            env = _resolve_reference(env)
+        if isinstance(env, str) and is_atari(env):
+            self.env_id, options = env, Atari(**{**(saved_atari or {}), **kwargs})
+            games = make_games(env, options, copies=1, threads=1)
+            spaces = games.single_observation_space, games.single_action_space
+            self.spec = Spec(*spaces, atari=options.to_dict())
+            return
+        if isinstance(env, str):
+            self.env_id = env
+            # A registered vector implementation, such as CartPole's, is several times faster.
+            self.native = not kwargs and _registered(env).vector_entry_point is not None
+        self.factory = _factory(env, kwargs, self.name)
+        self.spec = self._describe(seed)
+
+    def _describe(self, seed: int) -> Spec:
+        env = self.factory()
+        try:
+            if isinstance(env, VectorEnv):
+                self.vector_size = env.num_envs
+                if type(env) is SyncVectorEnv:
+                    return SingleAgentEnvs.describe(env.envs[0], seed)
+                return VectorEnvs.describe(env, seed)
+            if hasattr(env, "possible_agents"):
+                self.agents = len(env.possible_agents)
+                return MultiAgentEnvs.describe(env, seed)
+            for needed in ("observation_space", "action_space", "reset", "step"):
+                if not hasattr(env, needed):
+                    raise EnvError(f"it gave a {type(env).__name__}, which has no {needed}")
+            return SingleAgentEnvs.describe(env, seed)
+        except EnvError as error:
+            raise EnvError(f"{self.name}: {error}") from None
+        finally:
+            if not self.is_instance and hasattr(env, "close"):
+                env.close()
+
+    def shared_instance_error(self, use: str) -> SettingsError:
+        return SettingsError(
+            f"a vector env that is already built cannot be used with {use}, which needs "
+            "another one. Pass a function that builds it"
+        )
+
+    def columns(self, copies: int) -> int:
+        """The width of the rows that `open(copies)` gives."""
+        return self.vector_size or copies * self.agents
+
+    def open(self, copies: int, workers: int = 0, threads: int = 1, timeout: float = 300) -> Envs:
+        if self.spec.atari is not None:
+            assert self.env_id is not None
+            return AtariEnvs(self.env_id, self.spec, copies, threads)
+        if workers:
+            shape = copies, self.agents
+            return WorkerEnvs(self.name, self.spec, self._open_copies, shape, workers, timeout)
+        if self.native and self.env_id:
+            env = gymnasium.make_vec(self.env_id, copies, vectorization_mode="vector_entry_point")
+            return VectorEnvs(self.name, self.spec, env)
+        if self.vector_size is None:
+            return self._open_copies(copies)
+        env = self.factory()
+        if type(env) is not SyncVectorEnv:
+            return VectorEnvs(self.name, self.spec, env, owned=not self.is_instance)
+        # Stepping its envs directly avoids its traps, such as a `final_obs` that is not copied.
+        return SingleAgentEnvs(self.name, self.spec, env.envs, owned=not self.is_instance)
+
+    def _open_copies(self, copies: int) -> Envs:
+        envs = [self.factory() for _ in range(copies)]
+        if len({id(getattr(env, "unwrapped", env)) for env in envs}) < copies:
+            raise EnvError(f"{self.name} returns the same env each time. It must build a new one")
+        kind = MultiAgentEnvs if hasattr(envs[0], "possible_agents") else SingleAgentEnvs
+        return kind(self.name, self.spec, envs)
+
+
+def _resolve_reference(reference: str) -> Any:
+    where, _, name = reference.rpartition(":")
+    if name.isidentifier():
+        return import_object(reference)
+    import_module(where)  # Gymnasium's "module:Id-v0": importing the module registers the id
+    return name
+
+
+def _registered(env_id: str) -> gymnasium.envs.registration.EnvSpec:
+    try:
+        return gymnasium.spec(env_id)
+    except gymnasium.error.Error as error:
+        versions = [known for known in gymnasium.registry if known.startswith(f"{env_id}-v")]
+        reason = f"did you mean {versions[-1]}?" if versions else error
+        raise SettingsError(
+            f"unknown env {env_id!r}: {reason} Your own env is given as module:Class or "
+            "file.py:factory"
+        ) from None
+
+
+def _factory(env: Any, kwargs: Mapping[str, Any], name: str) -> Callable[[], Any]:
+    if isinstance(env, str):
+        # The registration travels along, since another process may not have made it.
+        # Our own checks replace Gymnasium's, which reject some envs that are merely sloppy.
+        registration = dataclasses.replace(_registered(env), disable_env_checker=True)
+        return partial(_make, registration, kwargs)
+    if isinstance(env, VectorEnv):
+        if kwargs:
+            raise SettingsError("env_kwargs have no effect on a vector env that is already built")
+        return lambda: env
+    if not callable(env):
+        maker = "gymnasium.make" if getattr(env, "spec", None) else name
+        raise SettingsError(
+            f"env must be an id or a factory, not a {name} object: every copy needs its own. "
+            f"Pass a function that builds it, as in lambda: {maker}(...)"
+        )
+    try:
+        inspect.signature(env).bind(**kwargs)
+    except TypeError as error:
+        raise SettingsError(f"cannot call {name} with env_kwargs {dict(kwargs)}: {error}") from None
+    return partial(env, **kwargs)
+
+
+def _make(registration: gymnasium.envs.registration.EnvSpec, kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return gymnasium.make(registration, **kwargs)
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise SettingsError(f"cannot build {registration.id}: {error}") from None
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):
+            raise
+        raise SettingsError(f"{registration.id} does not take these env_kwargs: {error}") from None

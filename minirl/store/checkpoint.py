@@ -1,0 +1,160 @@
+"""The checkpoint file: plain data and tensors, written whole or not at all.
+
+docs/checkpoints.md describes the format.
+"""
+
+import dataclasses
+import os
+import time
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from minirl.core.encoders import Encoder
+from minirl.core.networks import Architecture, Network
+from minirl.core.spaces import Spec
+from minirl.errors import CheckpointError
+
+FORMAT = 1
+VERSION = version("minirl-conformance")
+CHECKPOINT = "checkpoint.pt"
+
+
+def locate(path: str | os.PathLike[str]) -> Path:
+    """The checkpoint that a user means by a file or a folder."""
+    path = Path(path)
+    is_file = path.is_file() or (path.suffix == ".pt" and not path.is_dir())
+    return path if is_file else path / CHECKPOINT
+
+
+def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """The old file stays until the new one is whole and on the disk."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, "wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        _replace(partial, path)
+    except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
+        with suppress(OSError):
+            partial.unlink()
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise CheckpointError(
+            f"cannot write {path}: {cause}. Whatever was saved there before is unchanged"
+        ) from None
+
+
+def _replace(new: Path, old: Path) -> None:
+    for _ in range(100):  # Windows refuses while a reader or a virus scanner has the old file open
+        with suppress(PermissionError):
+            return os.replace(new, old)
+        time.sleep(0.1)
+    return os.replace(new, old)
+
+
+def write(path: Path, content: Mapping[str, Any]) -> None:
+    header = {"minirl": VERSION, "format": FORMAT}
+    write_atomically(path, lambda file: torch.save(header | on_cpu(content), file))
+
+
+def read(path: Path, mmap: bool = False) -> dict[str, Any]:
+    """A file that `write` made. Nothing that the file names is imported or run."""
+    if not path.is_file():
+        raise CheckpointError(f"there is no checkpoint at {path}")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:  # torch does not look at the checksums
+                raise zipfile.BadZipFile
+    except Exception:
+        raise CheckpointError(f"{path} is cut short, damaged or not a minirl checkpoint") from None
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        number, writer = int(content["format"]), str(content["minirl"])
+    except Exception:
+        raise CheckpointError(f"{path} is not a minirl checkpoint") from None
+    if number > FORMAT:
+        raise CheckpointError(
+            f"{path} has format {number}, from minirl {writer}, and this version reads up to "
+            f"format {FORMAT}: upgrade minirl"
+        )
+    return dict(content)
+
+
+@contextmanager
+def interpreting(path: Path) -> Iterator[None]:
+    """Report an entry that is missing, or of the wrong kind, as the file's fault."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, AssertionError) as error:
+        raise CheckpointError(f"{path} is not a whole minirl checkpoint ({error!r})") from None
+
+
+def pack_network(network: Network) -> dict[str, Any]:
+    return {
+        "kind": network.kind,
+        "spec": network.spec.to_dict(),
+        "architecture": dataclasses.asdict(network.architecture),
+        "weights": on_cpu(network.state_dict()),
+        "reward_scale": network.reward_scale,
+        "epsilon": getattr(network, "epsilon", None),
+    }
+
+
+def rebuild_network(
+    kind: type[Network], packed: dict[str, Any], encoder: Encoder | None, path: Path
+) -> Network:
+    """The inverse of `pack_network`. The caller knows which class `packed["kind"]` stands for."""
+    with interpreting(path):
+        weights, reward_scale, epsilon = (
+            packed["weights"],
+            packed["reward_scale"],
+            packed["epsilon"],
+        )
+        spec, architecture = Spec.from_dict(packed["spec"]), Architecture(**packed["architecture"])
+    if architecture.own_encoder and encoder is None:
+        raise CheckpointError(
+            f"{path} was trained with your own encoder, and holds its weights but not its code. "
+            "Pass it again: load(path, encoder=MyEncoder), or --encoder file.py:MyEncoder"
+        )
+    if encoder is not None and not architecture.own_encoder:
+        raise CheckpointError(f"{path} was trained with the built-in encoder: leave out `encoder`")
+    with torch.random.fork_rng([], device_type="cuda"):  # initial weights use up random numbers
+        network = kind(spec, architecture, encoder)
+    load_weights(network, weights, path)
+    network.reward_scale = reward_scale
+    if epsilon is not None:
+        network.epsilon = epsilon
+    return network
+
+
+def load_weights(network: torch.nn.Module, weights: dict[str, Any], path: Path) -> None:
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        reason = " ".join(str(error).split()[6:])
+        raise CheckpointError(f"the weights in {path} do not fit this network: {reason}") from None
+
+
+def on_cpu(content: Any) -> Any:
+    if isinstance(content, Mapping):
+        return {key: on_cpu(value) for key, value in content.items()}
+    return content.detach().cpu() if isinstance(content, torch.Tensor) else content
+
+
+def first_not_finite(content: Any, name: str = "") -> str | None:
+    """The name of a tensor in nested dicts that holds NaN or infinity."""
+    if isinstance(content, Mapping):
+        names = (first_not_finite(value, f"{name}/{key}") for key, value in content.items())
+        return next(filter(None, names), None)
+    if not isinstance(content, torch.Tensor):
+        return None
+    # A user's encoder may hold infinities on purpose, as in an attention mask.
+    bad = content.isnan() if ".encoder.module." in name else ~content.isfinite()
+    return name if bad.any() else None

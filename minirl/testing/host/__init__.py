@@ -1,0 +1,1 @@
+"""Runs an adapter in a process of its own, so that it can crash or hang alone."""

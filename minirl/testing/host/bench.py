@@ -1,0 +1,81 @@
+"""What the checks of one pytest process share: the host, and the agents trained most recently."""
+
+import tempfile
+from collections.abc import Callable, Hashable
+from pathlib import Path
+
+from minirl.audit.report import Report
+from minirl.testing.host.remote import Remote, Trained
+from minirl.testing.host.worker import Worker
+from minirl.testing.protocol import AUDIT_EXTRAS, EXTRAS, Case, Unsupported
+from minirl.testing.verdicts import Crash
+
+KEPT_AGENTS = 8
+
+
+class BrokenAdapter(Crash):
+    """The adapter cannot even be loaded, so no check can run."""
+
+
+class Bench:
+    def __init__(self, adapter_name: str, folder: Path, device: str, timeout: float) -> None:
+        self.adapter_name, self.folder = adapter_name, folder
+        self.device, self.timeout = device, timeout
+        self.audits: dict[Case, Report] = {}
+        self._adapter: Remote | None = None
+        # A crash is kept too: the checks that share a hung training should not each wait for it.
+        self._agents: dict[Hashable, Trained | Crash] = {}
+
+    @property
+    def adapter(self) -> Remote:
+        """The adapter, in a new host if the last one has died."""
+        if self._adapter is None or not self._adapter.worker.alive:
+            self.close()
+            self._agents = {k: kept for k, kept in self._agents.items() if isinstance(kept, Crash)}
+            self._adapter = self._start()
+        return self._adapter
+
+    def extras(self) -> set[str]:
+        try:
+            extras = set(self.adapter.read("extras") or ())
+        except Unsupported:
+            return set()
+        if unknown := extras - set(offered := EXTRAS + AUDIT_EXTRAS):
+            raise Crash(f"The adapter is at fault: `extras` has {unknown}, not among {offered}.")
+        return extras
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
+
+    def shared(self, key: Hashable, train: Callable[[], Trained]) -> Trained:
+        """The agent kept under `key`, trained now if there is none."""
+        kept = self._agents.pop(key, None)
+        if kept is None or (isinstance(kept, Trained) and not kept.worker.alive):
+            try:
+                kept = train()
+            except Crash as crash:
+                kept = crash
+        self._agents[key] = kept
+        if len(self._agents) > KEPT_AGENTS:
+            oldest = self._agents.pop(next(iter(self._agents)))
+            if isinstance(oldest, Trained):
+                oldest.close()
+        if isinstance(kept, Crash):
+            raise kept
+        return kept
+
+    def close(self) -> None:
+        if self._adapter is not None:
+            self._adapter.worker.close()
+            self._adapter = None
+
+    def _start(self) -> Remote:
+        adapter = Remote(Worker(self.adapter_name, self.new_folder() / "log.txt", self.timeout))
+        try:
+            adapter.read("train")
+            adapter.read("unsupported")
+        except Crash as crash:
+            adapter.worker.close()
+            cause = str(crash).replace("train() raised", "importing it raised")
+            raise BrokenAdapter(f"Cannot use {self.adapter_name}. {cause}", crash.details) from None
+        return adapter

@@ -1,0 +1,104 @@
+"""Pytest's end of the process that hosts the adapter. It is reused until it dies or hangs."""
+
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from minirl.testing.host.messages import Call, Reply
+from minirl.testing.verdicts import Crash, Timeout
+
+GRACE_SECONDS = 5
+
+
+class Worker:
+    """One host process."""
+
+    def __init__(self, adapter: str, log: Path, timeout: float) -> None:
+        self.log, self.timeout = log, timeout
+        # Probes are tiny, and threads that compete for a core make them many times slower.
+        environment = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", **os.environ}
+        # As a script, not with -m, whose frames make each of RLlib's inspect.stack() calls crawl.
+        host = str(Path(__file__).with_name("process.py"))
+        command = [sys.executable, "-P", "-X", "faulthandler", host, adapter]
+        with log.open("wb") as output:
+            self.process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                env=environment,
+            )
+        # A pipe cannot be read with a timeout on Windows, so a thread does the reading.
+        self.replies: queue.Queue[Reply] = queue.Queue()
+        threading.Thread(target=self._read_replies, daemon=True).start()
+
+    @property
+    def alive(self) -> bool:
+        return self.process.poll() is None
+
+    def ask(self, call: Call) -> Reply:
+        assert self.process.stdin is not None
+        with suppress(OSError):  # a dead host is reported below, with its last words
+            self.process.stdin.write(pickle.dumps(call))
+            self.process.stdin.flush()
+        deadline = time.monotonic() + self.timeout
+        while self.alive and time.monotonic() < deadline:
+            with suppress(queue.Empty):
+                return self.replies.get(timeout=0.1)
+        if self.alive:
+            self.kill()
+            raise Timeout(
+                f"{call.name}() did not return within {self.timeout:g} s. If it is slow and not "
+                "stuck, raise --case-timeout.",
+                self._last_words(),
+            )
+        code = self.process.returncode
+        raise Crash(f"The process died in {call.name}() with exit code {code}.", self._last_words())
+
+    def close(self) -> None:
+        """Let the host run its exit handlers, then end whatever is left."""
+        assert self.process.stdin is not None
+        family = self._family()
+        with suppress(OSError):
+            self.process.stdin.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(GRACE_SECONDS)
+        self._end(family)
+
+    def kill(self) -> None:
+        self._end(self._family())
+
+    def _family(self) -> list[psutil.Process]:
+        if self.alive:
+            with suppress(psutil.Error):
+                host = psutil.Process(self.process.pid)
+                return [host, *host.children(recursive=True)]
+        return []
+
+    def _end(self, family: list[psutil.Process]) -> None:
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+    def _read_replies(self) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as pipe, suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                try:
+                    self.replies.put(pickle.load(pipe))
+                except (ImportError, AttributeError) as error:
+                    message = f"The answer is no plain number or array: {error}"
+                    self.replies.put(Reply("raised", (["TypeError"], message, "")))
+
+    def _last_words(self) -> str:
+        lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
+        return "\n".join(lines[-30:])

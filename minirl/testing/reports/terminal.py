@@ -1,0 +1,94 @@
+"""The end of a run in the terminal: a table of checks by cases, then each failure's diagnosis."""
+
+import io
+import textwrap
+from collections.abc import Sequence
+from itertools import groupby
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from minirl.testing.reports import summary
+from minirl.testing.verdicts import Result
+
+COLUMN_WIDTH = 6
+# A column's heading stacks these under the algorithm's name.
+SHORT = {
+    "masked": "mask",
+    "recurrent": "rnn",
+    "prioritized": "prio",
+    "2learners": "x2",
+    "2actors": "async",
+}
+
+
+def render(results: Sequence[Result], width: int, colour: bool) -> str:
+    output = io.StringIO()
+    # Without markup, so that text from adapters and tracebacks stays text.
+    console = Console(
+        file=output, width=width, force_terminal=colour, markup=False, emoji=False, highlight=False
+    )
+    for table in _tables(results, width):
+        console.print(table, "")
+    shown = {word for case in summary.matrix(results)[0] for word in case.split("-")}
+    if legend := [f"{short} = {word}" for word, short in SHORT.items() if word in shown]:
+        console.print(", ".join(legend), style="dim")
+    for reason, count in summary.unsupported(results).items():
+        console.print(f"unsupported ({count}): {reason}", style="dim")
+    for result in results:
+        if result.known and result.verdict == "pass":
+            console.print(f"listed as known, but passes: {_name(result)}", style="yellow")
+    for result, alike in summary.problems(results):
+        _print_diagnosis(console, result, alike)
+    console.print(f"\n{summary.tally(results)}", style="bold")
+    return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
+
+
+def _name(result: Result) -> str:
+    return f"{result.check}[{result.case}]"
+
+
+def _tables(results: Sequence[Result], width: int) -> list[Table]:
+    """One table if it fits. Otherwise one for each algorithm, or more."""
+    cases, rows = summary.matrix(results)
+    fit = max(1, (width - max(map(len, rows), default=0) - 1) // COLUMN_WIDTH)
+    parts = [cases] if cases else []
+    if len(cases) > fit:
+        by_algorithm = [list(same) for _, same in groupby(cases, lambda case: case.split("-")[0])]
+        parts = [same[i : i + fit] for same in by_algorithm for i in range(0, len(same), fit)]
+    return [_table([result for result in results if result.case in part]) for part in parts]
+
+
+def _table(results: Sequence[Result]) -> Table:
+    cases, rows = summary.matrix(results)
+    table = Table("", box=None, padding=(0, 1, 0, 0))
+    depth = max(case.count("-") for case in cases) + 1
+    for case in cases:
+        words = [SHORT.get(word, word) for word in case.split("-")]
+        table.add_column(
+            "\n".join(words + [" "] * (depth - len(words))), min_width=COLUMN_WIDTH - 1
+        )
+    for check, row in rows.items():
+        marks = [summary.STYLES[row[case].verdict] if case in row else ("", "") for case in cases]
+        table.add_row(check, *(Text(*mark) for mark in marks))
+    return table
+
+
+def _print_diagnosis(console: Console, result: Result, alike: Sequence[Result]) -> None:
+    console.print(f"\n{result.verdict.upper()} {_name(result)}", style="bold red")
+    lines = summary.explain(result)
+    rerun, details = lines.pop("rerun", None), lines.pop("details", None)
+    if alike:
+        lines["also in"] = " ".join(map(_name, alike))
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", min_width=11)
+    grid.add_column(overflow="fold")
+    for label, text in lines.items():
+        grid.add_row(label, Text(text, "bold" if label == "diagnosis" else ""))
+    console.print(Padding(grid, (0, 0, 0, 2)))
+    if rerun:  # on one line, however long, so that it can be copied
+        console.print(Text.assemble((f"  {'rerun':13}", "dim"), rerun), soft_wrap=True)
+    if details:
+        console.print(textwrap.indent(details, "    "), style="dim", soft_wrap=True)

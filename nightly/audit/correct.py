@@ -1,0 +1,459 @@
+"""Correct trainers, each with the settings that it is given, as the audit should read them."""
+
+import json
+import sys
+from functools import partial
+from itertools import combinations
+from typing import NamedTuple
+
+import minirl
+import minirl.audit
+from nightly.audit.planted import FAULTS, HERE, assert_clean, audit, write_trainer
+
+
+class Small(NamedTuple):
+    """One of trainers/, with edits that are choices and not faults."""
+
+    trainer: str
+    algorithm: str
+    settings: dict
+    edits: tuple = ()
+    arguments: tuple = ()
+
+    def check(self, folder, seed=0):
+        write_trainer(folder, self.trainer, self.edits, seed)
+        report = audit(folder, *self.arguments, options=[f"--seed={seed}"])
+        assert_clean(report, self.algorithm, **self.settings)
+
+
+class Reference(NamedTuple):
+    algorithm: str
+    given: dict
+    settings: dict
+
+    def check(self, folder, seed=0):
+        given = {"env": "CartPole-v1", "steps": 1_000_000, "out": "run", "seed": seed} | self.given
+        flags = [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+            for name, value in given.items()
+        ]
+        command = sys.executable, "-m", "minirl", "train", self.algorithm, *flags
+        report = audit(folder, options=[f"--seed={seed}"], command=command)
+        assert_clean(report, self.algorithm, **self.settings)
+
+
+class Featured(NamedTuple):
+    """The reference with some features switched on, audited from Python."""
+
+    algorithm: str
+    features: tuple
+    given: dict
+    settings: dict
+
+    def check(self, folder, seed=0):
+        given = self.given | dict(hidden_sizes=(16,), threads=1)
+        settings, learners = dict(self.settings), 1 + ("2learners" in self.features)
+        if "recurrent" in self.features:
+            given |= dict(
+                recurrent=True, recurrent_size=16, recurrent_cell=("lstm", "gru")[seed % 2]
+            )
+            settings |= dict(initial_state="stored", burn_in=0)
+        if "recurrent" in self.features and self.algorithm == "dqn":
+            sequences = dict(sequence_length=5, burn_in=3, priority_mix=0.8)
+            given, settings = given | sequences | dict(minibatch_size=96), settings | sequences
+        settings |= dict(learners=2) if learners > 1 else {}
+        config = getattr(minirl, self.algorithm.upper())(**given)
+        train = partial(
+            minirl.train, config, steps=10**6, seed=seed, learners=learners, progress=False
+        )
+        report = minirl.audit.audit(train, masked="masked" in self.features, seed=seed)
+        found = report.as_json() | {
+            "text": str([report.outcome.trouble, *report.causes, *report.obstacles])
+        }
+        if self.algorithm == "dqn":  # importance weights hide a row's share
+            found["results"] = [
+                r
+                for r in found["results"]
+                if (r["rule"], r["verdict"]) != ("row_weights", "unread")
+            ]
+        assert_clean(found, self.algorithm, **settings)
+
+
+class SB3(NamedTuple):
+    algorithm: str
+    env: str
+    given: dict
+    settings: dict
+
+    def run(self, folder, seed=0):
+        given = json.dumps(self.given | {"seed": seed})
+        command = sys.executable, HERE / "trainers" / "library.py", self.algorithm, self.env, given
+        return audit(folder, options=[f"--seed={seed}"], command=command)
+
+    def check(self, folder, seed=0):
+        assert_clean(self.run(folder, seed), self.algorithm[-3:].lower(), **self.settings)
+
+
+VECTOR = dict(gamma=0.97, gae_lambda=0.9, clip=0.25, entropy_coef=0.02, value_coef=0.5)
+RAINBOW = dict(
+    gamma=0.95, double_q=True, dueling="mean", prioritized=True, importance_exponent=0.35
+)
+RECURRENT = dict(gamma=0.95, gae_lambda=0.9, clip=0.2, entropy_coef=0.03, value_coef=0.5)
+SEQUENCES = dict(burn_in=2, sequence_length=4, gradient_reach=4, priority_mix=0.7)
+SEQUENCES |= dict(gamma=0.9, importance_exponent=0.4)
+VTRACE = dict(gamma=0.95, critic_lambda=0.9, rho_max=1.5, c_max=1, vtrace_policy="target")
+STANDARDIZE = "    advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)\n"
+NOISY = """
+class Noisy(nn.Linear):
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+        self.sigma = nn.Parameter(torch.full((outputs, inputs), 0.1))
+
+    def forward(self, x):
+        return F.linear(x, self.weight + self.sigma * torch.randn_like(self.sigma), self.bias)
+"""
+SB3_GIVEN = dict(envs=8, n_steps=64, batch_size=256, n_epochs=8, gamma=0.98, ent_coef=0.02)
+SB3_READ = dict(gamma=0.98, gae_lambda=0.95, clip=0.2, entropy_coef=0.02, epochs=8)
+PENDULUM = "--env", "Pendulum-v1"
+
+# Each of these is audited on 20 seeds every night.
+LIBRARIES = {
+    "reference-ppo": Reference(
+        "ppo",
+        dict(gamma=0.98, lam=0.9, clip=0.3, entropy_coef=0.02, value_coef=0.7, value_clip=0.4),
+        dict(
+            gamma=0.98, gae_lambda=0.9, clip=0.3, entropy_coef=0.02, value_coef=0.7, value_clip=0.4
+        )
+        | dict(advantage_normalization="rollout", reward_transform="running", epochs=4),
+    ),
+    "reference-dqn": Reference(
+        "dqn",
+        dict(gamma=0.98, n_step=4, target_every_steps=400),
+        dict(gamma=0.98, n_step=4, target_period=400, target_tau=1, double_q=True, dueling="mean")
+        | dict(loss="huber", prioritized=True, importance_exponent=0.24),
+    ),
+    "sb3-ppo": SB3(
+        "PPO",
+        "CartPole-v1",
+        dict(
+            envs=8,
+            n_steps=64,
+            n_epochs=5,
+            gamma=0.98,
+            gae_lambda=0.9,
+            clip_range=0.3,
+            ent_coef=0.02,
+        ),
+        dict(gamma=0.98, gae_lambda=0.9, clip=0.3, entropy_coef=0.02, value_coef=0.5, epochs=5)
+        | dict(advantage_normalization="minibatch", value_clip=None, max_grad_norm=0.5),
+    ),
+    "sb3-a2c": SB3(
+        "A2C",
+        "Pendulum-v1",
+        dict(envs=4, gamma=0.95, gae_lambda=0.8, ent_coef=0.03, vf_coef=0.25),
+        dict(gamma=0.95, gae_lambda=0.8, entropy_coef=0.03, value_coef=0.25)
+        | dict(advantage_normalization=None),
+    ),
+    "sb3-dqn": SB3(
+        "DQN",
+        "CartPole-v1",
+        dict(gamma=0.97, target_update_interval=250, tau=0.5, batch_size=64),
+        dict(gamma=0.97, n_step=1, target_period=250, target_tau=0.5, double_q=False, dueling=None)
+        | dict(loss="huber", prioritized=False, max_grad_norm=10),
+    ),
+    "sb3-masked": SB3("MaskablePPO", "Board-v0", SB3_GIVEN, SB3_READ),
+    "sb3-recurrent": SB3(
+        "RecurrentPPO",
+        "CartPole-v1",
+        SB3_GIVEN | dict(policy_kwargs=dict(lstm_hidden_size=16)),
+        SB3_READ | dict(initial_state="stored", burn_in=0),
+    ),
+    "sb3-processes": SB3(
+        "PPO", "CartPole-v1", SB3_GIVEN | dict(envs=2, n_steps=256, processes=True), SB3_READ
+    ),
+}
+
+# Each algorithm's settings, and what the audit should read of them.
+REFERENCES = {
+    "ppo": (
+        dict(gamma=0.98, lam=0.9, clip=0.3, rollout_length=64, epochs=8),
+        dict(gamma=0.98, gae_lambda=0.9, clip=0.3, entropy_coef=0.01, epochs=8),
+    ),
+    "appo": (
+        dict(gamma=0.98, lam=0.9, rho_max=1.2, clip=0.3, target_every_updates=6, epochs=3),
+        dict(gamma=0.98, critic_lambda=0.9, rho_max=1.2, c_max=1, clip=0.3, entropy_coef=0.01)
+        | dict(vtrace_policy="target", target_ratio_max=2, target_period_updates=6),
+    ),
+    "dqn": (
+        dict(gamma=0.98, target_every_steps=160, steps_per_update=16, minibatch_size=256),
+        dict(gamma=0.98, n_step=3, double_q=True, dueling="mean", importance_exponent=0.24),
+    ),
+}
+# A feature alone is audited on 20 seeds every night, and a combination on three.
+COMBINATIONS = {
+    "-".join([algorithm, *features]): Featured(algorithm, features, *settings)
+    for algorithm, settings in REFERENCES.items()
+    for count in range(algorithm != "appo", 4)
+    for features in combinations(("masked", "recurrent", "2learners"), count)
+}
+
+CHOICES = {
+    "vector": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(value_clip=0.3, value_clipping="pessimistic", max_grad_norm=0.5, epochs=4),
+    ),
+    "episodic": Small(
+        "episodic_ppo",
+        "ppo",
+        dict(gamma=0.9, gae_lambda=0.8, critic_lambda=0, clip=0.15, reward_scale=0.1, loss="huber"),
+    ),
+    "rainbow": Small("rainbow_dqn", "dqn", RAINBOW | dict(n_step=1, target_period=120)),
+    "recurrent": Small("recurrent_ppo", "ppo", RECURRENT | dict(initial_state="stored", burn_in=0)),
+    "sequences": Small("sequence_dqn", "dqn", SEQUENCES | dict(initial_state="stored")),
+    "asynchronous": Small(
+        "async_ppo",
+        "appo",
+        VTRACE | dict(clip=0.3, target_ratio_max=2, target_period_updates=5, policy_lag=6),
+    ),
+    "parallel": Small("parallel_dqn", "dqn", dict(gamma=0.9, learners=2, target_period_updates=10)),
+    "masked-probabilities": Small(
+        "recurrent_ppo",
+        "ppo",
+        RECURRENT,
+        [("logits=logits.masked_fill(~mask, -torch.inf)", "logits.softmax(-1) * mask")],
+    ),
+    "added-mask-and-packed-sequences": Small(
+        "recurrent_ppo",
+        "ppo",
+        RECURRENT,
+        [
+            ("logits.masked_fill(~mask, -torch.inf)", "logits - 1e9 * ~mask"),
+            (
+                "features, (h, c) = self.lstm(self.encoder(obs).tanh(), (",
+                "lengths = obs.any(2).sum(0)\n"
+                "        packed = pack(self.encoder(obs).tanh(), lengths, enforce_sorted=False)\n"
+                "        features, (h, c) = self.lstm(packed, (",
+            ),
+            ("self.head(features)", "self.head(nn.utils.rnn.pad_packed_sequence(features)[0])"),
+            ("import pad_sequence", "import pack_padded_sequence as pack, pad_sequence"),
+        ],
+    ),
+    "sequences-from-zero": Small(
+        "sequence_dqn",
+        "dqn",
+        SEQUENCES | dict(initial_state="zero"),
+        [("valid = columns\n", "valid = columns\n    state = 0 * state\n")],
+    ),
+    "impala": Small(
+        "async_ppo",
+        "impala",
+        VTRACE | dict(vtrace_policy="learner"),
+        [
+            ("target(obs)[0].log_prob(action)", "policy.log_prob(action)"),
+            (
+                "    optimizer.zero",
+                "    objective = policy.log_prob(action) * advantages\n    optimizer.zero",
+            ),
+        ],
+    ),
+    "actor-in-a-thread": Small(
+        "async_ppo",
+        "appo",
+        VTRACE,
+        [
+            ("import multiprocessing", "import multiprocessing, threading"),
+            (
+                "context.Process(target=act, args=(online,",
+                "threading.Thread(target=act, args=(copy.deepcopy(online),",
+            ),
+        ],
+    ),
+    "gaussian-kl-penalty": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(kl_coef=0.3, advantage_normalization=None),
+        [
+            (STANDARDIZE, ""),
+            (
+                "    optimizer.zero_grad()",
+                "    loss += 0.3 * (ratio - 1 - ratio.log()).mean()\n    optimizer.zero_grad()",
+            ),
+        ],
+        PENDULUM,
+    ),
+    "wide-upper-and-dual-clip": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(clip_above=0.4),
+        [
+            ("1 + CLIP)", "1.4)"),
+            ("min(ratio * advantages,", "min(ratio.clamp(max=2.5) * advantages,"),
+        ],
+    ),
+    "shaped-rewards": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(reward_transform="clip", reward_scale=0.5, reward_shift=-0.1),
+        [("deltas = rewards +", "deltas = rewards.clamp(-1, 1) / 2 - 0.1 - 3 * terminated +")],
+    ),
+    "standardized-returns": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(return_normalization="rollout"),
+        [
+            (
+                "        columns = [c",
+                "        returns = (returns - returns.mean()) / returns.std()\n"
+                "        columns = [c",
+            )
+        ],
+    ),
+    "accumulated-gradients": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(backwards_per_step=2),
+        [
+            (
+                "    optimizer.zero_grad()\n    loss.backward()\n",
+                "    (loss / 2).backward()\n"
+                "    update.calls = getattr(update, 'calls', 0) + 1\n"
+                "    if update.calls % 2:\n        return\n",
+            ),
+            ("    optimizer.step()\n", "    optimizer.step()\n    optimizer.zero_grad()\n"),
+        ],
+    ),
+    "polyak-rescaled-three-steps": Small(
+        "rainbow_dqn",
+        "dqn",
+        dict(gamma=0.95, n_step=3, value_rescaling=True, target_tau=0.01, target_period=1),
+        [
+            ("step % PERIOD == 0", "step > WARM_UP"),
+            (
+                "target.load_state_dict(online.state_dict())",
+                "for own, other in zip(target.parameters(), online.parameters()):\n"
+                "                own.data.lerp_(other.data, 0.01)",
+            ),
+            (
+                "    goal = reward + discount * future\n",
+                "    root = ((1 + 4e-3 * (future.double().abs() + 1.001)).sqrt() - 1) / 2e-3\n"
+                "    goal = reward + discount * future.sign() * (root**2 - 1).float()\n"
+                "    goal = goal.sign() * ((goal.abs() + 1).sqrt() - 1) + 1e-3 * goal\n",
+            ),
+        ],
+        ("--n", "3"),
+    ),
+    "gaussian-of-three-dimensions": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR,
+        FAULTS["log-probabilities-averaged"].edits[:1],
+        PENDULUM,
+    ),
+    "shrinking-clip": Small(
+        "vector_ppo",
+        "ppo",
+        dict(clip=0.25, clip_above="unread", kl_stop=None),
+        [
+            (
+                "        returns = advantages",
+                "        globals()['CLIP'] *= 0.9995\n        returns = advantages",
+            )
+        ],
+    ),
+    "kl-stop": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR,
+        [
+            (
+                "    optimizer.step()\n",
+                "    optimizer.step()\n    return (ratio - 1 - ratio.log()).mean()\n",
+            ),
+            (
+                "        for _ in range(EPOCHS):\n",
+                "        kl = 0\n        for _ in range(EPOCHS):\n",
+            ),
+            (
+                "                update(agent,",
+                "                kl = kl if kl > 0.03 else update(agent,",
+            ),
+        ],
+    ),
+    "one-step-actor-critic": Small(
+        "episodic_ppo",
+        "a2c",
+        dict(gamma=0.9, gae_lambda=0, critic_lambda=0),
+        [
+            ("= 40, 3,", "= 1, 1,"),
+            ("loss = F.smooth", "objective = ratio.log() * advantage\n        loss = F.smooth"),
+        ],
+    ),
+    "noisy-layers": Small(
+        "rainbow_dqn",
+        "dqn",
+        dict(gamma=0.95, double_q=True, dueling="mean"),
+        [
+            ("random.random() < EPSILON", "False"),
+            ("nn.Linear(16, 3)", "Noisy(16, 3)"),
+            ("class Dueling", NOISY + "class Dueling"),
+        ],
+    ),
+    "images-in-a-dict-and-several-choices": SB3(
+        "PPO",
+        "Camera-v0",
+        dict(
+            envs=8,
+            n_steps=32,
+            n_epochs=4,
+            ent_coef=0.01,
+            policy_kwargs=dict(features_extractor_kwargs=dict(cnn_output_dim=16)),
+        ),
+        dict(gamma=0.99, gae_lambda=0.95, clip=0.2, entropy_coef=0.01),
+    ),
+    "normalized-envs-in-processes": SB3(
+        "PPO",
+        "Pendulum-v1",
+        dict(envs=2, processes=True, normalize=True, n_steps=256, n_epochs=4, clip_range_vf=0.3),
+        dict(
+            gamma=0.99, clip=0.2, reward_transform="running", value_clip=0.3, value_clipping="plain"
+        ),
+    ),
+    "images-while-playing-at-random": SB3(
+        "DQN",
+        "Screen-v0",
+        dict(target_update_interval=200, batch_size=64, buffer_size=5000),
+        dict(gamma=0.99, n_step=1, target_period=200),
+    ),
+    "masks-of-several-choices": SB3("MaskablePPO", "Panel-v0", SB3_GIVEN, SB3_READ),
+    "atari-wrappers": SB3(
+        "PPO",
+        "BreakoutNoFrameskip-v4",
+        SB3_GIVEN
+        | dict(
+            envs=4, n_steps=128, policy_kwargs=dict(features_extractor_kwargs=dict(features_dim=16))
+        ),
+        SB3_READ | dict(reward_transform="sign"),
+    ),
+    "reference-gaussian-appo": Reference(
+        "appo",
+        dict(env="Pendulum-v1", target_kl=0.05, normalize_advantages=True),
+        dict(gamma=0.99, clip=0.4, kl_term=True, advantage_normalization="minibatch"),
+    ),
+    "sb3-n-step": SB3(
+        "DQN",
+        "Acrobot-v1",
+        dict(envs=2, n_steps=3, target_update_interval=200, batch_size=64, buffer_size=500),
+        dict(gamma=0.99, n_step=3, target_period=200),
+    ),
+    "reference-gaussian-kl-stop": Reference(
+        "ppo",
+        dict(env="Pendulum-v1", target_kl=0.05, normalize_observations=True),
+        dict(gamma=0.99, gae_lambda=0.95, clip=0.2, entropy_coef=0.01),
+    ),
+    "reference-dqn-rescaled": Reference(
+        "dqn",
+        dict(value_rescaling=True, loss="squared", target_tau=0.1, target_every_steps=64),
+        dict(gamma=0.99, n_step=3, value_rescaling=True, loss="squared", target_tau=0.1),
+    ),
+}

@@ -1,0 +1,102 @@
+"""Planted faults: small text patches, applied to a temporary copy of SB3 or of minirl.
+
+Each table in faults/*.toml is one fault. It has `file`, `old` and `new`, and under `caught` the
+cells that must fail, each with the diagnosis it must get. `ci = true` puts it in the CI sample.
+"""
+
+import importlib.util
+import os
+import shutil
+import tomllib
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+from minirl.testing.checks import all_checks, run
+from minirl.testing.host.bench import Bench
+from minirl.testing.known import read_known, reason_for
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    file: str  # from the package's name on
+    old: str  # is replaced wherever it occurs
+    new: str
+
+    def __str__(self):
+        return self.name
+
+    @property
+    def package(self):
+        return self.file.partition("/")[0]
+
+    @property
+    def site(self):
+        """The folder in which the real package lies."""
+        return Path(importlib.util.find_spec(self.package).origin).parents[1]
+
+    def patched_source(self):
+        source = (self.site / self.file).read_text(encoding="utf-8")
+        assert self.old in source, f"{self.file} no longer holds the text that {self} replaces"
+        return source.replace(self.old, self.new)
+
+    def plant(self, folder):
+        """Copy the package into `folder`, with the fault. Put that folder on PYTHONPATH."""
+        shutil.copytree(self.site / self.package, folder / self.package)
+        (folder / self.file).write_text(self.patched_source(), encoding="utf-8")
+        return folder
+
+    @contextmanager
+    def bench(self, folder):
+        path = [str(self.plant(folder / "site")), *filter(None, [os.environ.get("PYTHONPATH")])]
+        adapter = "reference" if self.package == "minirl" else "sb3"
+        with (
+            mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path)),
+            closing(Bench(adapter, folder, "cpu", 300)) as bench,
+        ):
+            yield bench
+
+
+@dataclass(frozen=True)
+class Planted(Patch):
+    caught: dict[str, str]  # "check[case]" -> diagnosis
+    ci: bool = False
+
+    def results(self, folder, seed=0):
+        """{cell: Result} of the cells that should catch the fault."""
+        with self.bench(folder) as bench:
+            return {cell: run(*CELLS[cell], bench, seed) for cell in self.caught}
+
+
+@dataclass(frozen=True)
+class Blind(Patch):
+    """Written without sight of the checks, so it names none."""
+
+    what: str
+    cases: list[str]  # that reach the patched code
+
+    def first_failure(self, folder, seed=0):
+        """The first Result that is `fail`, among the checks that SB3 itself passes; or None."""
+        cells = [(check, case) for check, case in CELLS.values() if str(case) in self.cases]
+        cells.sort(key=lambda cell: (self.cases.index(str(cell[1])), cell[1] not in cell[0].quick))
+        with self.bench(folder) as bench:
+            for check, case in cells:
+                if not reason_for(SB3_KNOWN, check.name, str(case)):
+                    result = run(check, case, bench, seed)
+                    if result.verdict == "fail":
+                        return result
+        return None
+
+
+def read(kind, *paths):
+    tables = [tomllib.loads(path.read_text(encoding="utf-8")) for path in sorted(paths)]
+    return [kind(name, **table) for each in tables for name, table in each.items()]
+
+
+HERE = Path(__file__).parent
+CELLS = {f"{check.name}[{case}]": (check, case) for check in all_checks() for case in check.cases}
+FAULTS = read(Planted, *HERE.glob("faults/*.toml"))
+BLIND_FAULTS = read(Blind, *HERE.glob("blind_faults/*.toml"))
+SB3_KNOWN = read_known(HERE / "sb3_known.txt")
