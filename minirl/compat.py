@@ -103,8 +103,18 @@ class _Run:
         return _find("dqn").updates_due(max(self.now.step, after), self.steps, period)
 
 
+class _Storage:
+    def log(self: Any, line: Any) -> None:
+        if self.folder and self.learners.rank == 0:
+            self.folder.log(line)
+
+
 # The module: its class, and a class with the members that that one has lost.
-LOST_MEMBERS = {"core.learners": ("Learners", _Learners), "runner.run": ("Run", _Run)}
+LOST_MEMBERS = {
+    "core.learners": ("Learners", _Learners),
+    "runner.resuming": ("Storage", _Storage),
+    "runner.run": ("Run", _Run),
+}
 
 
 # The import hook

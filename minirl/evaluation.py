@@ -16,7 +16,10 @@ from minirl.runner.source import EnvLike, EnvSource
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Raw returns of whole episodes. With several agents, an episode's is their mean."""
+    """Raw returns of whole episodes. With several agents, an episode's is their mean.
+
+    It has the lists `returns` and `lengths`, and `mean_return`, `std_return` and `mean_length`.
+    """
 
     returns: list[float]
     lengths: list[int]

@@ -28,7 +28,11 @@ NETWORKS: dict[str, type[Network]] = {"actor_critic": ActorCritic, "q": QNetwork
 
 @dataclass(frozen=True)
 class Outputs:
-    """What the network makes of one observation. Values are in the env's units of reward."""
+    """What the network makes of one observation. Values are in the env's units of reward.
+
+    PPO and APPO give a `value`, and DQN `q_values`. Discrete actions have `probabilities`, and
+    continuous ones a `mean` and a `std`.
+    """
 
     probabilities: NDArray[np.float32] | None = None  # discrete actions; parts lie side by side
     mean: NDArray[np.float32] | None = None  # continuous actions, before clipping

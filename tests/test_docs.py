@@ -1,14 +1,18 @@
 """The manual's code runs, page by page, and its links lead somewhere.
 
-A block with a title is a file. Python blocks and `minirl` commands run in order, with few steps.
+Python blocks and `minirl` commands run in order, with few steps. A block with a title is a file to
+write, an excerpt of minirl's own file of that name, or the `output` of the block before it.
 """
 
 import re
+import runpy
 import shlex
+import textwrap
 from pathlib import Path
 
 import pytest
 
+import minirl
 from minirl.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -17,13 +21,18 @@ BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.MU
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     # The suites have tests of their own. Here, their commands only have to be accepted.
     monkeypatch.setattr(pytest, "main", lambda arguments: 0)
     names = {"__name__": "docs"}
     for language, title, code in BLOCK.findall(page.read_text(encoding="utf-8")):
-        if title:
+        if title == "output":
+            assert capsys.readouterr().out == code
+        elif title.startswith("minirl/"):
+            source = (ROOT / title).read_text(encoding="utf-8")
+            assert any(textwrap.indent(code, " " * width) in source for width in (0, 4, 8)), code
+        elif title:
             Path(title).write_text(code, encoding="utf-8")
         elif language == "python":
             exec(re.sub(r"\bsteps=[\d_]+,", "steps=300,", code), names)
@@ -45,8 +54,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_reading_guide_names_things_that_exist():
-    guide = (ROOT / "docs" / "algorithms.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("name", ["algorithms", "ppo", "appo", "dqn", "features"])
+def test_the_walkthroughs_name_things_that_exist(name):
+    guide = BLOCK.sub("", (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8"))
     source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("minirl/**/*.py"))
-    for name in re.findall(r"`(?:[A-Z]\w+\.)?(\w+)`", guide):
-        assert re.search(rf"(def|class) {name}\b|\b{name}[:=]", source), name
+    for word in set(re.findall(r"`(?:[A-Z]\w+\.|run\.)?(\w+)[`(]", guide)) - {"None"}:
+        assert re.search(rf"(def|class) {word}\b|\b{word} ?[:=]", source), word
+
+
+def test_the_reference_is_current_and_whole():
+    page = runpy.run_path(str(ROOT / "docs" / "api.py"))["page"]()
+    assert page == (ROOT / "docs" / "api.md").read_text(encoding="utf-8").rstrip(), "run: make docs"
+    assert [name for name in minirl.__all__ if f"### `{name}`" not in page] == []

@@ -53,7 +53,8 @@ class Chores:
             self.metrics.add({"eval_return": self._evaluate(steps)})
         if done or evaluates or logs:
             line = self.metrics.line(steps, self.optimizer.updates, self.learners)
-            self.storage.log(line)
+            if self.storage.folder and self.learners.rank == 0:
+                self.storage.folder.log(line)
             self.display.show(line, last=done)
 
     def _evaluate(self, steps: int) -> float:

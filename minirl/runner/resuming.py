@@ -1,7 +1,6 @@
 """Saving a run's state in its folder, and restoring it on a resume."""
 
 import sys
-from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -142,10 +141,6 @@ class Storage:
             checkpoint.write(self.path, {"policy": content["policy"], "training": training})
             self.folder.drop_shards(keep=shards)
         self.learners.all(True)  # nobody starts on a newer shard while old ones are being dropped
-
-    def log(self, line: Mapping[str, float]) -> None:
-        if self.folder and self.learners.rank == 0:
-            self.folder.log(line)
 
     def say(self, notice: str) -> None:
         if self.learners.rank == 0:
