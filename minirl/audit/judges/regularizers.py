@@ -25,7 +25,7 @@ TO_DEVIATION: list[tuple[Callable[[Array], Array], Callable[[Array], Array]]] = 
 
 def judge_entropy(played: Played, surrogate: Surrogate, weights: Array) -> Iterator[Finding]:
     check, in_loss = Check("entropy_sign", site=played.site("entropy")), surrogate.entropy
-    if played.policy.is_gaussian and not played.scores.probes[..., -1].any():
+    if played.policy.is_gaussian and not played.scores.nudges[..., -1].any():
         if not any(update.backward.bare for update in played.recording.updates):
             yield check.passed("the deviation is not learned, so entropy has no gradient")
             return

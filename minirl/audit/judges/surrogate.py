@@ -167,7 +167,7 @@ def _pattern(played: Played, scores: Scores, actions: Array, power: float) -> Ar
 def _derivatives(gradient: Gradient, scores: Scores) -> Array:
     """[N, 3 * width], as in `Scores.derivatives`. The bends are central differences."""
     at, step = scores.parameters, 1e-5
-    probes = step * scores.probes.swapaxes(0, 1).astype(float)
-    bends = [(gradient(at + probe) - gradient(at - probe)) / (2 * step) for probe in probes]
-    recorded = scores.probes[:, :1] != 0
+    nudges = step * scores.nudges.swapaxes(0, 1).astype(float)
+    bends = [(gradient(at + nudge) - gradient(at - nudge)) / (2 * step) for nudge in nudges]
+    recorded = scores.nudges[:, :1] != 0
     return np.asarray(np.stack([gradient(at), *bends], 1) * recorded).reshape(len(at), -1)

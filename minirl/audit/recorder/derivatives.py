@@ -28,7 +28,7 @@ class Tap(NamedTuple):
     number: int
     parents: tuple[int, ...]
     layers: frozenset[int]
-    group: Any  # the outputs of one group are probed together
+    group: Any  # the outputs of one group are nudged together
     result: int  # which of its node's results
     rows: bytes
     hidden: bytes  # for logits, whether each is masked
@@ -125,34 +125,34 @@ def _walk(losses: Sequence[Tensor]) -> tuple[dict[Tap, Any], list[Tensor]]:
 
 
 def _slopes(edges: dict[Tap, Any], gradients: dict[Tap, Tensor]) -> list[Slope]:
-    probes: dict[Tap, list[Any]] = {entry: [] for entry in gradients}
+    nudges: dict[Tap, list[Any]] = {entry: [] for entry in gradients}
     bends: dict[Tap, list[Any]] = {entry: [] for entry in gradients}
     coupled = set()
     for group in dict.fromkeys(entry.group for entry in gradients):
-        for probe in range(2):
+        for nudge in range(2):
             members = {t: g for t, g in gradients.items() if t.group == group}
-            directions = {t: _direction(t, g, probe) for t, g in members.items()}
+            directions = {t: _direction(t, g, nudge) for t, g in members.items()}
             for entry, bend in _bend(edges, gradients, directions).items():
                 if entry in directions:
-                    probes[entry].append(as_array(directions[entry], entry.length))
+                    nudges[entry].append(as_array(directions[entry], entry.length))
                     bends[entry].append(as_array(bend, entry.length))
                 elif bend.abs().max() > 1e-5 * gradients[entry].abs().max():
                     coupled.add(entry)
     return [
         Slope(
-            t.number, as_array(g, t.length), np.stack(probes[t]), np.stack(bends[t]), t in coupled
+            t.number, as_array(g, t.length), np.stack(nudges[t]), np.stack(bends[t]), t in coupled
         )
         for t, g in gradients.items()
     ]
 
 
-def _direction(entry: Tap, like: Tensor, probe: int) -> Tensor:
+def _direction(entry: Tap, like: Tensor, nudge: int) -> Tensor:
     """It depends on the row alone, so the bends add up where a batch is evaluated twice.
 
     No element is near zero, so that one can divide by it. A masked logit's is zero, since its
     bend would overflow.
     """
-    seeds = puppet.scramble(np.frombuffer(entry.rows, np.uint64) + np.uint64(probe + 1))
+    seeds = puppet.scramble(np.frombuffer(entry.rows, np.uint64) + np.uint64(nudge + 1))
     numbers = 2 * puppet.uniform(seeds, like.numel() // entry.length) - 1
     numbers += 0.5 * np.sign(numbers)
     if entry.hidden:

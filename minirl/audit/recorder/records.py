@@ -110,7 +110,7 @@ class Slope(NamedTuple):
 
     output: int
     gradient: Array  # [N, width]
-    probes: Array  # [2, N, width], random directions
+    nudges: Array  # [2, N, width], random directions
     bends: Array  # [2, N, width], how the gradient changes along each; NaN if torch cannot say
     coupled: bool  # whether this gradient changes with the answers of another head
 

@@ -48,8 +48,8 @@ def read_errors(roles: Roles) -> Errors:
 def _columns(answer: Answer, slope: Slope) -> tuple[Array, ...]:
     sizes = np.abs(slope.gradient)
     chosen = np.arange(len(sizes)), sizes.argmax(1)
-    # Both probes show the same weight, unless another row's probe leaks in.
-    first, second = np.nan_to_num(slope.bends.astype(float) / slope.probes)
+    # Both nudges show the same weight, unless another row's nudge leaks in.
+    first, second = np.nan_to_num(slope.bends.astype(float) / slope.nudges)
     tangled = np.abs(first - second).max(1) > 1e-3 * np.abs(first).max()
     columns = (sizes > 1e-4 * sizes.max(1, keepdims=True)).sum(1)
     value, gradient = answer.output.values[chosen], slope.gradient[chosen]

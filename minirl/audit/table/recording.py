@@ -150,6 +150,6 @@ class Recording:
                 answer, other = merged[key]
                 gradient, bends = slope.gradient + other.gradient, slope.bends + other.bends
                 coupled = slope.coupled or other.coupled
-                slope = Slope(other.output, gradient, slope.probes, bends, coupled)
+                slope = Slope(other.output, gradient, slope.nudges, bends, coupled)
             merged[key] = answer, slope
         return list(merged.values())

@@ -22,8 +22,8 @@ FLOOR = 10 * HIDDEN  # every masked logit is given this value, where a script ma
 @dataclass(frozen=True)
 class Scores(Visits):
     parameters: Array  # [visits, width]
-    probes: Array  # [visits, 2, width]; 0 for deviations that come from no head
-    derivatives: Array  # [visits, 3, width]: the gradient, and its bend along each probe
+    nudges: Array  # [visits, 2, width]; 0 for deviations that come from no head
+    derivatives: Array  # [visits, 3, width]: the gradient, and its bend along each nudge
 
     @property
     def trained(self) -> Array:
@@ -99,14 +99,14 @@ class Policy:
             answer = parts[0][0]
             values = np.concatenate([part.output.values for part, _ in parts], 1).astype(float)
             values = values.clip(min=FLOOR)
-            probes = np.concatenate([slope.probes for _, slope in parts], 2)
+            nudges = np.concatenate([slope.nudges for _, slope in parts], 2)
             derivatives = np.concatenate([[s.gradient, *s.bends] for _, s in parts], 2)
             if self.is_gaussian and values.shape[1] == self.width:
                 values = np.c_[values, self._deviation(answer)]
                 padding = (0, 0), (0, 0), (0, self.width)
-                probes, derivatives = np.pad(probes, padding), np.pad(derivatives, padding)
+                nudges, derivatives = np.pad(nudges, padding), np.pad(derivatives, padding)
             if values.shape[1] == self.width * (1 + self.is_gaussian):
-                yield update, answer, [values, probes.swapaxes(0, 1), derivatives.swapaxes(0, 1)]
+                yield update, answer, [values, nudges.swapaxes(0, 1), derivatives.swapaxes(0, 1)]
 
     def _bare_deviation(self) -> list[tuple[int, Array, Array]]:
         """At each update, the time, value and gradient of the parameter that is in no layer."""
