@@ -9,7 +9,7 @@ import pytest
 
 from nightly.audit import correct, planted
 
-SEEDS = range(200, 220)
+SEEDS = range(300, 320)
 
 
 def failures(checks):
