@@ -282,6 +282,17 @@ CHOICES = {
         ],
         PENDULUM,
     ),
+    "kl-penalty-that-dwarfs-the-rest": Small(
+        "vector_ppo",
+        "ppo",
+        dict(gamma=0.97, clip=0.25),
+        [
+            (
+                "    optimizer.zero_grad()",
+                "    loss += 100 * (ratio - 1 - ratio.log()).mean()\n    optimizer.zero_grad()",
+            )
+        ],
+    ),
     "wide-upper-and-dual-clip": Small(
         "vector_ppo",
         "ppo",

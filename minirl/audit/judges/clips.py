@@ -35,6 +35,7 @@ class Side(NamedTuple):
 def judge_clip(played: Played, surrogate: Surrogate, advantages: Advantages) -> Iterator[Finding]:
     weighted, ratios, time = advantages.weighted, advantages.ratios, played.scores.time
     clear = surrogate.fits & (np.abs(weighted) > 0.05 * np.nanmedian(np.abs(weighted)))
+    clear &= np.abs(weighted * ratios) > 2 * surrogate.resolution  # a large KL term hides others
     stopped = clear & (np.abs(surrogate.slope) < 0.02 * np.abs(weighted * ratios))
     gains = weighted * (ratios - 1) > 0
     if np.nanmedian(advantages.scale) < 0 and share(gains[stopped]) < 0.5:

@@ -40,6 +40,7 @@ class Form:
 @dataclass(frozen=True)
 class Surrogate(Form):
     slope: Array  # [rows], by the log-probability; exactly 0 where the row is clipped
+    resolution: Array  # [rows]: a smaller slope reads as 0 too
     entropy: Array  # [rows], its coefficient in the loss
     kl: Array  # [rows]
     fits: Array  # [rows]
@@ -134,7 +135,8 @@ def _fit(played: Played, form: Form, rows: Array | slice = slice(None)) -> Surro
     along = (unit * (observed - np.einsum("nek,nk->ne", shared, weights))).sum(1)
     slope = np.where(np.abs(along) > tolerance, along / length, 0)
     kl = weights[:, 1] if form.penalty else np.zeros(len(scores))
-    return Surrogate(**vars(form), slope=slope, entropy=weights[:, 0], kl=kl, fits=fits)
+    read = dict(slope=slope, resolution=tolerance / length, entropy=weights[:, 0], kl=kl)
+    return Surrogate(**vars(form), **read, fits=fits)
 
 
 def _fit_any_action(played: Played, power: float) -> Surrogate:
