@@ -4,16 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from minirl import compat
-from minirl.errors import Interrupted, MinirlError
+from minirl.errors import Interrupted, MinirlError, MinirlWarning
 
 if TYPE_CHECKING:
     from minirl.appo import APPO
     from minirl.core.schedules import Linear, Piecewise
     from minirl.dqn import DQN
-    from minirl.evaluation import Evaluation, evaluate
+    from minirl.evaluation import evaluate
+    from minirl.from_settings import resume
     from minirl.policy import Player, Policy, load, save
     from minirl.ppo import PPO
+    from minirl.runner.episodes import Evaluation
+    from minirl.store.kept import checkpoints
     from minirl.training import train
+    from minirl.turns import OneSeat
 
 __all__ = [
     "APPO",
@@ -23,11 +27,15 @@ __all__ = [
     "Interrupted",
     "Linear",
     "MinirlError",
+    "MinirlWarning",
+    "OneSeat",
     "Piecewise",
     "Player",
     "Policy",
+    "checkpoints",
     "evaluate",
     "load",
+    "resume",
     "save",
     "train",
 ]
@@ -42,6 +50,9 @@ _MODULES = {
     "recurrent": [],
     "atari": [],
     "training": ["train"],
+    "from_settings": ["resume"],
+    "turns": ["OneSeat"],
+    "store.kept": ["checkpoints"],
     "evaluation": ["Evaluation", "evaluate"],
     "policy": ["Player", "Policy", "load", "save"],
     "core.schedules": ["Linear", "Piecewise"],

@@ -53,14 +53,23 @@ MOVED_MODULES = {
 # The module that lost them: {name: the module that has it now}.
 MOVED_NAMES = {
     "adapters.sb3": dict.fromkeys(["ONE_FLOAT", "FOUR_ACTIONS"], "adapters.sb3.views"),
+    "cli.flags": dict.fromkeys(["table", "names_code"], "store.runfiles"),
+    "cli.train": {"INPUTS": "from_settings"},
     "core.batch": {"minibatches": "ppo"},
     "core.distributions": {"EpsilonGreedy": "dqn"},
+    "core.encoders": {"UserEncoder": "core.user_modules"},
     "core.learners": dict.fromkeys(
         ["choose_devices", "torchrun_size", "join_torchrun", "join_local"], "runner.devices"
     ),
     "core.networks": {"QNetwork": "dqn", "update_target": "dqn"},
-    "evaluation": dict.fromkeys(["MAX_COPIES", "MAX_EPISODE_STEPS"], "runner.episodes"),
+    "core.settings": {"OTHER_NAMES": "core.other_names"},
+    "evaluation": {
+        "MAX_COPIES": "runner.episodes",
+        "MAX_EPISODE_STEPS": "core.config",
+        "play_episodes": "compat",
+    },
     "runner.actors": {"Actors": "compat"},
+    "runner.progress": dict.fromkeys(["Display", "SECONDS_BETWEEN_LINES"], "runner.display"),
     "store.checkpoint": {"NETWORKS": "policy", "unpack_network": "policy"},
     "testing.host": {"Host": "testing.host.process", "main": "testing.host.process"},
 }
@@ -78,6 +87,11 @@ class Actors:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("pool"), name)
+
+
+def play_episodes(network: Any, source: Any, episodes: int, seed: int, greedy: bool) -> Any:
+    played = _find("runner.episodes").Evaluator(source, episodes, greedy).play(network, seed)
+    return [episode.score for episode in played], [episode.length for episode in played]
 
 
 class _Learners:

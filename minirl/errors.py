@@ -1,4 +1,7 @@
-"""The errors that minirl raises on purpose. Each names its cause and the fix."""
+"""The errors and warnings that minirl raises on purpose. Each names its cause and the fix."""
+
+import sys
+import warnings
 
 
 class MinirlError(Exception):
@@ -16,6 +19,10 @@ class SettingsError(MinirlError, ValueError, TypeError):
         if len(self.problems) == 1:
             return self.problems[0]
         return "\n  - ".join([f"{len(self.problems)} problems with the settings:", *self.problems])
+
+
+class ModelShapeError(SettingsError):
+    """A user's model or encoder that does not fit the env's spaces, or the algorithm."""
 
 
 class EnvError(MinirlError, ValueError):
@@ -43,3 +50,16 @@ class Interrupted(KeyboardInterrupt):
         )
         super().__init__(f"the run was interrupted, and is {saved}")
         self.signal_number, self.policy = signal_number, policy
+
+
+class MinirlWarning(UserWarning):
+    """Something runs, but perhaps not as it was meant. The message says how to put it right."""
+
+
+def warn(message: str) -> None:
+    """Unlike `warnings.warn`, this speaks again when a notebook's cell is run again."""
+    warnings.warn_explicit(message, MinirlWarning, "minirl", 0)
+
+
+def say(notice: str) -> None:
+    print(f"minirl: {notice}", file=sys.stderr, flush=True)

@@ -1,46 +1,30 @@
 """`minirl.evaluate`: a policy's returns in an env."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
-
-from minirl.core.settings import Count, Range, Settings
-from minirl.errors import EnvError
+from minirl.core.config import MAX_EPISODE_STEPS
+from minirl.core.settings import Count, Natural, Range, Settings
+from minirl.errors import EnvError, SettingsError, warn
 from minirl.policy import Policy
-from minirl.runner.episodes import play_episodes
+from minirl.runner.episodes import Evaluation, Evaluator, describe_cut
+from minirl.runner.infos import warn_of_unseen
+from minirl.runner.screen import watching
 from minirl.runner.seeding import seeded
 from minirl.runner.source import EnvLike, EnvSource
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """Raw returns of whole episodes. With several agents, an episode's is their mean.
-
-    It has the lists `returns` and `lengths`, and `mean_return`, `std_return` and `mean_length`.
-    """
-
-    returns: list[float]
-    lengths: list[int]
-
-    @property
-    def mean_return(self) -> float:
-        return float(np.mean(self.returns))
-
-    @property
-    def std_return(self) -> float:
-        return float(np.std(self.returns))
-
-    @property
-    def mean_length(self) -> float:
-        return float(np.mean(self.lengths))
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Arguments(Settings):
     episodes: Count = 10
     seed: Annotated[int, Range(0, 2**30)] = 0
+    max_steps: Count = MAX_EPISODE_STEPS
+    env_workers: Natural = 0
+    info_keys: tuple[str, ...] = ()
 
 
 def evaluate(
@@ -51,16 +35,42 @@ def evaluate(
     seed: int = 0,
     greedy: bool = True,
     env_kwargs: Mapping[str, Any] | None = None,
+    max_steps: int = MAX_EPISODE_STEPS,
+    env_workers: int = 0,
+    info_keys: Sequence[str] = (),
+    video: str | os.PathLike[str] | None = None,
+    render: bool = False,
 ) -> Evaluation:
-    """Play `episodes` episodes. An Atari id gets the preprocessing saved in the policy."""
-    checked = _Arguments(episodes=episodes, seed=seed)
-    with seeded(checked.seed):
-        source = EnvSource(env, env_kwargs or {}, checked.seed, saved_atari=policy.spec.atari)
-    problems = source.spec.differences(policy.spec)
-    if policy.spec.masked and not source.spec.masked:
-        problems.append("it gives no action mask")
-    if problems:
-        raise EnvError(f"{source.name} does not fit this policy: {'; '.join(problems)}")
-    return Evaluation(
-        *play_episodes(policy.network, source, checked.episodes, checked.seed, greedy)
+    """Play `episodes` episodes. An Atari id gets the preprocessing saved in the policy.
+
+    An episode is cut after `max_steps`. `env_workers` and `info_keys` are as in training. `video`
+    is an .mp4 file to record the episodes in, and `render` shows them in a window.
+    """
+    given = _Arguments(
+        episodes=episodes,
+        seed=seed,
+        max_steps=max_steps,
+        env_workers=env_workers,
+        info_keys=info_keys,  # type: ignore[arg-type]
     )
+    is_seen = render or video is not None
+    with seeded(given.seed):
+        source = EnvSource(env, env_kwargs or {}, given.seed, policy.spec.atari, rendered=is_seen)
+    source.read_with(policy.spec.channel_axis, given.info_keys)
+    if misfits := source.misfits(policy.spec):
+        raise EnvError(f"{source.name} does not fit this policy: {'; '.join(misfits)}")
+    if given.env_workers and (is_seen or not source.can_use_workers):
+        raise SettingsError("env_workers has no effect on a vector env, or with video or render")
+
+    with ExitStack() as cleanup:
+        evaluator = Evaluator(source, given.episodes, greedy, given.max_steps, given.env_workers)
+        cleanup.enter_context(closing(evaluator))
+        if is_seen:
+            file = None if video is None else Path(video)
+            evaluator.watch = cleanup.enter_context(watching(file, render, source.frame_rate))
+        result = Evaluation.of(evaluator.play(policy.network, given.seed))
+    if any(result.cut):
+        warn(describe_cut(result, given.max_steps, "max_steps"))
+    if unseen := [key for key in given.info_keys if key not in result.info]:
+        warn_of_unseen(unseen)
+    return result

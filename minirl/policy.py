@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from minirl.core.batch import Inputs, row_dtype
 from minirl.core.distributions import Categorical, Gaussian, MultiCategorical
@@ -19,8 +19,19 @@ from minirl.core.networks import ActorCritic, Network
 from minirl.dqn import QNetwork
 from minirl.errors import CheckpointError, EnvError, SettingsError
 from minirl.masking import has_legal_action, read_mask
+from minirl.models.whole import Model
 from minirl.runner.devices import choose_devices
-from minirl.store import checkpoint
+from minirl.store import own_code
+from minirl.store.checkpoint import (
+    CHECKPOINT,
+    interpreting,
+    locate,
+    pack_network,
+    read,
+    rebuild_network,
+    write,
+)
+from minirl.store.kept import pick
 from minirl.store.runfiles import SETTINGS
 
 NETWORKS: dict[str, type[Network]] = {"actor_critic": ActorCritic, "q": QNetwork}
@@ -53,6 +64,11 @@ class Policy:
         self.action_space = network.spec.action_space
         self._dtype = row_dtype(network.spec)
 
+    @property
+    def model(self) -> nn.Module | None:
+        """The trained copy of your own model, if the run had one."""
+        return getattr(self.network.torso, "module", None)
+
     def initial_state(self) -> Tensor:
         """The state at an episode's start. It is empty if the policy is not recurrent."""
         return torch.zeros(self.network.state_size, device=self.network.device)
@@ -60,7 +76,8 @@ class Policy:
     def act(
         self, obs: Any, state: Tensor | None = None, *, greedy: bool = True, mask: Any = None
     ) -> tuple[Any, Tensor]:
-        """-> the action and the next state. `mask` is for envs that give it beside `obs`."""
+        """-> the action and the next state. `state` is needed only with a memory, and `mask`
+        only if the env gives it beside `obs`."""
         actions, states = self.act_batch([obs], [state], greedy=greedy, masks=[mask])
         return actions[0], states[0]
 
@@ -105,15 +122,17 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the policy alone, to a `.pt` file or into a folder."""
-        file = checkpoint.locate(path)
-        if file.name == checkpoint.CHECKPOINT and file.with_name(SETTINGS).exists():
+        file = locate(path)
+        if file.name == CHECKPOINT and file.with_name(SETTINGS).exists():
             raise CheckpointError(
                 f"{file.parent} holds a run, which could no longer be resumed: save to another path"
             )
-        checkpoint.write(file, {"policy": checkpoint.pack_network(self.network)})
+        write(file, {"policy": pack_network(self.network)})
 
     def _stack(self, states: Sequence[Tensor | None]) -> Tensor:
         shape = (self.network.state_size,)
+        if not self.network.state_size:
+            states = [self.initial_state() if state is None else state for state in states]
         tensors = [state for state in states if isinstance(state, Tensor) and state.shape == shape]
         if len(tensors) < len(states):
             raise SettingsError(
@@ -185,16 +204,36 @@ def save(policy: Policy, path: str | os.PathLike[str]) -> None:
 
 
 def load(
-    path: str | os.PathLike[str], *, encoder: Encoder | None = None, device: str = "cpu"
+    path: str | os.PathLike[str],
+    *,
+    encoder: Encoder | None = None,
+    device: str = "cpu",
+    model: Model | None = None,
+    network: type[Network] | str | None = None,
+    checkpoint: int | str | None = None,
 ) -> Policy:
-    """The policy in a run folder or checkpoint file. `encoder` is your own, if it had one."""
-    file = checkpoint.locate(path)
-    network = unpack_network(checkpoint.read(file).get("policy", {}), encoder, file)
-    return Policy(network.to(choose_devices(device, 1)[0]))
+    """The policy in a run folder or checkpoint file.
+
+    `checkpoint` picks among a folder's: "last", "best", or the env steps of a kept one. The file
+    holds no code, so give your own `encoder`, `model` or `network` class again.
+    """
+    file = pick(path, checkpoint)
+    content = read(file)
+    packed = content.get("policy", {})
+    if network is None:
+        built = unpack_network(packed, encoder, file, model)
+        own_code.warn_of_unrecorded_class(content, file)
+    else:
+        own = own_code.choose_module(packed, encoder, model, file)
+        built = rebuild_network(own_code.choose_class(network), packed, own, file)
+    return Policy(built.to(choose_devices(device, 1)[0]))
 
 
-def unpack_network(packed: dict[str, Any], encoder: Encoder | None, path: Path) -> Network:
-    """A checkpoint holds no code, so its weights go into one of minirl's own networks."""
-    with checkpoint.interpreting(path):
+def unpack_network(
+    packed: dict[str, Any], encoder: Encoder | None, path: Path, model: Model | None = None
+) -> Network:
+    """The weights, in one of minirl's own networks."""
+    with interpreting(path):
         kind = NETWORKS[packed["kind"]]
-    return checkpoint.rebuild_network(kind, packed, encoder, path)
+    own = own_code.choose_module(packed, encoder, model, path)
+    return own_code.rebuild_as_built_in(kind, packed, own, path)

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -18,18 +19,21 @@ from minirl.core.encoders import Encoder, is_large_image
 from minirl.core.learners import Learners
 from minirl.core.networks import Network
 from minirl.errors import Interrupted, SettingsError
+from minirl.models.whole import Model
 from minirl.policy import Policy
 from minirl.runner.devices import choose_devices, join_torchrun, torchrun_size
-from minirl.runner.job import Job, Options
+from minirl.runner.display import in_notebook
+from minirl.runner.job import Job, Options, Start
 from minirl.runner.launching import supervise
+from minirl.runner.review import review
 from minirl.runner.run import Run
 from minirl.runner.seeding import PROBE_STREAM, env_seed, seeded
 from minirl.runner.source import EnvLike, EnvSource
-from minirl.store.checkpoint import pack_network, rebuild_network
+from minirl.store.checkpoint import interpreting, locate, pack_network, read, rebuild_network
 from minirl.store.folder import RunFolder
-from minirl.system.memory import PROCESS_BYTES, require_memory
+from minirl.store.runfiles import store_kwargs
 from minirl.system.processes import CONTEXT, handling_stop_signals
-from minirl.system.usercode import import_module
+from minirl.system.usercode import import_module, reference_to
 
 ALGORITHMS = ("ppo", "appo", "dqn")
 Loop = Callable[[Any, Run], None]
@@ -50,6 +54,11 @@ def train(
     encoder: Encoder | None = None,
     callback: Callable[[Run], object] | None = None,
     progress: bool = True,
+    model: Model | None = None,
+    eval_env: EnvLike | None = None,
+    eval_env_kwargs: Mapping[str, Any] | None = None,
+    checkpoint: int | str | None = None,
+    start_from: str | os.PathLike[str] | Policy | None = None,
 ) -> Policy:
     """Train until `steps` env steps have been taken, and return the policy, on the CPU.
 
@@ -57,6 +66,11 @@ def train(
     `env` is an id, "module:factory", "file.py:factory", a factory or a vector env, and
     `env_kwargs` are passed to it. `callback(run)` is called on every learner after each iteration.
     Ctrl-C and SIGTERM finish the iteration, save, and raise `Interrupted`.
+
+    `model` is your whole network, and `encoder` only its first part. Evaluations play `eval_env`
+    with `eval_env_kwargs`; given alone, those go on top of `env_kwargs`. `start_from` is a policy,
+    or the path of one, whose weights a new run starts with. `resume` continues with this `config`,
+    from the last `checkpoint` or the one named. `minirl.resume` uses the saved settings instead.
     """
     loop = find_loop(config)
     options = Options(
@@ -68,6 +82,7 @@ def train(
         resume=resume,
         overwrite=overwrite,
         progress=progress,
+        checkpoint=None if checkpoint is None else str(checkpoint),
     )
     group_size = torchrun_size()
     if group_size is None:
@@ -76,19 +91,27 @@ def train(
             RunFolder(Path(options.out)).check(resume, overwrite)
     elif options.learners not in (1, group_size):
         raise SettingsError(f"learners is {learners}, but torchrun started {group_size} processes")
-    probe_seed = env_seed(options.seed, 0, PROBE_STREAM)
+    env_kwargs, probe_seed = env_kwargs or {}, env_seed(options.seed, 0, PROBE_STREAM)
     with seeded(probe_seed):
-        source = EnvSource(env, env_kwargs or {}, probe_seed)
+        source = EnvSource(env, env_kwargs, probe_seed)
+    source.read_with(config.channel_axis, config.info_keys)
+    algorithm = _algorithm_name(type(config).__module__)
+    start = None if start_from is None else _read_start(start_from, options.resume)
     job = Job(
-        _algorithm_name(type(config).__module__),
+        algorithm,
         config,
         options,
         source,
-        env_kwargs or {},
+        env_kwargs,
         encoder,
         callback,
+        model,
+        start,
+        in_notebook(),
     )
-    _check_together(job)
+    if eval_env is not None or eval_env_kwargs:
+        job = _with_eval_env(job, env, eval_env, eval_env_kwargs or {})
+    job = review(job)
 
     with _noting_signals() as caught:
         if group_size is not None:
@@ -98,7 +121,7 @@ def train(
             kind, packed = supervise(partial(_learn, loop), job, caught)
         else:
             kind, packed = _learn(loop, job, Learners(local_device), caught)
-    policy = Policy(rebuild_network(kind, packed, encoder, Path("the trained policy")))
+    policy = Policy(rebuild_network(kind, packed, job.own_module, Path("the trained policy")))
     if caught.value:
         raise Interrupted(caught.value, policy, options.out)
     return policy
@@ -146,23 +169,29 @@ def _algorithm_name(module_name: str) -> str:
     return getattr(sys.modules[module_name], "__file__", None) or f"{module_name}.py"
 
 
-def _check_together(job: Job) -> None:
-    """What can be judged only once the env is known."""
-    config, source, learners, problems = job.config, job.source, job.options.learners, []
-    if config.env_workers and (source.vector_size or source.spec.atari):
-        problems.append(
-            f"env_workers has no effect on {source.name}, which is a vector env already"
-        )
-    if source.vector_size and config.num_envs not in (source.vector_size, type(config).num_envs):
-        problems.append(
-            f"num_envs is {config.num_envs}, but {source.name} has {source.vector_size}"
-        )
-    if source.is_instance and (learners > 1 or config.eval_every_steps):
-        problems.append(str(source.shared_instance_error("learners or eval_every_steps")))
-    if problems:
-        raise SettingsError(*problems)
-    processes = learners * (1 + config.env_workers) - 1
-    require_memory(processes * PROCESS_BYTES, "the processes", "lower learners or env_workers")
+def _with_eval_env(
+    job: Job, trained: EnvLike, evaluated: EnvLike | None, kwargs: Mapping[str, Any]
+) -> Job:
+    settings: dict[str, Any] = {"eval_env_kwargs": store_kwargs(kwargs)} if kwargs else {}
+    if evaluated is None:
+        evaluated, kwargs = trained, {**job.env_kwargs, **kwargs}
+    else:
+        settings["eval_env"] = reference_to(evaluated)
+    spec, seed = job.source.spec, env_seed(job.options.seed, 0, PROBE_STREAM)
+    with seeded(seed):
+        source = EnvSource(evaluated, kwargs, seed, spec.atari)
+    source.read_with(spec.channel_axis, spec.info_keys)
+    return replace(job, eval_source=source, eval_settings=settings)
+
+
+def _read_start(policy: str | os.PathLike[str] | Policy, resumed: bool) -> Start:
+    """It is read now, since `overwrite` may replace it. A resumed run keeps only its name."""
+    if isinstance(policy, Policy):
+        return Start("a Policy", {} if resumed else pack_network(policy.network))
+    if not isinstance(policy, str | os.PathLike):
+        raise SettingsError(f"start_from must be a Policy or the path of one, not {policy!r}")
+    with interpreting(locate(policy)):
+        return Start(os.fspath(policy), {} if resumed else read(locate(policy))["policy"])
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def test_it_is_the_wheel_that_runs(run):
 
 def test_audit(run, tmp_path):
     """The script runs in another environment than the audit."""
-    script = ROOT / "tests" / "audit" / "trainers" / "rainbow_dqn.py"
+    script = ROOT / "nightly" / "audit" / "trainers" / "rainbow_dqn.py"
     output = run("minirl", "audit", "--html=a.html", "--", sys.executable, script)
     assert output.startswith("DQN")
     assert "target_period" in (tmp_path / "a.html").read_text()

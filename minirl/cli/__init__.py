@@ -2,10 +2,14 @@
 
 import os
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
+from typing import Any
 
-from minirl.errors import Interrupted, MinirlError, SettingsError
+from minirl.errors import Interrupted, MinirlError, MinirlWarning, SettingsError
 
 # name: (module, function, summary)
 COMMANDS = {
@@ -31,7 +35,8 @@ def main(argv: list[str] | None = None) -> int:
         return 0 if asked else 2
     module, function, _ = COMMANDS[name]
     try:
-        return int(getattr(import_module(module), function)(arguments))
+        with _plain_warnings():
+            return int(getattr(import_module(module), function)(arguments))
     except MinirlError as error:
         print(f"minirl: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, SettingsError) else 1
@@ -43,6 +48,22 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`; Python would meet it again in its last flush
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """minirl's own are for the user, and need no file or line."""
+    usual = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
+        if category is MinirlWarning:
+            print(f"minirl: warning: {message}", file=sys.stderr)
+        else:
+            usual(message, category, *where)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def _usage() -> str:

@@ -6,55 +6,83 @@ from pathlib import Path
 from typing import Any
 
 from minirl.cli import flags
+from minirl.core.config import MAX_EPISODE_STEPS
 from minirl.errors import SettingsError
 from minirl.evaluation import evaluate
 from minirl.policy import load
+from minirl.runner.episodes import Evaluation
 from minirl.store import checkpoint
+from minirl.store.kept import pick
+from minirl.store.runfiles import bare_name, names_code
 
 
 def main(argv: list[str]) -> int:
+    given = vars(_parser().parse_args(argv))
+    path = pick(given["run"], given["checkpoint"])
+    own = {name: given.get(name) for name in ("encoder", "model", "network")}
+    policy = load(path, device=given["device"], **own)
+    with checkpoint.interpreting(path):
+        saved = dict(checkpoint.read(path).get("training", {}).get("settings", {}))
+    env, saved_kwargs = _env(given, saved, path)
+    is_seen = given["render"] or given["video"]
+    result = evaluate(
+        policy,
+        env,
+        given.get("episodes", 1 if is_seen else 20),
+        greedy=not given["sample"],
+        env_kwargs=flags.env_kwargs(saved_kwargs, given.get("env_kwargs", [])),
+        info_keys=given.get("info_keys", saved.get("info_keys", ())),
+        **{name: given[name] for name in ("seed", "max_steps", "env_workers", "video", "render")},
+    )
+    print(json.dumps(_summary(result, given["json"])))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="minirl eval",
         description="Play a saved policy, by default on the env it was trained on, and print JSON.",
         allow_abbrev=False,
     )
-    parser.add_argument("run", type=Path, metavar="DIR", help="a run folder or a checkpoint file")
-    parser.add_argument("--episodes", default=20, metavar="N", help="how many to play [20]")
-    parser.add_argument("--seed", default=0, metavar="S", help="of the first episode [0]")
-    parser.add_argument("--sample", action="store_true", help="draw actions, as in training")
-    parser.add_argument("--device", default="cpu", help="cpu, cuda or auto [cpu]")
-    parser.add_argument("--json", action="store_true", help="add each episode's return and length")
+    add, unset = parser.add_argument, argparse.SUPPRESS
+    add("run", type=Path, metavar="DIR", help="a run folder or a checkpoint file")
+    add("--checkpoint", metavar="WHICH", help="last, best, or a kept one's steps [last]")
+    add("--episodes", default=unset, metavar="N", help="to play [20; with --video or --render, 1]")
+    add("--seed", default=0, metavar="S", help="of the first episode [0]")
+    add("--sample", action="store_true", help="draw actions, as in training")
+    add("--max-steps", default=MAX_EPISODE_STEPS, metavar="N", help="of an episode [%(default)s]")
+    add("--env-workers", default=0, metavar="N", help="processes to spread the envs over [0]")
+    add("--info-keys", nargs="*", default=unset, metavar="KEY", help="to report [the run's]")
+    add("--video", metavar="FILE", help="record the episodes, in an .mp4 file")
+    add("--render", action="store_true", help="show them in a window")
+    add("--device", default="cpu", help="cpu, cuda or auto [cpu]")
+    add("--json", action="store_true", help="add each episode's numbers")
     flags.add_env_flags(parser)
-    given = vars(parser.parse_args(argv))
-
-    policy = load(given["run"], encoder=given.get("encoder"), device=given["device"])
-    env, saved_kwargs = _env(given)
-    result = evaluate(
-        policy,
-        env,
-        given["episodes"],
-        seed=given["seed"],
-        greedy=not given["sample"],
-        env_kwargs=flags.env_kwargs(saved_kwargs, given.get("env_kwargs", [])),
-    )
-    summary = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")}
-    details = {"returns": result.returns, "lengths": result.lengths} if given["json"] else {}
-    print(json.dumps(summary | {"episodes": len(result.returns)} | details))
-    return 0
+    add("--network", help="the network class of your own copy of an algorithm, as file.py:Class")
+    return parser
 
 
-def _env(given: dict[str, Any]) -> tuple[str, Any]:
+def _env(given: dict[str, Any], saved: dict[str, Any], path: Path) -> tuple[str, Any]:
     """The env to play, and the arguments that it was trained with if it is the same one."""
-    path = checkpoint.locate(given["run"])
-    with checkpoint.interpreting(path):
-        saved = checkpoint.read(path).get("training", {}).get("settings", {})
-        trained_on = str(saved.get("env", ""))
+    trained_on = str(saved.get("env", ""))
     if "env" not in given and not trained_on:
         raise SettingsError(f"{path} holds a policy alone: say where to play it with --env")
-    if "env" not in given and flags.names_code(trained_on):
+    if "env" not in given and names_code(trained_on):
         raise SettingsError(
             f"this run's env is code, which is never imported unasked: pass --env {trained_on}"
         )
     env = given.get("env", trained_on)
-    is_same = env.rpartition(":")[2] == trained_on.rpartition(":")[2]  # the file may have moved
-    return env, saved.get("env_kwargs", {}) if is_same else {}
+    return env, saved.get("env_kwargs", {}) if bare_name(env) == bare_name(trained_on) else {}
+
+
+def _summary(result: Evaluation, details: bool) -> dict[str, Any]:
+    """Agents, info and cut episodes appear only where there are any."""
+    summary = {name: getattr(result, name) for name in ("mean_return", "std_return", "mean_length")}
+    summary["episodes"] = len(result.returns)
+    others = {"cut_episodes": sum(result.cut), "mean_info": result.mean_info}
+    others["mean_agent_returns"] = {str(name): x for name, x in result.mean_agent_returns.items()}
+    if details:
+        summary |= {"returns": result.returns, "lengths": result.lengths}
+        others |= {"cut": any(result.cut) and result.cut, "info": result.info}
+        others["agent_returns"] = {str(name): x for name, x in result.agent_returns.items()}
+    return summary | {name: value for name, value in others.items() if value}

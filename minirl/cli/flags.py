@@ -6,13 +6,12 @@ import dataclasses
 import inspect
 import re
 import typing
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from minirl.core.settings import Settings
 from minirl.errors import SettingsError
-from minirl.store.runfiles import restore_kwarg
+from minirl.store.runfiles import restore_kwargs
 
 
 def add_fields(parser: argparse.ArgumentParser, title: str, kind: type[Settings]) -> None:
@@ -32,7 +31,7 @@ def add_fields(parser: argparse.ArgumentParser, title: str, kind: type[Settings]
             group.add_argument(f"--no-{flag}", **hidden, **shared)
         elif "tuple" in str(hint):
             group.add_argument(
-                f"--{flag}", nargs="*", action=_Join, metavar="N", help=text, **shared
+                f"--{flag}", nargs="*", action=_Join, metavar="X", help=text, **shared
             )
         else:
             group.add_argument(f"--{flag}", metavar="X", help=text, **shared)
@@ -71,10 +70,11 @@ def add_env_flags(parser: argparse.ArgumentParser) -> None:
         action="extend",
         metavar="KEY=VALUE",
         help="arguments for the env. Atari takes frame_size, crop_rows, frame_stack, "
-        "sticky_actions, life_loss, fire_on_reset, noop_max and max_frames",
+        "sticky_actions, life_loss, fire_on_reset, noop_max, max_frames and full_action_space",
         **optional,
     )
     parser.add_argument("--encoder", help="your own, as module:Class or file.py:Class", **optional)
+    parser.add_argument("--model", help="your whole network, named in the same way", **optional)
 
 
 def env_kwargs(saved: Any, pairs: list[str]) -> dict[str, Any]:
@@ -89,16 +89,4 @@ def env_kwargs(saved: Any, pairs: list[str]) -> dict[str, Any]:
             kwargs[key] = ast.literal_eval(text.capitalize() if is_word else text)
         except (ValueError, SyntaxError):
             kwargs[key] = text
-    stored = {key: value for key, value in table(saved).items() if key not in kwargs}
-    return {key: restore_kwarg(key, value) for key, value in stored.items()} | kwargs
-
-
-def table(env_kwargs: Any) -> dict[str, Any]:
-    if not isinstance(env_kwargs, Mapping):
-        raise SettingsError("env_kwargs must be a table, as in env_kwargs = { size = 8 }")
-    return dict(env_kwargs)
-
-
-def names_code(reference: str) -> bool:
-    """Whether following the reference would import something. A registered id does not."""
-    return ":" in reference or reference.endswith(".py")
+    return restore_kwargs(saved, kwargs)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from minirl.errors import MinirlError, SettingsError
-from minirl.store.runfiles import SETTINGS, read_metrics, read_settings
+from minirl.errors import MinirlError, SettingsError, warn
+from minirl.store.runfiles import ADDED_SETTINGS, SETTINGS, read_metrics, read_settings
 
 Curve = NDArray[np.float64]  # [2, points]: steps and values
 
@@ -44,16 +44,26 @@ def _find_runs(paths: list[Path]) -> list[Path]:
 def group_by_settings(runs: list[Path], metric: str) -> dict[str, list[Curve]]:
     """The runs' curves, under labels that say how the groups differ."""
     groups: dict[str, list[Curve]] = {}
+    lacking: list[Path] = []
+    logged: set[str] = set()
     for run in runs:
         lines = read_metrics(run)
+        logged |= {name for line in lines for name in line}
         if not (points := [(line["steps"], line[metric]) for line in lines if metric in line]):
-            logged = ", ".join(sorted({name for line in lines for name in line})) or "nothing yet"
-            raise SettingsError(f"{run} has no metric {metric!r}. It has logged {logged}")
-        settings = read_settings(run / SETTINGS)
-        shared = {k: v for k, v in settings.items() if k not in ("seed", "steps", "device")}
+            lacking.append(run)
+            continue
+        # Runs of different lengths stay apart, since a schedule stretches over the whole run.
+        settings = ADDED_SETTINGS | read_settings(run / SETTINGS)
+        shared = {k: v for k, v in settings.items() if k not in ("seed", "device")}
         groups.setdefault(json.dumps(shared, sort_keys=True, default=str), []).append(
             np.array(points).T
         )
+    if not groups:
+        known = ", ".join(sorted(logged)) or "nothing yet"
+        subject = f"{runs[0]} has no" if len(runs) == 1 else "none of these runs has the"
+        raise SettingsError(f"{subject} metric {metric!r}. What is logged: {known}")
+    for run in lacking:
+        warn(f"{run} has no metric {metric!r}, and is left out of the plot")
     everyone = [json.loads(key) for key in groups]
     return {_label(own, everyone): groups[key] for own, key in zip(everyone, groups, strict=True)}
 

@@ -35,6 +35,7 @@ def row_dtype(spec: Spec, state_size: int = 0) -> np.dtype[np.void]:
     fields += [("state", np.float32, (state_size,))]
     fields += [(name, np.float32) for name in ("log_prob", "reward")]
     fields += [(name, bool) for name in ("first", "valid", "terminated", "truncated")]
+    fields += [("info", np.float64, (len(spec.info_keys),))] if spec.info_keys else []
     return np.dtype(fields, align=True)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from minirl.core.settings import Count, Fraction, Natural, Positive, Range, Rate, Settings
 
 MAX_ENVS = 2**16  # in one process; each process's env seeds are a block of this size
+MAX_EPISODE_STEPS = 200_000
 
 Seconds = Annotated[float, Range(0, 1_000_000, above=True)]
 Activation = Literal["tanh", "relu", "elu"]
@@ -35,22 +36,30 @@ class Config(Settings):
     recurrent: bool = False  # give the network a memory
     recurrent_cell: Literal["lstm", "gru"] = "lstm"  # the kind of memory
     recurrent_size: Count = 64  # its number of units
+    channel_axis: Literal["first", "last"] | None = None  # of the env's images; none: the shorter
 
     normalize_observations: bool = False  # standardise inputs by their running mean and deviation
     normalize_rewards: bool = False  # divide by the typical size of the discounted return
     clip_rewards: bool | None = None  # learn from rewards cut to [-1, 1]; none: on Atari only
 
     log_every_steps: Count = 2_000  # period of the metrics
-    eval_every_steps: Count | None = None  # period of greedy evaluations; none: never
+    info_keys: tuple[str, ...] = ()  # numbers in the env's info to log, such as is_success
+    eval_every_steps: Count | None = None  # period of evaluations; 1: each iteration; none: never
     eval_episodes: Count = 10  # episodes in each of them
+    eval_greedy: bool = True  # they take the best action, or else draw one as training does
+    eval_max_steps: Count = MAX_EPISODE_STEPS  # a longer episode is cut there, and reported as cut
     checkpoint_every_steps: Count = 100_000  # there is also one at the start and one at the end
+    keep_checkpoints: Count | Literal["all"] | None = None  # the last N; none: only run.save()'s
 
     threads: Annotated[int, Range(1, 1024)] | None = None  # none: 1; a share of the CPU for a CNN
     timeout_seconds: Seconds = 300.0  # a learner, actor or worker that stalls so long ends the run
 
     def problems(self) -> Iterator[str]:
         yield from self.needs(self.recurrent, "recurrent", "recurrent_cell", "recurrent_size")
-        yield from self.needs(self.eval_every_steps, "eval_every_steps", "eval_episodes")
+        evaluation = "eval_episodes", "eval_greedy", "eval_max_steps"
+        yield from self.needs(self.eval_every_steps, "eval_every_steps", *evaluation)
+        if not all(isinstance(key, str) for key in self.info_keys):
+            yield f"info_keys must be names, not {self.info_keys}"
         if self.num_envs > MAX_ENVS:
             yield f"num_envs must be at most {MAX_ENVS}, not {self.num_envs}"
         if self.env_workers > self.num_envs:

@@ -1,11 +1,8 @@
-"""From stored observations to features [N, F], by a built-in encoder or by the user's own."""
+"""From stored observations to features [N, F]."""
 
-import copy
-import inspect
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +13,6 @@ from minirl.core.learners import Learners
 from minirl.core.normalization import Standardizer
 from minirl.core.spaces import Leaf, Spec
 from minirl.errors import SettingsError
-from minirl.system.usercode import import_object
 
 # A module, a function or class that builds one, or "file.py:name" or "module:name" of either.
 Encoder = nn.Module | Callable[[], nn.Module] | str
@@ -37,7 +33,7 @@ def is_large_image(leaf: Leaf) -> bool:
     return leaf.is_image and min(leaf.shape[1:]) >= NATURE_CNN_MIN_SIDE
 
 
-def _float_shape(leaf: Leaf) -> tuple[int, ...]:
+def float_shape(leaf: Leaf) -> tuple[int, ...]:
     """The shape of one observation of this leaf after the `Preprocessor`."""
     return (sum(leaf.categories),) if leaf.categories else leaf.shape
 
@@ -99,7 +95,7 @@ class DefaultEncoder(nn.Module):
         self.convolutions = nn.ModuleDict()
         self.size = 0
         for i, leaf in enumerate(self.leaves):
-            shape = _float_shape(leaf)
+            shape = float_shape(leaf)
             if leaf.is_image:
                 self.convolutions[str(i)], shape = _convolutions(leaf, layers)
             self.size += math.prod(shape)
@@ -134,75 +130,3 @@ def _convolutions(leaf: Leaf, layers: ConvLayers | None) -> tuple[nn.Module, tup
         channels, height, width = outputs, *((n - kernel) // stride + 1 for n in (height, width))
     stack.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return stack, (channels, height, width)
-
-
-class UserEncoder(nn.Module):
-    """The user's module, tried once on zeros to learn its output size."""
-
-    def __init__(self, spec: Spec, encoder: Encoder) -> None:
-        super().__init__()
-        self.spec, self.module = spec, _build(encoder).cpu().eval()
-        self.size = self._dry_run()
-
-    def forward(self, leaves: list[Tensor]) -> Tensor:
-        # Dropout and batch norm are in training mode exactly while a loss is being computed.
-        if self.module.training != torch.is_grad_enabled():
-            self.module.train(torch.is_grad_enabled())
-        # It gets copies, since `x /= 255` would otherwise change the batch.
-        features: Tensor = self.module(self._nest([leaf.clone() for leaf in leaves]))
-        return features
-
-    def _nest(self, values: list[Any]) -> Any:
-        return self.spec.nest(lambda leaf: values[self.spec.leaves.index(leaf)])
-
-    @torch.no_grad()
-    def _dry_run(self, rows: int = 3) -> int:
-        shapes = [_float_shape(leaf) for leaf in self.spec.leaves]
-        given = f"It is given float32 of shape {self._nest([[rows, *shape] for shape in shapes])}"
-        calls: list[tuple[nn.Module, Any]] = []
-        hooks = [
-            layer.register_forward_pre_hook(lambda layer, args: calls.append((layer, args)))
-            for layer in self.module.modules()
-        ]
-        try:
-            features = self([torch.zeros(rows, *shape) for shape in shapes])
-        except Exception as error:
-            layer, args = calls[-1]
-            got = [list(arg.shape) for arg in args if isinstance(arg, Tensor)]
-            where = f"{type(layer).__name__}({layer.extra_repr()})"
-            raise SettingsError(
-                f"the encoder failed its dry run. {given}, with images channel first. The last "
-                f"layer reached was {where}, with input {got[0] if got else '...'}: {error}"
-            ) from error
-        finally:
-            for hook in hooks:
-                hook.remove()
-        if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != rows:
-            actual = list(features.shape) if isinstance(features, Tensor) else type(features)
-            raise SettingsError(
-                f"the encoder must return shape [{rows}, features], but returned {actual}. {given}"
-            )
-        if features.dtype != torch.float32:
-            raise SettingsError(f"the encoder must return float32, not {features.dtype}")
-        return features.shape[1]
-
-
-def _build(encoder: Any) -> nn.Module:
-    if isinstance(encoder, str):
-        encoder = import_object(encoder)
-    if isinstance(encoder, nn.Module):
-        # Its weights are the starting point, and stay the caller's. Torch cannot copy the buffers
-        # of a lazy layer that has not run yet, so the copy gets new ones.
-        lazy = [b for b in encoder.buffers() if isinstance(b, nn.UninitializedBuffer)]
-        return copy.deepcopy(encoder, {id(b): nn.UninitializedBuffer() for b in lazy})
-    try:
-        inspect.signature(encoder).bind()
-    except TypeError as error:
-        raise SettingsError(
-            f"encoder must be an nn.Module, or build one when called without arguments ({error})"
-        ) from None
-    if not isinstance(module := encoder(), nn.Module):
-        raise SettingsError(
-            f"encoder must build an nn.Module, but returned {type(module).__name__}"
-        )
-    return module

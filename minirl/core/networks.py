@@ -7,7 +7,7 @@ them to `[T, B]` outputs. `advance` is the actor's way in, and gives the next st
 import dataclasses
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar, Self
+from typing import ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,11 +25,11 @@ from minirl.core.encoders import (
     DefaultEncoder,
     Encoder,
     Preprocessor,
-    UserEncoder,
     initialize,
     is_large_image,
 )
 from minirl.core.spaces import Spec
+from minirl.core.user_modules import UserEncoder
 from minirl.errors import SettingsError
 from minirl.recurrent import RecurrentCore
 from minirl.system.memory import require_memory
@@ -48,6 +48,7 @@ class Architecture:
     own_encoder: bool
     shared_torso: bool = True
     dueling: bool = False
+    own_model: bool = False  # the user's module is the whole network, and not only its encoder
 
     @classmethod
     def choose(
@@ -140,7 +141,9 @@ class Network(nn.Module):
         super().__init__()
         self.spec, self.architecture = spec, architecture
         self.preprocess = Preprocessor(spec, architecture.normalize_observations)
-        self.torso = Torso(spec, architecture, encoder)
+        # A user's whole model comes ready to stand in for the torso.
+        own = cast(Torso, encoder)
+        self.torso = own if architecture.own_model else Torso(spec, architecture, encoder)
         self.state_size = self.torso.state_size
         self.reward_scale = 1.0  # turns its values back into the env's rewards
 

@@ -9,8 +9,8 @@ from torch.optim.adam import adam
 
 from minirl.core.batch import check_shapes
 from minirl.core.config import Config
-from minirl.core.encoders import UserEncoder
 from minirl.core.learners import Learners
+from minirl.core.user_modules import UserModule
 
 
 class Optimizer:
@@ -33,8 +33,8 @@ class Optimizer:
         counter_device = learners.device if self.fused else "cpu"
         self.counters = [torch.zeros((), device=counter_device) for _ in self.parameters]
         # A user's batch norm gathers statistics from this learner's data alone.
-        encoders = [module for module in network.modules() if isinstance(module, UserEncoder)]
-        self.statistics = [b for e in encoders for b in e.buffers() if b.is_floating_point()]
+        own = [module for module in network.modules() if isinstance(module, UserModule)]
+        self.statistics = [b for module in own for b in module.buffers() if b.is_floating_point()]
         self.updates = 0
         self.history: list[dict[str, Tensor]] = []  # what `step` returned, until the run reads it
 

@@ -1,5 +1,6 @@
 """Rates and coefficients that change with the number of environment steps."""
 
+import ast
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -75,16 +76,18 @@ class Clock:
 
 
 def parse_schedule(text: str) -> Schedule:
-    """Read what `str(schedule)` writes."""
+    """Read what `str(schedule)` writes, or a list of (step, value) points."""
     kind, _, rest = text.partition(":")
     parts = rest.split(",")
     try:
+        if text.startswith("["):
+            return Piecewise(*ast.literal_eval(text))
         if kind == "linear" and len(parts) in (2, 3):
             return Linear(*map(float, parts))
         if kind == "piecewise":
             pairs = (part.split("=") for part in parts)
             return Piecewise(*((float(step), float(value)) for step, value in pairs))
-    except ValueError:
+    except (ValueError, SyntaxError):
         pass
     raise SettingsError(
         "must be a number, linear:START,END[,STEPS] or piecewise:STEP=VALUE,... with rising steps"

@@ -1,7 +1,6 @@
 """Frozen dataclasses that check themselves, whether values come from code, flags or TOML."""
 
 import dataclasses
-import difflib
 import math
 import numbers
 import types
@@ -10,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from minirl.core.schedules import Schedule, parse_schedule
+from minirl.core.other_names import unknown_setting
+from minirl.core.schedules import Piecewise, Schedule, parse_schedule
 from minirl.errors import SettingsError
 
 
@@ -38,28 +38,6 @@ Fraction = Annotated[float, Range(0, 1)]
 Share = Annotated[float, Range(0, 1, above=True)]
 Rate = Annotated[float | Schedule, Range(0)]
 Probability = Annotated[float | Schedule, Range(0, 1)]
-
-# What other libraries call our settings. Spelling alone would not lead from one to the other.
-OTHER_NAMES = {
-    "lr": "learning_rate lr_schedule",
-    "gamma": "discount discount_factor",
-    "lam": "gae_lambda lambda lambda_",
-    "clip": "clip_range clip_param clip_coef eps_clip",
-    "value_clip": "clip_range_vf vf_clip_param clip_vloss",
-    "value_coef": "vf_coef vf_loss_coeff",
-    "max_grad_norm": "grad_clip",
-    "epochs": "n_epochs num_sgd_iter num_epochs update_epochs",
-    "rollout_length": "n_steps num_steps rollout_fragment_length",
-    "minibatch_size": "batch_size train_batch_size sgd_minibatch_size",
-    "actors": "num_workers num_env_runners num_actors",
-    "recurrent": "use_lstm lstm",
-    "recurrent_size": "lstm_cell_size lstm_hidden_size",
-    "hidden_sizes": "net_arch fcnet_hiddens",
-    "capacity": "buffer_size",
-    "target_every_steps": "target_update_interval target_network_update_freq",
-    "target_every_updates": "target_update_interval target_network_update_freq",
-    "steps_per_update": "train_freq",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,13 +83,6 @@ class Settings:
         return {field.name: plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
 
 
-def unknown_setting(name: str, owner: str, names: Iterable[str]) -> str:
-    names = list(names)
-    synonyms = [ours for ours in names if name in OTHER_NAMES.get(ours, "").split()]
-    nearest = synonyms or difflib.get_close_matches(name, names, n=1, cutoff=0)
-    return f"{owner} has no setting {name!r}; the nearest is {nearest[0]!r}"
-
-
 def convert(hint: Any, value: Any, limits: Range | None = None) -> Any:
     """`value`, which may be text, as the type `hint`. Types unknown here pass unchanged."""
     origin, options = typing.get_origin(hint), typing.get_args(hint)
@@ -136,13 +107,19 @@ def _convert_union(options: tuple[Any, ...], value: Any, limits: Range) -> Any:
     if type(None) in options and (value is None or str(value).lower() == "none"):
         return None
     if set(typing.get_args(Schedule)) <= set(options):
-        if isinstance(value, str) and value.startswith(("linear", "piecewise")):
+        if isinstance(value, str) and value.startswith(("linear", "piecewise", "[")):
             value = parse_schedule(value)
+        if isinstance(value, list | tuple):  # (step, value) points, as RLlib's users write them
+            value = Piecewise(*value)
         if isinstance(value, Schedule):
             for number in value.values:
                 _convert_number(float, number, limits)
             return value
-    return convert(options[0], value, limits)
+    words = typing.get_args(options[1]) if typing.get_origin(options[1]) is Literal else ()
+    try:
+        return value if words and value in words else convert(options[0], value, limits)
+    except SettingsError as error:
+        raise SettingsError(" or ".join([str(error), *words])) from None
 
 
 def _convert_tuple(options: tuple[Any, ...], value: Any) -> tuple[Any, ...]:

@@ -22,7 +22,7 @@ class Leaf:
     numbers become float32.
     """
 
-    def __init__(self, path: KeyPath, space: Space[Any]) -> None:
+    def __init__(self, path: KeyPath, space: Space[Any], channel_axis: str | None = None) -> None:
         self.path, self.name = path, "obs" + "".join(f"[{key!r}]" for key in path)
         if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
             raise EnvError(
@@ -36,6 +36,11 @@ class Leaf:
         self.is_pixels = isinstance(space, Box) and is_bytes and bool(np.all(space.high == 255))
         dimensions = len(self.env_shape) if isinstance(space, Box) else 0
         self.is_image = dimensions == 3 or (self.is_pixels and dimensions in (2, 4))
+        self.has_channels = self.is_image and dimensions > 2
+        # Unless it is stated, the shorter of the two outer axes holds the channels.
+        last_is_shorter = self.has_channels and self.env_shape[-1] < self.env_shape[-3]
+        is_last = channel_axis == "last" if channel_axis else last_is_shorter
+        self.channels_last = self.has_channels and is_last
         self.dtype = np.dtype(np.int64 if self.categories else np.uint8 if is_bytes else np.float32)
         self.shape = self._arrange(np.empty(self.env_shape, bool), ()).shape
 
@@ -64,13 +69,17 @@ class Leaf:
             raise EnvError(f"{self.name} holds values outside its space, {self.space}")
         return self._arrange(array, batch) if self.is_image else array
 
+    def bounds(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """A Box's lowest and highest values, arranged as an observation is."""
+        assert isinstance(self.space, Box)
+        return self._arrange(self.space.low, ()), self._arrange(self.space.high, ())
+
     def _arrange(self, array: NDArray[Any], batch: tuple[int, ...]) -> NDArray[Any]:
         if self.categories:
             return array.reshape(*batch, -1)
         if not self.is_image:
             return array
-        # Of the two outer axes, the shorter one holds the channels.
-        if len(self.env_shape) > 2 and self.env_shape[-1] < self.env_shape[-3]:
+        if self.channels_last:
             array = np.moveaxis(array, -1, -3)
         return array.reshape(*batch, -1, *array.shape[-2:])  # stacked frames become channels
 
@@ -84,6 +93,8 @@ class Spec:
     masked: bool = False
     mask_key: str | None = None  # where a dict observation holds the mask
     atari: dict[str, Any] | None = None  # the preprocessing, for an Atari game
+    channel_axis: str | None = None  # "first" or "last", if the user has stated it
+    info_keys: tuple[str, ...] = ()  # numbers from the env's info that the rows carry
 
     def __post_init__(self) -> None:
         space = self.action_space
@@ -100,7 +111,8 @@ class Spec:
 
     @cached_property
     def leaves(self) -> list[Leaf]:
-        return list(_leaves(self.observation_space, (), self.mask_key))
+        parts = _parts(self.observation_space, (), self.mask_key)
+        return [Leaf(path, space, self.channel_axis) for path, space in parts]
 
     @cached_property
     def action_sizes(self) -> tuple[int, ...]:
@@ -147,11 +159,15 @@ class Spec:
             for spec in (self, other)
         )
         spaces = {"observations": "observation_space", "actions": "action_space"}
-        return [
+        found = [
             f"its {what} are {getattr(self, field)}, not {getattr(other, field)}"
             for what, field in spaces.items()
             if mine[what] != theirs[what]
         ]
+        for own, its in zip(self.leaves, other.leaves, strict=False):
+            if own.env_shape == its.env_shape and own.channels_last != its.channels_last:
+                return [f"channel_axis must be {'last' if its.channels_last else 'first'}"]
+        return found
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -160,12 +176,14 @@ class Spec:
             "masked": self.masked,
             "mask_key": self.mask_key,
             "atari": self.atari,
+            "channel_axis": self.channel_axis,
         }
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
         spaces = map(_space_from_dict, (saved["observation_space"], saved["action_space"]))
-        return cls(next(spaces), next(spaces), saved["masked"], saved["mask_key"], saved["atari"])
+        rest = saved["masked"], saved["mask_key"], saved["atari"], saved.get("channel_axis")
+        return cls(next(spaces), next(spaces), *rest)
 
 
 def categories(space: Space[Any]) -> tuple[int, ...]:
@@ -175,15 +193,17 @@ def categories(space: Space[Any]) -> tuple[int, ...]:
     return (int(space.n),) if isinstance(space, Discrete) else ()
 
 
-def _leaves(space: Space[Any], path: KeyPath, skip: str | None = None) -> Iterator[Leaf]:
+def _parts(
+    space: Space[Any], path: KeyPath, skip: str | None = None
+) -> Iterator[tuple[KeyPath, Space[Any]]]:
     if isinstance(space, Dict):
         for key in sorted(space.keys() - {skip}):
-            yield from _leaves(space[key], (*path, key))
+            yield from _parts(space[key], (*path, key))
     elif isinstance(space, Tuple):
         for index, part in enumerate(space):
-            yield from _leaves(part, (*path, index))
+            yield from _parts(part, (*path, index))
     else:
-        yield Leaf(path, space)
+        yield path, space
 
 
 def _space_to_dict(space: Any) -> dict[str, Any]:

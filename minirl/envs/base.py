@@ -82,6 +82,20 @@ class Envs(ABC):
         except (TypeError, ValueError):
             raise self._error(column, f"the reward must be one number, not {reward!r}") from None
 
+    def _note_info(self, row: Rows, column: int, info: Mapping[str, Any] | None) -> None:
+        """Copy the numbers that `info_keys` names. NaN stands for one that this step lacks."""
+        for index, key in enumerate(self.spec.info_keys):
+            given = (info or {}).get(key)
+            try:
+                row["info"][column, index] = np.nan if given is None else np.asarray(given).item()
+            except (TypeError, ValueError):
+                problem = f"info[{key!r}] must be one number to be logged, not {given!r}"
+                raise self._error(column, problem) from None
+
+    def render(self) -> Any:
+        """What the first copy's `render()` gives."""
+        raise NotImplementedError
+
     def _check_observations(self, row: Rows, truncated: NDArray[np.bool_]) -> None:
         for name in self._floats:
             if not (finite := np.isfinite(row[name])).all():

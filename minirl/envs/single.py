@@ -40,13 +40,22 @@ class SingleAgentEnvs(Envs):
             method = None if terminated else self.mask_methods[column]
             self._observe(next_row, column, obs, info, method)
             row["reward"][column] = self._reward(column, reward)
+            if self.spec.info_keys:
+                self._note_info(row, column, info)
             if terminated or truncated:
                 if isinstance(terminated, Mapping) or isinstance(truncated, Mapping):
-                    raise self._error(column, "step() must return info last, after both flags")
+                    raise self._error(
+                        column,
+                        "step() must return info last, after both flags. An env for several "
+                        "agents must return a dict by agent from reset() too",
+                    )
                 row["terminated"][column] = bool(terminated)
                 row["truncated"][column] = bool(truncated)
             else:
                 next_row["valid"][column] = True
+
+    def render(self) -> Any:
+        return self.envs[0].render()
 
     def close(self) -> None:
         for env in self.envs:

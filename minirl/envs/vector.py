@@ -43,6 +43,8 @@ class VectorEnvs(Envs):
         row["terminated"], row["truncated"] = terminated, truncated
         ended = row["terminated"] | row["truncated"]
         self._observe_all(next_row, obs, self.info)
+        if self.spec.info_keys:
+            self._note_infos(row, ended)
         if self.mode == AutoresetMode.NEXT_STEP:  # the same layout as ours
             next_row["first"], next_row["valid"] = ~row["valid"], ~ended
             return None
@@ -77,6 +79,20 @@ class VectorEnvs(Envs):
                 row["mask"][column] = read_mask(mask, sum(self.spec.action_sizes))
         except EnvError as error:
             raise self._error(column, str(error)) from None
+
+    def _note_infos(self, row: Rows, ended: NDArray[np.bool_]) -> None:
+        """A vector env's info has an array for each key, and under "_key" the envs that gave it."""
+        for column in range(self.columns):
+            is_final = ended[column] and self.mode == AutoresetMode.SAME_STEP
+            info = self.info.get("final_info", {}) if is_final else self.info
+            keys = [key for key in self.spec.info_keys if key in info]
+            given = [key for key in keys if f"_{key}" not in info or info[f"_{key}"][column]]
+            own = {k: info[k] if isinstance(info[k], Mapping) else info[k][column] for k in given}
+            self._note_info(row, column, own)
+
+    def render(self) -> Any:
+        frames = self.env.render()
+        return None if frames is None else frames[0]
 
     def close(self) -> None:
         if self.owned:

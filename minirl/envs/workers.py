@@ -55,7 +55,7 @@ class WorkerEnvs(Envs):
             child.send(actions[share])
         for child, share in zip(self.children, self.shares, strict=True):
             outcome, observed = child.receive(self.timeout + 2)  # its own deadline says more
-            for name in OUTCOME:
+            for name in outcome:
                 row[name][share] = outcome[name]
             next_row[self.observed][share] = observed[self.observed]
 
@@ -69,6 +69,7 @@ def _serve(
     with closing(open_envs(stop - start)) as envs:
         envs.first_copy = start
         row = np.zeros(envs.columns, row_dtype(envs.spec))
+        outcome = OUTCOME + ["info"] * bool(envs.spec.info_keys)
         for request in parent.requests():
             next_row = np.zeros(envs.columns, row.dtype)
             if isinstance(request, tuple):
@@ -79,5 +80,5 @@ def _serve(
                 row["action"] = request
                 with parent.deadline(timeout):
                     envs.step(row, next_row)
-                parent.send(({name: row[name] for name in OUTCOME}, next_row))
+                parent.send(({name: row[name] for name in outcome}, next_row))
             row = next_row

@@ -1,4 +1,4 @@
-"""What happens between two iterations: logging, saving and evaluating."""
+"""What happens between two iterations: saving, evaluating and logging."""
 
 import math
 from contextlib import ExitStack, closing
@@ -7,21 +7,34 @@ import numpy as np
 import torch
 
 from minirl.core.optimizer import Optimizer
-from minirl.errors import TrainingError
-from minirl.runner.episodes import play_episodes
-from minirl.runner.progress import Display, Metrics
+from minirl.errors import TrainingError, warn
+from minirl.runner.display import Display
+from minirl.runner.episodes import Evaluation, Evaluator, describe_cut
 from minirl.runner.resuming import Storage
 from minirl.runner.seeding import EVALUATION_STREAM, env_seed
+from minirl.runner.tally import Tally
 
 
 class Chores:
     def __init__(
-        self, storage: Storage, optimizer: Optimizer, metrics: Metrics, cleanup: ExitStack
+        self, storage: Storage, optimizer: Optimizer, tally: Tally, cleanup: ExitStack
     ) -> None:
-        self.storage, self.optimizer, self.metrics = storage, optimizer, metrics
-        self.job, self.learners = storage.job, storage.learners
-        visible = self.job.options.progress and self.learners.rank == 0
-        self.display = cleanup.enter_context(closing(Display(self.job.options.steps, visible)))
+        self.storage, self.optimizer = storage, optimizer
+        self.metrics, self.infos = tally.metrics, tally.infos
+        job, learners = self.job, self.learners = storage.job, storage.learners
+        visible = job.options.progress and learners.rank == 0
+        self.display = Display(job.options.steps, visible, job.in_notebook)
+        cleanup.enter_context(closing(self.display))
+
+        # The learners share an evaluation's episodes, so that none waits long for another.
+        config, rank, size = job.config, learners.rank, learners.size
+        start, stop = (config.eval_episodes * index // size for index in (rank, rank + 1))
+        source = job.eval_source or job.source
+        workers = config.env_workers if source.can_use_workers else 0
+        limits = config.eval_max_steps, workers, config.timeout_seconds
+        self.evaluator = Evaluator(source, stop - start, config.eval_greedy, *limits)
+        cleanup.enter_context(closing(self.evaluator))
+        self.first_episode, self.has_cut = start, False
 
     def read_losses(self, steps: int) -> None:
         """Log this iteration's, with one wait for the device, and stop on a bad one."""
@@ -37,7 +50,7 @@ class Chores:
                 raise TrainingError(
                     f"in update {update}, near step {steps}: {', '.join(bad)}. Nothing was "
                     "saved over the last checkpoint. Look for huge rewards or observations, a "
-                    "learning rate that is too high, or a fault in your encoder"
+                    "learning rate that is too high, or a fault in your encoder or model"
                 )
             self.metrics.add(means)
         self.metrics.add({"lr": self.optimizer.lr()})
@@ -47,20 +60,31 @@ class Chores:
         config = self.job.config
         periods = config.checkpoint_every_steps, config.eval_every_steps, config.log_every_steps
         saves, evaluates, logs = (every and steps // every > before // every for every in periods)
-        if done or saves:
-            self.storage.save(rng, steps)
+        asked = self.job.callback is not None and self.learners.count(self.storage.asked) > 0
+        if done or saves or asked:
+            self.storage.save(rng, steps, numbered=asked or config.keep_checkpoints is not None)
         if evaluates:
-            self.metrics.add({"eval_return": self._evaluate(steps)})
+            numbers = self._evaluate(steps)
+            self.metrics.add(numbers)
+            self.storage.save_if_best(rng, steps, numbers["eval_return"])
         if done or evaluates or logs:
             line = self.metrics.line(steps, self.optimizer.updates, self.learners)
+            if self.infos:
+                line |= self.infos.line(self.learners, last=done)
             if self.storage.folder and self.learners.rank == 0:
                 self.storage.folder.log(line)
             self.display.show(line, last=done)
 
-    def _evaluate(self, steps: int) -> float:
-        """The learners share the episodes, so that none waits long for another."""
-        job, rank, size = self.job, self.learners.rank, self.learners.size
-        start, stop = (job.config.eval_episodes * index // size for index in (rank, rank + 1))
-        seed = env_seed(job.options.seed, steps, EVALUATION_STREAM) + start
-        returns, _ = play_episodes(self.storage.network, job.source, stop - start, seed, True)
-        return float(np.mean(np.concatenate(self.learners.gather(returns))))
+    def _evaluate(self, steps: int) -> dict[str, float]:
+        seed = env_seed(self.job.options.seed, steps, EVALUATION_STREAM) + self.first_episode
+        shares = self.learners.gather(self.evaluator.play(self.storage.network, seed))
+        result = Evaluation.of([episode for share in shares for episode in share])
+        numbers = {"eval_return": result.mean_return}
+        numbers |= {f"eval_return/{name}": x for name, x in result.mean_agent_returns.items()}
+        numbers |= {f"eval_info/{key}": mean for key, mean in result.mean_info.items()}
+        if any(result.cut):
+            numbers["eval_cut"] = sum(result.cut)
+            if not self.has_cut and self.learners.rank == 0:
+                warn(describe_cut(result, self.evaluator.max_steps, "eval_max_steps"))
+            self.has_cut = True
+        return numbers

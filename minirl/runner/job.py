@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ from minirl.core.config import Config
 from minirl.core.encoders import Encoder
 from minirl.core.settings import Count, Range, Settings
 from minirl.envs.base import Envs
+from minirl.models.whole import Model
 from minirl.runner.source import EnvSource
 from minirl.store.runfiles import store_kwargs
 from minirl.system.usercode import reference_to
@@ -26,14 +27,24 @@ class Options(Settings):
     out: str | None = None  # folder for the checkpoint, the settings and the metrics
     resume: bool = False  # continue the run in that folder
     overwrite: bool = False  # replace the run in that folder
+    checkpoint: str | None = None  # to resume from: best, or a kept one's steps; none: the last
     progress: bool = True  # show how the run is going
 
     def problems(self) -> Iterator[str]:
         if not isinstance(self.out, str | os.PathLike | None) or self.out == "":
             yield f"out must be the path of a folder, not {self.out!r}"
         yield from self.needs(self.out, "out", "resume", "overwrite")
+        yield from self.needs(self.resume, "resume", "checkpoint")
         if self.resume and self.overwrite:
             yield "resume continues a run and overwrite replaces it: choose one"
+
+
+@dataclass(frozen=True)
+class Start:
+    """The saved policy that a new run starts from."""
+
+    name: str
+    packed: dict[str, Any]  # empty once the run is resumed
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,15 @@ class Job:
     env_kwargs: Mapping[str, Any]
     encoder: Encoder | None
     callback: Callable[[Any], object] | None
+    model: Model | None = None
+    start: Start | None = None
+    in_notebook: bool = False
+    eval_source: EnvSource | None = None  # if it is not the training's
+    eval_settings: Mapping[str, Any] = field(default_factory=dict)  # what that was made from
+
+    @property
+    def own_module(self) -> Model | None:
+        return self.encoder if self.model is None else self.model
 
     def env_opener(self, threads: int) -> Callable[[], Envs]:
         """Opens one collector's envs, in whichever process it is called."""
@@ -57,7 +77,10 @@ class Job:
         options = self.options.to_dict()
         settings = {"algorithm": self.algorithm, "env": self.source.reference}
         settings |= {name: options[name] for name in ("steps", "seed", "learners", "device")}
-        if self.encoder is not None:
-            settings["encoder"] = reference_to(self.encoder)
+        if self.own_module is not None:
+            settings["encoder" if self.model is None else "model"] = reference_to(self.own_module)
+        if self.start is not None:
+            settings["start_from"] = self.start.name
+        settings |= self.eval_settings
         env_kwargs = self.source.spec.atari or store_kwargs(self.env_kwargs)
         return settings | self.config.to_dict() | {"env_kwargs": env_kwargs}

@@ -1,9 +1,12 @@
 """Starting several learners on this machine, and ending them all as soon as one fails."""
 
+import io
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
@@ -17,6 +20,23 @@ from minirl.system.processes import Child, Parent, close_all
 Work = Callable[[Job, Learners, Any], Any]
 
 SECONDS_TO_FIND_THE_CAUSE = 4
+
+
+@dataclass
+class Printed:
+    stream: str
+    text: str
+
+
+class _Forwarder(io.TextIOBase):
+    """A notebook shows only what its kernel's own process prints."""
+
+    def __init__(self, parent: Parent, stream: str) -> None:
+        self.parent, self.stream = parent, stream
+
+    def write(self, text: str) -> int:
+        self.parent.send(Printed(self.stream, text))
+        return len(text)
 
 
 def supervise(work: Work, job: Job, shared: Any) -> Any:
@@ -36,6 +56,8 @@ def _join_and_work(
     work: Work, job: Job, store: str, rank: int, parent: Parent, shared: Any
 ) -> None:
     options, timeout = job.options, job.config.timeout_seconds
+    if job.in_notebook:
+        sys.stdout, sys.stderr = _Forwarder(parent, "stdout"), _Forwarder(parent, "stderr")
     with join_local(store, rank, options.learners, options.device, timeout) as learners:
         result = work(job, learners, shared)
     parent.send(result if rank == 0 else None)
@@ -53,7 +75,10 @@ def _await_results(children: list[Child]) -> dict[Child, Any]:
         for child in waiting:
             if child.connection in ready or child.process.sentinel in ready:
                 try:
-                    results[child] = child.receive()
+                    if isinstance(message := child.receive(), Printed):
+                        print(message.text, end="", file=getattr(sys, message.stream))
+                    else:
+                        results[child] = message
                 except LearnerLostError as error:  # a consequence of what happened to another
                     results[child], lost = None, lost or error
                     deadline = deadline or time.monotonic() + SECONDS_TO_FIND_THE_CAUSE

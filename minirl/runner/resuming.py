@@ -1,6 +1,6 @@
 """Saving a run's state in its folder, and restoring it on a resume."""
 
-import sys
+import math
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,16 @@ from torch import Tensor, nn
 from minirl.core.learners import Learners
 from minirl.core.networks import Architecture, Network
 from minirl.core.spaces import Spec
-from minirl.errors import CheckpointError, SettingsError, TrainingError
+from minirl.errors import CheckpointError, SettingsError, TrainingError, say, warn
 from minirl.runner.job import Job
 from minirl.runner.seeding import generator_states, restore_generators
 from minirl.store import checkpoint
 from minirl.store.folder import RunFolder
+from minirl.store.kept import pick
+from minirl.store.runfiles import bare_name
+
+# The settings without which two evaluations' returns cannot be compared.
+EVALUATION = "env_kwargs", "eval_env_kwargs", "eval_greedy", "eval_max_steps"
 
 
 class Storage:
@@ -31,6 +36,8 @@ class Storage:
         self.saved: dict[str, Any] | None = None  # the checkpoint that is being resumed
         self.resumed_at: int | None = None
         self.path = self.folder.checkpoint if self.folder else Path()
+        self.asked = False  # to save at the end of this iteration
+        self.best = -math.inf  # the return of the best checkpoint
         if self.folder and learners.rank == 0:
             self.folder.check(job.options.resume, job.options.overwrite)
             cleanup.enter_context(self.folder.locked())
@@ -39,6 +46,7 @@ class Storage:
             self.resumed_at = self.saved["steps"]
 
     def _read(self) -> dict[str, Any]:
+        self.path = pick(str(self.job.options.out), self.job.options.checkpoint)
         content = checkpoint.read(self.path)
         if "training" not in content:
             raise CheckpointError(f"{self.path} holds a policy alone, and cannot be resumed")
@@ -50,18 +58,33 @@ class Storage:
 
     def keep_network(self, network: Network) -> None:
         self.network = network
-        if self.saved is None:
-            return
-        with checkpoint.interpreting(self.path):
-            policy = self.saved["policy"]
+        if self.saved is not None:
+            self._restore(self.saved["policy"], self.path)
+        elif self.job.start is not None:
+            policy, name = self.job.start.packed, self.job.start.name
+            self._restore(policy, Path(name))
+            was_scaled = policy["reward_scale"] != 1
+            if was_scaled != self.job.config.normalize_rewards and self.learners.rank == 0:
+                warn(
+                    f"{name} learned its values in other units, and will have to learn them again: "
+                    f"set normalize_rewards to {str(was_scaled).lower()}, as it was then"
+                )
+
+    def _restore(self, policy: dict[str, Any], path: Path) -> None:
+        network = self.network
+        with checkpoint.interpreting(path):
+            if policy["kind"] != network.kind:
+                raise SettingsError(
+                    f"{path} does not fit: DQN has Q-values, and PPO and APPO an actor and a critic"
+                )
             spec = Spec.from_dict(policy["spec"])
             changes = network.spec.differences(spec)
             changes += network.architecture.differences(Architecture(**policy["architecture"]))
-        if network.spec.atari != spec.atari:
+        if network.spec.atari != spec.atari and self.saved is not None:
             changes.append(f"the Atari preprocessing is {network.spec.atari}, not {spec.atari}")
         if changes:
-            raise SettingsError(*(f"this run differs from {self.path}: {c}" for c in changes))
-        checkpoint.load_weights(network, policy["weights"], self.path)
+            raise SettingsError(*(f"this run differs from {path}: {c}" for c in changes))
+        checkpoint.load_weights(network, policy["weights"], path)
 
     def keep(self, name: str, part: Any) -> None:
         self.kept[name] = part
@@ -84,7 +107,8 @@ class Storage:
             return
         shard, reason = {}, ""
         if not self.saved["replay_shards"]:
-            reason = "the checkpoint has no replay buffer (save_replay would include it)"
+            fix = "only the last checkpoint has one" if save else "save_replay would include it"
+            reason = f"the checkpoint has no replay buffer ({fix})"
         elif self.saved["replay_shards"] != self.learners.size:
             reason = f"the replay buffer was saved by {self.saved['replay_shards']} learner(s)"
         else:
@@ -108,40 +132,90 @@ class Storage:
             generators = self.saved["generators"]
             if len(generators) == self.learners.size:  # otherwise they stay freshly seeded
                 restore_generators(generators[self.learners.rank], rng, self.learners.device)
-        else:
+            self.best = self.learners.broadcast(self._read_best())
+        if self.folder and self.learners.rank == 0:
+            if self.path != self.folder.checkpoint:
+                self.say(f"what came after that is now in {self.folder.set_aside_after(steps)}")
+            if self.job.options.overwrite:
+                self.folder.kept.clear()
+        if self.saved is None or self.job.options.checkpoint not in (None, "last"):
             self.save(rng, steps, with_replay=False)
         if self.folder and self.learners.rank == 0:
             self.folder.begin(self.job.settings(), self.resumed_at)
         self.saved = None
 
-    def save(self, rng: np.random.Generator, steps: int, with_replay: bool = True) -> None:
-        """New shards come first and old ones go last, so the checkpoint always has its own."""
+    def save(
+        self, rng: np.random.Generator, steps: int, with_replay: bool = True, numbered: bool = False
+    ) -> None:
+        """New shards come first and old ones go last, so the checkpoint always has its own.
+
+        With `numbered`, a copy is kept, without the replay buffer.
+        """
         if self.folder is None:
             return
+        content, shards, self.asked = self._content(rng, steps), [], False
+        if self.replay is not None and with_replay:
+            shards = [self.folder.shard(steps, rank) for rank in range(self.learners.size)]
+            checkpoint.write(shards[self.learners.rank], self.replay.state_dict())
+            self.learners.all(True)  # waits for every shard
+        if self.learners.rank == 0:
+            training = content["training"] | {"replay_shards": len(shards)}
+            checkpoint.write(self.folder.checkpoint, content | {"training": training})
+            self.folder.drop_shards(keep=shards)
+            if numbered:
+                self.folder.keep(content, steps, self.job.config.keep_checkpoints)
+        self.learners.all(True)  # nobody starts on a newer shard while old ones are being dropped
+
+    def save_when_safe(self, rng: np.random.Generator, steps: int) -> Path:
+        """Saving takes all learners, and a callback may ask for it on only one."""
+        if self.folder is None:
+            raise SettingsError("run.save() has nowhere to write: give the run an out folder")
+        self.asked = True
+        if self.learners.size == 1:
+            self.save(rng, steps, numbered=True)
+        return self.folder.kept.at(steps)
+
+    def save_if_best(self, rng: np.random.Generator, steps: int, score: float) -> None:
+        if self.folder is None or score <= self.best:
+            return
+        content, self.best = self._content(rng, steps), score
+        content["training"]["eval_return"] = score
+        if self.learners.rank == 0:
+            checkpoint.write(self.folder.kept.best, content)
+
+    def _content(self, rng: np.random.Generator, steps: int) -> dict[str, Any]:
         parts = {
             name: part if isinstance(part, Tensor) else part.state_dict()
             for name, part in self.kept.items()
         }
-        content = {
-            "policy": checkpoint.pack_network(self.network),
-            "kept": checkpoint.on_cpu(parts),
-        }
-        if name := checkpoint.first_not_finite(content):
+        policy, kept = checkpoint.pack_network(self.network), checkpoint.on_cpu(parts)
+        if name := checkpoint.first_not_finite({"policy": policy, "kept": kept}):
             raise TrainingError(f"{name} is NaN or infinite at step {steps}, and was not saved")
-
-        shards = []
-        if self.replay is not None and with_replay:
-            shards = [self.folder.shard(steps, rank) for rank in range(self.learners.size)]
-            checkpoint.write(shards[self.learners.rank], self.replay.state_dict())
         generators = self.learners.gather(generator_states(rng, self.learners.device))
-        if self.learners.rank == 0:  # the gather has waited for every shard
-            training = {"steps": steps, "settings": self.job.settings(), "kept": content["kept"]}
-            training |= {"generators": generators, "replay_shards": len(shards)}
-            training |= {"config_class": type(self.job.config).__name__}
-            checkpoint.write(self.path, {"policy": content["policy"], "training": training})
-            self.folder.drop_shards(keep=shards)
-        self.learners.all(True)  # nobody starts on a newer shard while old ones are being dropped
+        training = {"steps": steps, "settings": self.job.settings(), "kept": kept}
+        training |= {"generators": generators, "replay_shards": 0}
+        training |= {"config_class": type(self.job.config).__name__}
+        return {"policy": policy, "training": training}
+
+    def _read_best(self) -> float:
+        """The return that a resumed run has to beat."""
+        if self.learners.rank or not (self.folder and self.folder.kept.best.is_file()):
+            return -math.inf
+        best, settings = self.folder.kept.best, self.job.settings()
+        with checkpoint.interpreting(best):
+            saved = checkpoint.read(best)["training"]
+            is_comparable = _evaluated_with(saved["settings"]) == _evaluated_with(settings)
+            if is_comparable or not self.job.config.eval_every_steps:
+                return float(saved["eval_return"])
+        aside = self.folder.kept.set_aside(copied=[], moved=[best])
+        self.say(f"the evaluation has changed, so the best checkpoint so far is now in {aside}")
+        return -math.inf
 
     def say(self, notice: str) -> None:
         if self.learners.rank == 0:
-            print(f"minirl: {notice}", file=sys.stderr, flush=True)
+            say(notice)
+
+
+def _evaluated_with(settings: dict[str, Any]) -> list[Any]:
+    env = bare_name(settings.get("eval_env", settings["env"]))
+    return [env, *map(settings.get, EVALUATION)]

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +15,7 @@ from minirl.core.learners import Learners
 from minirl.core.networks import Architecture, Network
 from minirl.core.optimizer import Optimizer
 from minirl.core.schedules import Clock
+from minirl.models.whole import build_network
 from minirl.runner.actors import ActorPool
 from minirl.runner.chores import Chores
 from minirl.runner.job import Job
@@ -41,7 +44,7 @@ class Run:
     ) -> None:
         self.job, self.config, self.seed = job, job.config, job.options.seed
         self.learners, self.device = learners, learners.device
-        self.source, self.spec = job.source, job.source.spec
+        self.source, self.spec = job.source, replace(job.source.spec, info_keys=())
         self.columns = job.source.columns(self.config.num_envs)  # B, of one collector's rows
         self.cleanup = cleanup  # is closed however the run ends
         self._interrupted, self._stopping = interrupted, False
@@ -61,10 +64,11 @@ class Run:
     def iterations(self) -> Iterator[None]:
         """Yields until the steps are used up. Between iterations it logs, saves and evaluates."""
         self.storage.begin(self.rng, self.steps)
-        chores = Chores(self.storage, self.optimizer, self.metrics, self.cleanup)
+        chores = Chores(self.storage, self.optimizer, self.tally, self.cleanup)
         done = self.steps >= self.now.total
         while not done:
             yield
+            self.metrics.iterations += 1
             chores.read_losses(self.steps)
             if self.tally.observed:
                 self.tally.update_normalizer(self.network)
@@ -104,13 +108,26 @@ class Run:
         """End the run after this iteration, on all learners, as if its steps were used up."""
         self._stopping = True
 
+    # In a callback
+
+    @property
+    def iteration(self) -> int:
+        """How many have been finished, those before a resume included."""
+        return self.metrics.iterations
+
+    def save(self) -> Path:
+        """Write a checkpoint and keep it. -> its file. Several learners write it once all their
+        callbacks have returned, so it is enough for one to ask."""
+        return self.storage.save_when_safe(self.rng, self.steps)
+
     # Before the loop
 
     def build(self, kind: type[N], **choices: bool | None) -> N:
         """The network to train: on this learner's device, with the first learner's weights."""
-        own_encoder, activation = self.job.encoder is not None, kind.default_activation
-        shape = Architecture.choose(self.config, self.spec, own_encoder, activation, **choices)
-        network = self.network = kind(self.spec, shape, self.job.encoder)
+        own, activation = self.job.own_module, kind.default_activation
+        shape = Architecture.choose(self.config, self.spec, own is not None, activation, **choices)
+        shape = replace(shape, own_model=self.job.model is not None)
+        network = self.network = build_network(kind, self.spec, shape, own)
         self.storage.keep_network(network)
         network.to(self.device)
         network.reward_scale = self.tally.reward_scaler.scale

@@ -9,10 +9,18 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from minirl.atari import Atari, AtariEnvs, is_atari, make_games
+from minirl.atari import (
+    STEPS_PER_SECOND,
+    Atari,
+    AtariEnvs,
+    ShownAtariEnvs,
+    is_atari,
+    make_games,
+    warn_of_dropped_arguments,
+)
 from minirl.core.spaces import Spec
-from minirl.envs.agents import MultiAgentEnvs
-from minirl.envs.base import Envs
+from minirl.envs.agents import TAKES_TURNS, MultiAgentEnvs, describe_agents, has_agents
+from minirl.envs.base import Envs, describe, mask_method, reset_env
 from minirl.envs.single import SingleAgentEnvs
 from minirl.envs.vector import AnyVectorEnv, VectorEnvs
 from minirl.envs.workers import WorkerEnvs
@@ -21,6 +29,8 @@ from minirl.system.usercode import import_module, import_object, reference_to
 
 # An id, "module:id", "module:factory", "file.py:factory", a factory, or a vector env.
 EnvLike = str | Callable[..., Any] | AnyVectorEnv
+
+DEFAULT_FRAME_RATE = 30.0
 
 
 class EnvSource:
@@ -32,9 +42,13 @@ class EnvSource:
         kwargs: Mapping[str, Any],
         seed: int,
         saved_atari: Mapping[str, Any] | None = None,
+        rendered: bool = False,
     ) -> None:
+        """With `rendered`, the env is asked for pictures, if it takes a `render_mode`."""
         self.name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
         self.reference, self.agents = reference_to(env), 1
+        self.agent_names: list[Any] = []  # of an env for several
+        self.rendered, self.frame_rate = rendered, DEFAULT_FRAME_RATE
         self.vector_size: int | None = None  # of a ready-made vector env
         self.is_instance = isinstance(env, VectorEnv)
         self.env_id, self.native = None, False
@@ -44,8 +58,12 @@ class EnvSource:
             self.env_id, options = env, Atari(**{**(saved_atari or {}), **kwargs})
             games = make_games(env, options, copies=1, threads=1)
             spaces = games.single_observation_space, games.single_action_space
-            self.spec = Spec(*spaces, atari=options.to_dict())
+            self.spec = Spec(*spaces, atari=options.to_dict(), channel_axis="first")
+            self.frame_rate = STEPS_PER_SECOND
+            warn_of_dropped_arguments(env, options)
             return
+        if rendered and _takes_render_mode(env):
+            kwargs = {**kwargs, "render_mode": "rgb_array"}
         if isinstance(env, str):
             self.env_id = env
             # A registered vector implementation, such as CartPole's, is several times faster.
@@ -55,24 +73,48 @@ class EnvSource:
 
     def _describe(self, seed: int) -> Spec:
         env = self.factory()
+        self.frame_rate = (getattr(env, "metadata", None) or {}).get(
+            "render_fps"
+        ) or self.frame_rate
         try:
             if isinstance(env, VectorEnv):
                 self.vector_size = env.num_envs
                 if type(env) is SyncVectorEnv:
                     return SingleAgentEnvs.describe(env.envs[0], seed)
                 return VectorEnvs.describe(env, seed)
-            if hasattr(env, "possible_agents"):
-                self.agents = len(env.possible_agents)
-                return MultiAgentEnvs.describe(env, seed)
-            for needed in ("observation_space", "action_space", "reset", "step"):
-                if not hasattr(env, needed):
-                    raise EnvError(f"it gave a {type(env).__name__}, which has no {needed}")
-            return SingleAgentEnvs.describe(env, seed)
+            if hasattr(env, "agent_iter"):
+                raise EnvError(f"this env takes turns. {TAKES_TURNS}; or use its parallel_env()")
+            _require(env, "reset", "step")
+            obs, info = reset_env(env, seed)
+            if has_agents(env, obs):
+                spec, self.agent_names = describe_agents(env, obs, info)
+                self.agents = len(self.agent_names)
+                return spec
+            _require(env, "observation_space", "action_space")
+            return describe(env.observation_space, env.action_space, obs, info, mask_method(env))
         except EnvError as error:
             raise EnvError(f"{self.name}: {error}") from None
         finally:
             if not self.is_instance and hasattr(env, "close"):
                 env.close()
+
+    def read_with(self, channel_axis: str | None, info_keys: tuple[str, ...]) -> None:
+        """Add to the spec what only the user can say."""
+        if self.spec.atari and channel_axis == "last":
+            raise SettingsError(
+                "Atari frames come with their channels first: leave out channel_axis"
+            )
+        axis = channel_axis or self.spec.channel_axis
+        self.spec = dataclasses.replace(self.spec, channel_axis=axis, info_keys=info_keys)
+
+    def misfits(self, trained: Spec) -> list[str]:
+        """Why a network that was built for another env cannot act in this one."""
+        lacks_mask = trained.masked and not self.spec.masked
+        return self.spec.differences(trained) + ["it gives no action mask"] * lacks_mask
+
+    @property
+    def can_use_workers(self) -> bool:
+        return not (self.vector_size or self.spec.atari)
 
     def shared_instance_error(self, use: str) -> SettingsError:
         return SettingsError(
@@ -87,7 +129,9 @@ class EnvSource:
     def open(self, copies: int, workers: int = 0, threads: int = 1, timeout: float = 300) -> Envs:
         if self.spec.atari is not None:
             assert self.env_id is not None
-            return AtariEnvs(self.env_id, self.spec, copies, threads)
+            return (ShownAtariEnvs if self.rendered else AtariEnvs)(
+                self.env_id, self.spec, copies, threads
+            )
         if workers:
             shape = copies, self.agents
             return WorkerEnvs(self.name, self.spec, self._open_copies, shape, workers, timeout)
@@ -106,8 +150,25 @@ class EnvSource:
         envs = [self.factory() for _ in range(copies)]
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < copies:
             raise EnvError(f"{self.name} returns the same env each time. It must build a new one")
-        kind = MultiAgentEnvs if hasattr(envs[0], "possible_agents") else SingleAgentEnvs
-        return kind(self.name, self.spec, envs)
+        if self.agent_names:
+            return MultiAgentEnvs(self.name, self.spec, envs, self.agent_names)
+        return SingleAgentEnvs(self.name, self.spec, envs)
+
+
+def _takes_render_mode(env: Any) -> bool:
+    if isinstance(env, str) and (env := _registered(env).entry_point) and isinstance(env, str):
+        env = gymnasium.envs.registration.load_env_creator(env)
+    try:
+        inspect.signature(env).bind_partial(render_mode=None)
+    except TypeError:
+        return False
+    return True
+
+
+def _require(env: Any, *names: str) -> None:
+    for name in names:
+        if not hasattr(env, name):
+            raise EnvError(f"it gave a {type(env).__name__}, which has no {name}")
 
 
 def _resolve_reference(reference: str) -> Any:

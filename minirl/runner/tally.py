@@ -6,6 +6,7 @@ from minirl.core.batch import Rows
 from minirl.core.learners import Learners
 from minirl.core.networks import Network
 from minirl.core.normalization import RewardScaler
+from minirl.runner.infos import InfoTally
 from minirl.runner.job import Job
 from minirl.runner.progress import Metrics
 from minirl.runner.resuming import Storage
@@ -19,6 +20,7 @@ class Tally:
         self.reward_scaler = RewardScaler(job.config.gamma, clip, job.config.normalize_rewards)
         self.metrics = Metrics()
         self.metrics.steps = storage.resumed_at or 0
+        self.infos = InfoTally(job.source.spec.info_keys) if job.source.spec.info_keys else None
         self.observed: list[Rows] = []  # valid rows that the network's normaliser has yet to see
         storage.keep("reward_scale", self.reward_scaler)
         storage.keep("metrics", self.metrics)
@@ -30,6 +32,8 @@ class Tally:
             steps = rows[:-1]
             count += steps["valid"].sum()
             self.metrics.count_episodes(rows, actor)
+            if self.infos:
+                self.infos.count(rows, actor)
             if self.config.normalize_rewards:
                 self.reward_scaler.observe(steps, actor, self.learners)
                 network.reward_scale = self.reward_scaler.scale

@@ -15,10 +15,11 @@ from typing import IO, Any
 
 import torch
 
-from minirl.core.encoders import Encoder
 from minirl.core.networks import Architecture, Network
 from minirl.core.spaces import Spec
 from minirl.errors import CheckpointError
+from minirl.models.whole import Model, build_network
+from minirl.system.usercode import fingerprint
 
 FORMAT = 1
 VERSION = version("minirl-conformance")
@@ -104,11 +105,19 @@ def pack_network(network: Network) -> dict[str, Any]:
         "weights": on_cpu(network.state_dict()),
         "reward_scale": network.reward_scale,
         "epsilon": getattr(network, "epsilon", None),
+        "own_class": _describe_own_class(type(network)),
     }
 
 
+def _describe_own_class(kind: type[Network]) -> dict[str, str] | None:
+    """Enough for `load` to notice that minirl's class would not act as the user's did."""
+    if kind.__module__.startswith("minirl."):
+        return None
+    return {"name": kind.__name__, "fingerprint": fingerprint(kind)}
+
+
 def rebuild_network(
-    kind: type[Network], packed: dict[str, Any], encoder: Encoder | None, path: Path
+    kind: type[Network], packed: dict[str, Any], own: Model | None, path: Path
 ) -> Network:
     """The inverse of `pack_network`. The caller knows which class `packed["kind"]` stands for."""
     with interpreting(path):
@@ -118,15 +127,8 @@ def rebuild_network(
             packed["epsilon"],
         )
         spec, architecture = Spec.from_dict(packed["spec"]), Architecture(**packed["architecture"])
-    if architecture.own_encoder and encoder is None:
-        raise CheckpointError(
-            f"{path} was trained with your own encoder, and holds its weights but not its code. "
-            "Pass it again: load(path, encoder=MyEncoder), or --encoder file.py:MyEncoder"
-        )
-    if encoder is not None and not architecture.own_encoder:
-        raise CheckpointError(f"{path} was trained with the built-in encoder: leave out `encoder`")
     with torch.random.fork_rng([], device_type="cuda"):  # initial weights use up random numbers
-        network = kind(spec, architecture, encoder)
+        network = build_network(kind, spec, architecture, own)
     load_weights(network, weights, path)
     network.reward_scale = reward_scale
     if epsilon is not None:
@@ -155,6 +157,7 @@ def first_not_finite(content: Any, name: str = "") -> str | None:
         return next(filter(None, names), None)
     if not isinstance(content, torch.Tensor):
         return None
-    # A user's encoder may hold infinities on purpose, as in an attention mask.
-    bad = content.isnan() if ".encoder.module." in name else ~content.isfinite()
+    # A user's module may hold infinities on purpose, as in an attention mask.
+    is_users = ".encoder.module." in name or "torso.module." in name
+    bad = content.isnan() if is_users else ~content.isfinite()
     return name if bad.any() else None

@@ -17,7 +17,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from minirl.errors import CheckpointError
-from minirl.store.checkpoint import CHECKPOINT, read, write_atomically
+from minirl.store.checkpoint import CHECKPOINT, read, write, write_atomically
+from minirl.store.kept import Kept
 from minirl.store.runfiles import METRICS, SETTINGS, read_metrics
 
 EVENTS, SHARDS = "events.out.tfevents.*.minirl", "replay-*-*.pt*"
@@ -29,7 +30,7 @@ class RunFolder:
     """Only the first learner writes here, apart from each learner's own replay shard."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.checkpoint = path, path / CHECKPOINT
+        self.path, self.checkpoint, self.kept = path, path / CHECKPOINT, Kept(path)
         name = f"{time.time():.6f}.{socket.gethostname()}"
         self.events = path / EVENTS.replace("*", name)
 
@@ -93,6 +94,20 @@ class RunFolder:
             with open(self.path / METRICS, "a", encoding="utf-8") as file:
                 file.write(json.dumps(metrics) + "\n")
             self._event(step=int(metrics["steps"]), summary=Summary(value=values))
+
+    def keep(self, content: Mapping[str, Any], steps: int, limit: int | str | None) -> None:
+        """Add a numbered checkpoint, and drop the oldest if `limit` is a number."""
+        write(self.kept.at(steps), content)
+        if isinstance(limit, int):
+            with self._writing():
+                self.kept.prune(limit)
+
+    def set_aside_after(self, steps: int) -> Path:
+        """Before a run goes back to an earlier checkpoint. -> where its later work now is."""
+        later = [path for at, path in self.kept.by_steps().items() if at > steps]
+        with self._writing():
+            copied = [self.checkpoint, self.path / METRICS]
+            return self.kept.set_aside(copied, [*later, *self.path.glob(SHARDS)])
 
     def drop_shards(self, keep: list[Path]) -> None:
         for shard in set(self.path.glob(SHARDS)) - set(keep):

@@ -14,6 +14,15 @@ from minirl.errors import CheckpointError, SettingsError
 SETTINGS, METRICS = "settings.toml", "metrics.jsonl"
 PYTHON = "python:"  # before a value that is stored as a Python literal
 
+# The settings that an older run's record lacks, with the values that it was trained with.
+ADDED_SETTINGS: dict[str, Any] = {
+    "channel_axis": "none",
+    "info_keys": [],
+    "eval_greedy": True,
+    "eval_max_steps": 200_000,
+    "keep_checkpoints": "none",
+}
+
 
 def read_settings(path: Path) -> dict[str, Any]:
     """A TOML file as any editor saves it: UTF-8 or UTF-16, with or without a BOM, LF or CRLF."""
@@ -59,6 +68,12 @@ def store_kwargs(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {key: x if survives(x) else f"{PYTHON}{x!r}" for key, x in kwargs.items()}
 
 
+def restore_kwargs(stored: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `store_kwargs`, with the `given` arguments on top."""
+    left = {key: value for key, value in table(stored).items() if key not in given}
+    return {key: restore_kwarg(key, value) for key, value in left.items()} | dict(given)
+
+
 def restore_kwarg(name: str, value: Any) -> Any:
     if not (isinstance(value, str) and value.startswith(PYTHON)):
         return None if value == "none" else value
@@ -69,3 +84,19 @@ def restore_kwarg(name: str, value: Any) -> Any:
             f"the env's argument {name} was {value.removeprefix(PYTHON)}, which cannot be read "
             f"back: give it again, as --env-kwargs {name}=... or from Python"
         ) from None
+
+
+def table(env_kwargs: Any) -> dict[str, Any]:
+    if not isinstance(env_kwargs, Mapping):
+        raise SettingsError("env_kwargs must be a table, as in env_kwargs = { size = 8 }")
+    return dict(env_kwargs)
+
+
+def names_code(reference: str) -> bool:
+    """Whether following the reference would import something. A registered id does not."""
+    return ":" in reference or reference.endswith(".py")
+
+
+def bare_name(reference: Any) -> str:
+    """A reference without its file or module, which may have moved."""
+    return str(reference).rpartition(":")[2]

@@ -61,7 +61,7 @@ class Child:
             work = pickled(function)
         except (TypeError, pickle.PicklingError) as error:
             raise SettingsError(
-                f"the env, encoder or callback cannot be sent to {name} ({error}). "
+                f"the env, model, encoder or callback cannot be sent to {name} ({error}). "
                 "Open files, locks and connections inside the factory, not outside it"
             ) from None
         self.name = name

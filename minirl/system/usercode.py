@@ -4,10 +4,11 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import io
 import sys
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -44,6 +45,30 @@ def reference_to(thing: Any) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
+def fingerprint(kind: type) -> str:
+    """A digest of a class's code, and of the functions and classes of its own file that it uses."""
+    parts: list[object] = []
+    pending: list[Any] = [kind]
+    for thing in pending:  # which grows
+        found: list[Any]
+        if isinstance(thing, CodeType):
+            constants = [x for x in thing.co_consts if not isinstance(x, CodeType)]
+            parts += [thing.co_code, thing.co_names, constants]
+            found = [x for x in thing.co_consts if isinstance(x, CodeType)]
+        elif isinstance(thing, type):
+            parts.append([base.__name__ for base in thing.__bases__])
+            members = [member for _, member in sorted(vars(thing).items())]
+            found = [*thing.__bases__, *(getattr(member, "func", member) for member in members)]
+        else:
+            found = [thing.__code__, *map(thing.__globals__.get, thing.__code__.co_names)]
+        for other in found:
+            is_code = inspect.isfunction(other) or isinstance(other, type)
+            is_own = is_code and other.__module__ == kind.__module__
+            if (is_own or isinstance(other, CodeType)) and other not in pending:
+                pending.append(other)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
 def pickled(thing: Any) -> bytes:
     """`thing` for another process, with any code that that process could not import."""
     buffer = io.BytesIO()
@@ -58,6 +83,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Not only in __main__: an actor passes on to its env workers what it was sent itself.
         if isinstance(thing, functools._lru_cache_wrapper) and not _importable(thing.__module__):
             return _cached, (thing.__wrapped__, thing.cache_parameters())
+        if isinstance(thing, functools.cached_property):  # before Python 3.12, it holds a lock
+            return functools.cached_property, (thing.func,), {"attrname": thing.attrname}
         return super().reducer_override(thing)
 
 

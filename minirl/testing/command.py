@@ -37,7 +37,7 @@ def main(argv: list[str]) -> int:
 def _list(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     for name, value in vars(given).items():
         if name not in ("list", "quick", "k") and value != parser.get_default(name):
-            flag = "--" + name.removesuffix("_results").replace("_", "-")
+            flag = "--" + name.removesuffix("_results").removeprefix("checked_").replace("_", "-")
             parser.error(
                 f"With --list, {'ADAPTER' if name == 'adapter' else flag} would do nothing."
             )
@@ -91,6 +91,7 @@ def _pytest_arguments(given: argparse.Namespace) -> list[str]:
         "--adapter": given.adapter,
         "--seed": given.seed,
         "--device": given.device,
+        "--model": given.checked_model,
         "--known": given.known,
         "--case-timeout": given.case_timeout,
         "--json": given.json_results,

@@ -79,7 +79,9 @@ def _report(lab: Lab) -> Report:
     bench, case = lab.bench, lab.case
     if case not in bench.audits:
         settings = SHARED | SETTINGS[case.algorithm] | _extras(case, bench.extras())
-        settings |= dict(case=case, steps=STEPS, seed=lab.seed, device=bench.device)
+        settings |= dict(
+            case=case, steps=STEPS, seed=lab.seed, device=bench.device, model=bench.model
+        )
         bench.audits[case] = audit(
             partial(_train, bench.adapter_name, settings),
             masked=case.masked,

@@ -164,7 +164,7 @@ class Lab:
         make_env = self.witnessed(probe)
         watch = tuple(history(make_env, state) for state in settings.get("watch", ()))
         settings = settings | {"watch": watch}
-        return Task(make_env=make_env, device=self.bench.device, **settings)
+        return Task(make_env=make_env, device=self.bench.device, model=self.bench.model, **settings)
 
 
 def planned_task(case: Case, probe: Probe, **settings: Any) -> Task:

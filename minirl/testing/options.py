@@ -14,6 +14,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--quick": {"action": "store_true", "help": "run the subset meant for the edit loop"},
     "--seed": {"type": int, "default": 0, "help": "of the whole run (default: 0)"},
     "--device": {"default": "cpu", "help": "that the library trains on (default: cpu)"},
+    "--model": {
+        "dest": "checked_model",
+        "metavar": "FILE.py:NAME",
+        "help": "for the reference: a function that builds your own model from the two spaces",
+    },
     "--known": {
         "metavar": "FILE",
         "help": "failures to expect, as lines of `CHECK CASE  # reason`; * is a wildcard",
@@ -40,6 +45,7 @@ class Options:
     case_timeout: float
     json: Path | None
     html: Path | None
+    model: str | None = None
 
     @classmethod
     def parse(cls, given: Namespace) -> "Options":
@@ -58,6 +64,7 @@ class Options:
             case_timeout=given.case_timeout,
             json=_output_file(given.json_results),
             html=_output_file(given.html_results),
+            model=getattr(given, "checked_model", None),
         )
 
 

@@ -77,7 +77,9 @@ def conformance_bench(
 ) -> Iterator[Bench]:
     options = pytestconfig.stash[OPTIONS_KEY]
     folder = tmp_path_factory.mktemp("conformance")
-    bench = Bench(options.adapter_location, folder, options.device, options.case_timeout)
+    bench = Bench(
+        options.adapter_location, folder, options.device, options.case_timeout, options.model
+    )
     yield bench
     bench.close()
 
@@ -118,6 +120,7 @@ def _rerun_command(options: Options, result: Result) -> str:
     words = ["minirl", "check", options.adapter, "-k", f"test_{result.check}[{result.case}]"]
     words += ["--seed", str(options.seed)] if options.seed else []
     words += ["--device", options.device] if options.device != "cpu" else []
+    words += ["--model", options.model] if options.model else []
     # Double quotes work in every shell, Windows' included.
     return " ".join(word if word == shlex.quote(word) else f'"{word}"' for word in words)
 

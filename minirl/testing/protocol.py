@@ -112,6 +112,9 @@ class Task:
     burn_in: int | None = None  # recurrent DQN: steps before a sequence that only warm the memory
     kl_penalty: bool | None = None  # APPO: the loss has a KL term, of any weight
 
+    # Only for an adapter that has `check_model(model)`: what `minirl check --model` names.
+    model: str | None = None
+
     @property
     def rollout_steps(self) -> int:
         """Env steps that one learner collects between two rounds of updates."""

@@ -16,6 +16,7 @@ import torch
 
 import minirl
 from minirl.adapters.hooks import first_convolution_input
+from minirl.adapters.reference import own_model
 from minirl.adapters.reference.atari_view import AtariView
 from minirl.adapters.reference.replay_view import ReplayView
 from minirl.core.config import Config
@@ -52,6 +53,10 @@ class Reference:
             return None
         return f"the file holds only {', '.join(self.configs).upper()}"
 
+    def check_model(self, model: str) -> None:
+        own_model.require_usable(model, list(self.configs))
+        self.extras -= {"batch_norm", "dueling"}  # both are parts of the built-in network
+
     def train(self, task: Task) -> "Agent":
         return self._run(task, saved=None)
 
@@ -59,7 +64,7 @@ class Reference:
         return self._run(task, saved=folder)
 
     def load(self, task: Task, folder: Path) -> "Agent":
-        policy = minirl.load(folder, encoder=_encoder(task))
+        policy = minirl.load(folder, encoder=_encoder(task), model=task.model)
         return Agent(policy, task, tempfile.TemporaryDirectory())
 
     def replay(self, spec: ReplaySpec) -> ReplayView:
@@ -89,12 +94,17 @@ class Reference:
         if saved is not None:
             shutil.copytree(saved, folder / "run")
         settings = _shared_settings(task) | OWN_SETTINGS[task.case.algorithm](task)
+        if task.model:
+            del settings["hidden_sizes"]
+            settings.pop("recurrent_size", None)
         too_few_gpus = task.device == "cuda" and 0 < torch.cuda.device_count() < task.case.learners
-        policy = minirl.train(
+        train = own_model.train if task.model else minirl.train
+        policy = train(
             self.configs[task.case.algorithm](**settings),
             task.make_env,
             task.steps,
             encoder=_encoder(task),
+            model=task.model,
             seed=task.seed,
             learners=task.case.learners,
             device="auto" if too_few_gpus else task.device,

@@ -69,18 +69,20 @@ def lead(found: list[Trace], newest: bool) -> Trace:
     return max(with_rows, key=lambda trace: trace.rows is not None and trace.rows[:, 1].any())
 
 
-def merge(found: list[Trace], noise: bool, newest: bool) -> Trace:
-    """The trace of a result, from those of its operands."""
+def merge(found: list[Trace], noise: bool, newest: bool, whole: bool = False) -> Trace:
+    """The trace of a result, from those of its operands. With `whole`, it has all their outputs."""
     noisy = noise or any(trace.noisy for trace in found)
     if not found:
         return Trace(None, noisy=noisy)
     if len(found) == 1:
         return found[0]._replace(exact=False, noisy=noisy)
     scored = any(trace.stage in ("scored", "probabilities", "masked") for trace in found)
+    outputs = tuple(dict.fromkeys(number for trace in found for number in trace.outputs))
+    # A running sum over a rollout would otherwise collect every output.
+    kept = None if whole else max(8, *(len(trace.outputs) for trace in found))
     return lead(found, newest)._replace(
         layers=frozenset().union(*(trace.layers for trace in found)),
-        # A running sum over a rollout would otherwise collect every output.
-        outputs=tuple(dict.fromkeys(number for trace in found for number in trace.outputs))[:8],
+        outputs=outputs[:kept],
         stage="scored" if scored else "",
         exact=False,
         real=all(trace.real for trace in found),

@@ -81,7 +81,9 @@ class Watcher(TorchFunctionMode):
                 if trace:
                     mark(tensor, trace)
             return
-        trace = traces.merge(list(filter(None, found)), name in NOISE, self.layers.has_loop)
+        # A head may be called a step at a time, and its answers joined for the loss.
+        whole = name in moves.JOINS and results[0].requires_grad
+        trace = traces.merge(list(filter(None, found)), name in NOISE, self.layers.has_loop, whole)
         if trace.outputs:
             self._note_use(name, trace, any(tensor.requires_grad for tensor in results))
         if name in stages.SOFTMAXES and found[0] and found[0].outputs:

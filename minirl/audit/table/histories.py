@@ -69,7 +69,8 @@ class Histories:
         return moments[::-1]
 
     def _link(self) -> None:
-        makers: dict[int, tuple[int, int]] = {}  # by a part's hash: the moment, and which part
+        makers: dict[tuple[int, ...], int] = {}  # the latest moment, by the hashes of all its parts
+        known: set[int] = set()  # those hashes. Two moments may share some, as a lower layer's.
         unknown: dict[bytes, list[int]] = {}
         for call, offset in zip(self.calls, self.offsets.tolist(), strict=False):
             size, columns = call.rows.size, call.rows.shape[1]
@@ -77,23 +78,21 @@ class Histories:
             self.attached[offset : offset + size] = call.has_graph
             self.attached[offset : offset + columns] = call.attached
             for column, parts in enumerate(call.before.T):
-                self.parent[offset + column] = _maker(parts.tolist(), makers)
+                self.parent[offset + column] = _maker(tuple(parts.tolist()), makers, known)
                 if self.parent[offset + column] == UNKNOWN:
                     unknown.setdefault(parts.tobytes(), []).append(offset + column)
             lasts = (offset + (call.lengths - 1) * columns + np.arange(columns)).tolist()
-            for part, hashes in enumerate(call.after.tolist()):
-                makers.update(zip(hashes, ((last, part) for last in lasts), strict=True))
+            makers.update(zip(map(tuple, call.after.T.tolist()), lasts, strict=True))
+            known.update(call.after.ravel().tolist())
         for moments in unknown.values():  # a state that opens several episodes holds none of them
             openers = np.unique(self.observation[moments])
             if np.count_nonzero((openers >= 0) & (self.steps.previous[openers] < 0)) > 1:
                 self.parent[moments] = EMPTY
 
 
-def _maker(parts: list[int], makers: dict[int, tuple[int, int]]) -> int:
+def _maker(parts: tuple[int, ...], makers: dict[tuple[int, ...], int], known: set[int]) -> int:
     if not any(parts):
         return EMPTY
-    if any(part and part not in makers for part in parts):
+    if any(part and part not in known for part in parts):
         return UNKNOWN
-    moment = makers[max(parts)][0]
-    is_whole = all(part and makers[part] == (moment, index) for index, part in enumerate(parts))
-    return moment if is_whole else MIXED
+    return makers.get(parts, MIXED) if all(parts) else MIXED

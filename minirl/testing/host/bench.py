@@ -18,9 +18,11 @@ class BrokenAdapter(Crash):
 
 
 class Bench:
-    def __init__(self, adapter_name: str, folder: Path, device: str, timeout: float) -> None:
+    def __init__(
+        self, adapter_name: str, folder: Path, device: str, timeout: float, model: str | None = None
+    ) -> None:
         self.adapter_name, self.folder = adapter_name, folder
-        self.device, self.timeout = device, timeout
+        self.device, self.timeout, self.model = device, timeout, model
         self.audits: dict[Case, Report] = {}
         self._adapter: Remote | None = None
         # A crash is kept too: the checks that share a hung training should not each wait for it.
@@ -74,6 +76,13 @@ class Bench:
         try:
             adapter.read("train")
             adapter.read("unsupported")
+            if self.model:
+                adapter.call("check_model", self.model)
+        except Unsupported:
+            adapter.worker.close()
+            raise BrokenAdapter(
+                f"{self.adapter_name} takes no --model: only the reference and its copies do."
+            ) from None
         except Crash as crash:
             adapter.worker.close()
             cause = str(crash).replace("train() raised", "importing it raised")

@@ -118,6 +118,7 @@ def versions() -> dict[str, str]:
 def as_json(results: Sequence[Result], options: Options) -> str:
     document = {
         "adapter": options.adapter,
+        "model": options.model,
         "seed": options.seed,
         "device": options.device,
         "quick": options.quick,

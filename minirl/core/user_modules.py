@@ -1,0 +1,118 @@
+"""Building a user's own module, and calling it on observations."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minirl.core.encoders import Encoder, float_shape
+from minirl.core.spaces import Spec
+from minirl.errors import ModelShapeError, SettingsError
+from minirl.system.usercode import import_object
+
+
+class UserModule(nn.Module):
+    """A user's encoder or model, called on observations in their own structure."""
+
+    def __init__(self, spec: Spec, module: nn.Module) -> None:
+        super().__init__()
+        # Layers that the user has put in eval mode, such as a frozen backbone, stay in it.
+        self.frozen = [layer for layer in module.modules() if module.training > layer.training]
+        self.spec, self.module = spec, module.cpu().eval()
+
+    def call(self, leaves: list[Tensor], *state: Any) -> Any:
+        # Dropout and batch norm are in training mode exactly while a loss is being computed.
+        if self.module.training != torch.is_grad_enabled():
+            self.module.train(torch.is_grad_enabled())
+            for layer in self.frozen:
+                layer.training = False
+        # It gets copies, since `x /= 255` would otherwise change the batch.
+        return self.module(self._nest([leaf.clone() for leaf in leaves]), *state)
+
+    @torch.no_grad()
+    def try_on_zeros(self, name: str, batch: list[int], *state: Any) -> Any:
+        """-> what the module returns. If it raises, the error names the layer."""
+        calls: list[tuple[nn.Module, Any]] = []
+        hooks = [
+            layer.register_forward_pre_hook(lambda layer, args: calls.append((layer, args)))
+            for layer in self.module.modules()
+        ]
+        try:
+            zeros = [torch.zeros(*batch, *float_shape(leaf)) for leaf in self.spec.leaves]
+            return self.call(zeros, *state)
+        except Exception as error:
+            layer, args = calls[-1]
+            got = [list(arg.shape) for arg in args if isinstance(arg, Tensor)]
+            where = f"{type(layer).__name__}({layer.extra_repr()})"
+            raise ModelShapeError(
+                f"the {name} failed its dry run. {self.describe_input(batch)}, with images channel "
+                f"first. The last layer reached was {where}, with input "
+                f"{got[0] if got else '...'}: {error}"
+            ) from error
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def describe_input(self, batch: list[int]) -> str:
+        shapes = [[*batch, *float_shape(leaf)] for leaf in self.spec.leaves]
+        return f"It is given float32 of shape {self._nest(shapes)}"
+
+    def _nest(self, values: list[Any]) -> Any:
+        return self.spec.nest(lambda leaf: values[self.spec.leaves.index(leaf)])
+
+
+class UserEncoder(UserModule):
+    """Tried once on zeros, to learn its output size."""
+
+    def __init__(self, spec: Spec, encoder: Encoder) -> None:
+        super().__init__(spec, build_module(encoder, "encoder"))
+        rows = 3
+        features = self.try_on_zeros("encoder", [rows])
+        if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != rows:
+            actual = list(features.shape) if isinstance(features, Tensor) else type(features)
+            raise ModelShapeError(
+                f"the encoder must return shape [{rows}, features], but returned {actual}. "
+                f"{self.describe_input([rows])}. A module with heads of its own is given as model"
+            )
+        if features.dtype != torch.float32:
+            raise ModelShapeError(f"the encoder must return float32, not {features.dtype}")
+        self.size = features.shape[1]
+
+    def forward(self, leaves: list[Tensor]) -> Tensor:
+        features: Tensor = self.call(leaves)
+        return features
+
+
+def build_module(given: Any, name: str, *spaces: Any) -> nn.Module:
+    """A module is copied. A factory gets the `spaces` if it needs any argument."""
+    if isinstance(given, str):
+        given = import_object(given)
+    if isinstance(given, nn.Module):
+        return _copy(given)
+    arguments = () if _accepts(given) else spaces
+    if not _accepts(given, *arguments):
+        how = "with (observation_space, action_space)" if spaces else "without arguments"
+        takes = f"takes {inspect.signature(given)}" if callable(given) else "cannot be called"
+        raise SettingsError(
+            f"{name} must be an nn.Module, or build one when called {how}, but it {takes}"
+        )
+    if not isinstance(module := given(*arguments), nn.Module):
+        raise SettingsError(f"{name} must build an nn.Module, but returned {type(module).__name__}")
+    return module
+
+
+def _accepts(function: Any, *arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _copy(module: nn.Module) -> nn.Module:
+    """Its weights are the starting point, and stay the caller's. Torch cannot copy the buffers of
+    a lazy layer that has not run yet, so the copy gets new ones."""
+    lazy = [b for b in module.buffers() if isinstance(b, nn.UninitializedBuffer)]
+    return copy.deepcopy(module, {id(b): nn.UninitializedBuffer() for b in lazy})

@@ -1,0 +1,68 @@
+"""The checkpoints that a run keeps beside its latest: earlier ones, and the best."""
+
+import itertools
+import os
+import re
+import shutil
+from pathlib import Path
+
+from minirl.errors import CheckpointError, SettingsError
+from minirl.store.checkpoint import locate
+
+KEPT = "kept"
+
+
+class Kept:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / KEPT
+        self.best = self.folder / "best.pt"
+
+    def at(self, steps: int) -> Path:
+        return self.folder / f"step-{steps}.pt"
+
+    def by_steps(self) -> dict[int, Path]:
+        """Oldest first."""
+        names = (re.fullmatch(r"step-([1-9]\d*|0)\.pt", p.name) for p in self.folder.glob("*"))
+        return {steps: self.at(steps) for steps in sorted(int(n[1]) for n in names if n)}
+
+    def prune(self, keep: int) -> None:
+        for path in list(self.by_steps().values())[:-keep]:
+            path.unlink()
+
+    def clear(self) -> None:
+        for path in [*self.by_steps().values(), self.best]:
+            path.unlink(missing_ok=True)
+
+    def set_aside(self, copied: list[Path], moved: list[Path]) -> Path:
+        """Put files that a run is about to replace into a new folder, which is returned."""
+        folders = (self.folder / f"set-aside-{number}" for number in itertools.count(1))
+        aside = next(folder for folder in folders if not folder.exists())
+        aside.mkdir(parents=True)
+        for path in filter(Path.exists, copied):
+            shutil.copy2(path, aside)
+        for path in moved:
+            path.rename(aside / path.name)
+        return aside
+
+
+def checkpoints(run: str | os.PathLike[str]) -> dict[int, Path]:
+    """The checkpoints that a run folder has kept, by their env steps, oldest first."""
+    if not locate(run).is_file() or Path(run).is_file():
+        raise CheckpointError(f"{run} is not a run folder")
+    return Kept(Path(run)).by_steps()
+
+
+def pick(path: str | os.PathLike[str], which: int | str | None) -> Path:
+    """The file for "last", "best" or a number of env steps, in a run folder."""
+    if which in (None, "last"):
+        return locate(path)
+    if which != "best" and not str(which).replace("_", "").isdecimal():
+        raise SettingsError(f"checkpoint must be last, best or a number of steps, not {which!r}")
+    kept, numbered = Kept(Path(path)), checkpoints(path)
+    file = kept.best if which == "best" else kept.at(int(str(which).replace("_", "")))
+    if file.is_file():
+        return file
+    if which == "best":
+        raise CheckpointError(f"{path} has no best checkpoint: that takes eval_every_steps")
+    others = ", ".join(map(str, numbered)) or "none: keep_checkpoints would keep some"
+    raise CheckpointError(f"{path} has no checkpoint of step {which}. It has kept {others}")

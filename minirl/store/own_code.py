@@ -1,0 +1,69 @@
+"""A checkpoint holds no code. This matches what the user names again with what was trained."""
+
+from pathlib import Path
+from typing import Any
+
+from minirl.core.encoders import Encoder
+from minirl.core.networks import Architecture, Network
+from minirl.errors import CheckpointError, SettingsError, warn
+from minirl.models.whole import Model
+from minirl.store.checkpoint import interpreting, rebuild_network
+from minirl.store.runfiles import names_code
+from minirl.system.usercode import fingerprint, import_object
+
+NAME_THE_CLASS = "pass it, as load(path, network={0}) or --network file.py:{0}"
+
+
+def choose_module(
+    packed: dict[str, Any], encoder: Encoder | None, model: Model | None, path: Path
+) -> Model | None:
+    """The one of the two that the network was built around. The other must be missing."""
+    with interpreting(path):
+        shape = Architecture(**packed["architecture"])
+    needed = "model" if shape.own_model else "encoder" if shape.own_encoder else ""
+    given = {"encoder": encoder, "model": model}
+    if needed and given[needed] is None:
+        example = f"My{needed.capitalize()}"
+        raise CheckpointError(
+            f"{path} was trained with your own {needed}, and holds its weights but not its code. "
+            f"Pass it again: load(path, {needed}={example}), or --{needed} file.py:{example}"
+        )
+    for name in given:
+        if name != needed and given[name] is not None:
+            had = f"your own {needed}" if needed else "the built-in encoder"
+            raise CheckpointError(f"{path} was trained with {had}: leave out `{name}`")
+    return given.get(needed)
+
+
+def choose_class(named: type[Network] | str) -> type[Network]:
+    kind = import_object(named) if isinstance(named, str) else named
+    if not (isinstance(kind, type) and issubclass(kind, Network)):
+        raise SettingsError(f"network must be the class that the algorithm built, not {named!r}")
+    return kind
+
+
+def rebuild_as_built_in(
+    kind: type[Network], packed: dict[str, Any], own: Model | None, path: Path
+) -> Network:
+    """Says so if the class that was trained has other code than minirl's."""
+    with interpreting(path):
+        trained = packed.get("own_class")
+        name = trained and trained["fingerprint"] != fingerprint(kind) and trained["name"]
+    if not name:
+        return rebuild_network(kind, packed, own, path)
+    problem = f"{path} was trained with your own network class, {name}"
+    fix = NAME_THE_CLASS.format(name)
+    try:
+        network = rebuild_network(kind, packed, own, path)
+    except CheckpointError:
+        raise CheckpointError(f"{problem}: {fix}") from None
+    warn(f"{problem}. It is loaded as minirl's, which may act differently: {fix}")
+    return network
+
+
+def warn_of_unrecorded_class(content: dict[str, Any], path: Path) -> None:
+    """The first release did not note the class, but only the algorithm's file."""
+    with interpreting(path):
+        algorithm = str(content.get("training", {}).get("settings", {}).get("algorithm"))
+    if "own_class" not in content["policy"] and names_code(algorithm):
+        warn(f"if {algorithm} has a network class of its own, {NAME_THE_CLASS.format('Name')}")
