@@ -12,6 +12,7 @@ check: $(READY)  ## the conformance suite, on the reference; ARGS=--quick passes
 	$(BIN)/minirl check $(ARGS)
 
 test: $(READY)  ## the project's tests, the regressions and the suite's quick subset
+	$(BIN)/python -m compileall -q minirl  # once, for the hundreds of processes that the tests start
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup tests regression conformance --quick $(ARGS)
 
 lint: $(READY)

@@ -6,10 +6,13 @@ every iteration and a checkpoint after every fifth. The value network was handed
 
 import json
 import math
+from itertools import pairwise
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium.spaces import Box, Dict, Discrete
+from torch.nn.utils import parameters_to_vector
 
 import minirl
 
@@ -42,28 +45,31 @@ class FewLegalActions(gymnasium.Env):
         return {"observations": floats, "action_mask": self.mask}
 
 
-def test_it_trains_evaluates_and_saves_without_one_illegal_action(tmp_path):
-    was_legal, checkpoints = [], []
-    config = minirl.PPO(
-        num_envs=ENVS,
-        rollout_length=ROLLOUT_LENGTH,
-        eval_every_steps=STEPS_PER_ITERATION,
-        eval_episodes=2,
-        checkpoint_every_steps=5 * STEPS_PER_ITERATION,
-    )
-    minirl.train(
-        config,
-        lambda: FewLegalActions(was_legal),
-        steps=12 * STEPS_PER_ITERATION,
-        out=tmp_path,
-        callback=lambda run: checkpoints.append((tmp_path / "checkpoint.pt").read_bytes()),
-    )
-    for greedy in (True, False):
-        policy = minirl.load(tmp_path)
-        minirl.evaluate(policy, lambda: FewLegalActions(was_legal), episodes=5, greedy=greedy)
+def test_it_is_evaluated_and_saved_without_one_illegal_action(tmp_path):
+    was_legal, weights = [], []
 
-    assert was_legal == [True] * (12 * STEPS_PER_ITERATION + (12 * 2 + 2 * 5) * EPISODE_STEPS)
+    def save_every_fifth(run):
+        if run.iteration % 5 == 0:
+            run.save()
+            weights.append(parameters_to_vector(run.network.parameters()))
+
+    def make():
+        return FewLegalActions(was_legal)
+
+    config = minirl.PPO(
+        num_envs=ENVS, rollout_length=ROLLOUT_LENGTH, eval_every_steps=1, eval_episodes=2
+    )
+    minirl.train(config, make, 20 * STEPS_PER_ITERATION, out=tmp_path, callback=save_every_fifth)
+
+    saved = minirl.checkpoints(tmp_path)
+    assert list(saved) == [iteration * STEPS_PER_ITERATION for iteration in (5, 10, 15, 20)]
+    for steps, expected in zip(saved, weights, strict=True):
+        policy = minirl.load(tmp_path, checkpoint=steps)
+        assert torch.equal(parameters_to_vector(policy.network.parameters()), expected)
+        minirl.evaluate(policy, make, episodes=5, greedy=False)
+    assert not any(torch.equal(*pair) for pair in pairwise(weights))
+
+    assert was_legal == [True] * (20 * STEPS_PER_ITERATION + (20 * 2 + 4 * 5) * EPISODE_STEPS)
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    assert [line["eval_return"] for line in lines] == [0] * 12
+    assert [line["eval_return"] for line in lines] == [0] * 20
     assert all(math.isfinite(line["value_loss"]) for line in lines)
-    assert [i for i in range(1, 12) if checkpoints[i] != checkpoints[i - 1]] == [5, 10]

@@ -11,6 +11,7 @@ from pettingzoo.test import parallel_api_test
 
 import minirl
 from minirl.errors import EnvError
+from minirl.store.runfiles import read_metrics
 from tests.helpers import ALGORITHMS, learner_for, small, train
 
 # agent: (the step at which it joins, the step at which it leaves)
@@ -133,3 +134,67 @@ def test_resetting_one_agent_leaves_the_others_memory():
     assert third["blue"] not in (first, second)
     player.reset()
     assert player.act_many(both) == {"red": first, "blue": first}
+
+
+class Team:
+    """In RLlib's style. One agent leaves after a step, and `ending` ends the game after three."""
+
+    observation_space, action_space = Box(0, 9, (1,)), Discrete(2)
+
+    def __init__(self, ending="terminated"):
+        self.ending = ending
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return {"leaver": [0], "stayer": [0]}, {}
+
+    def step(self, actions):
+        assert set(actions) == ({"stayer"} if self.time else {"leaver", "stayer"})
+        self.time += 1
+        flags = {name: {"__all__": False} for name in ("terminated", "truncated")}
+        flags[self.ending]["__all__"] = self.time == 3
+        flags["terminated"] |= {"leaver": True} if self.time == 1 else {}
+        rewards = {agent: {"leaver": 10, "stayer": 1}[agent] for agent in actions}
+        return {agent: [self.time] for agent in actions}, rewards, *flags.values(), {}
+
+
+class TeamWithSpacesByAgent(Team):
+    observation_space = Dict(leaver=Team.observation_space, stayer=Team.observation_space)
+    action_space = Dict(leaver=Team.action_space, stayer=Team.action_space)
+
+
+class TeamWithListedAgents(Team):
+    observation_space = action_space = None
+    possible_agents = agents = ("leaver", "stayer")
+    observation_spaces = dict.fromkeys(agents, Team.observation_space)
+    action_spaces = dict.fromkeys(agents, Team.action_space)
+
+
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+@pytest.mark.parametrize("kind", [Team, TeamWithSpacesByAgent, TeamWithListedAgents])
+def test_all_ends_the_episode_of_whoever_is_left(kind, ending):
+    with learner_for(small("ppo", num_envs=1, rollout_length=4), lambda: kind(ending)) as learner:
+        rows = learner.run.collect()
+    assert rows["valid"].T.tolist() == [[1, 0, 0, 0, 1], [1, 1, 1, 0, 1]]
+    assert rows["obs"][:, 1, 0].tolist() == [0, 1, 2, 3, 0]
+    expected = {"terminated": [[0, 0]], "truncated": []}
+    expected[ending].append([2, 1])
+    assert {name: np.argwhere(rows[name]).tolist() for name in expected} == expected
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_evaluation_gives_each_agents_return(algorithm, tmp_path):
+    policy = train(small(algorithm, eval_every_steps=100), Team, out=tmp_path)
+    result = minirl.evaluate(policy, Team, 2)
+    assert result.agent_returns == {"leaver": [10, 10], "stayer": [3, 3]}
+    line = next(line for line in read_metrics(tmp_path) if "eval_return" in line)
+    assert [line[f"eval_return{of}"] for of in ("", "/leaver", "/stayer")] == [6.5, 10, 3]
+
+
+def test_agents_that_take_turns_are_not_read_as_leaving():
+    class Alternating(Team):
+        def step(self, actions):
+            return {"stayer": [1]}, {}, {"__all__": False}, {"__all__": False}, {}
+
+    with pytest.raises(EnvError, match=r"agent 'leaver'.*observation at every step"):
+        train(small("ppo"), Alternating)

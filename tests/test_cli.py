@@ -170,7 +170,7 @@ def test_plot_puts_seeds_in_one_band_and_names_what_differs(run):
     assert sizes == {"ppo on CartPole-v1, gamma=0.99": 2, "ppo on CartPole-v1, gamma=0.5": 1}
     run("plot runs --out curves.png")
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
-    assert "It has logged" in run("plot runs --metric reward", code=2)
+    assert "What is logged" in run("plot runs --metric reward", code=2)
 
 
 def test_the_band_is_the_range_of_the_runs_that_got_so_far():

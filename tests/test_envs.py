@@ -153,7 +153,7 @@ MISTAKES = {
     r"action space Dict.* is unsupported": with_spaces(action_space=Dict(a=Discrete(2))),
     r"has no actions to mask": with_spaces(action_space=Box(0, 1)),
     r"returns the same env each time": lambda: SHARED,
-    r"gave a NoneType, which has no observation_space": lambda: None,
+    r"gave a NoneType, which has no reset": lambda: None,
 }
 
 

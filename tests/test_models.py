@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import json
 import shutil
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from minirl.core.batch import Inputs
 from minirl.errors import CheckpointError, SettingsError
 from minirl.store.runfiles import read_metrics, read_settings
 from minirl.training import find_config_class
-from tests.helpers import ALGORITHMS, Wander, same_weights, small, train
+from tests.helpers import ALGORITHMS, MINIRL, Wander, same_weights, small, train
 from tests.models import Leaky, Plain, Stacked
 from tests.suite.running import minirl_check, python
 
@@ -274,18 +273,9 @@ def test_the_suite_checks_it(tmp_path):
 
 @pytest.mark.parametrize(("kind", "verdict"), [("Stacked", "pass"), ("Leaky", "unread")])
 def test_the_audit_reads_its_memory_or_says_that_it_cannot(kind, verdict, tmp_path):
-    command = f"minirl train ppo --env CartPole-v1 --steps 1e6 --rollout-length 32 --model {MODELS}:{kind}"
-    arguments = (
-        "-m",
-        "minirl",
-        "audit",
-        "--json=a.json",
-        "--",
-        sys.executable,
-        "-m",
-        *command.split(),
-    )
-    outcome = python(tmp_path, *arguments)
+    flags = "--env=CartPole-v1", "--steps=1e6", "--rollout-length=32", f"--model={MODELS}:{kind}"
+    command = *MINIRL, "train", "ppo", *flags
+    outcome = python(tmp_path, "-m", "minirl", "audit", "--json=a.json", "--", *command)
     results = json.loads((tmp_path / "a.json").read_text())["results"]
     verdicts = {result["rule"]: result["verdict"] for result in results}
     assert verdicts["memory_history"] == verdict, outcome.output

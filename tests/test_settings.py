@@ -40,7 +40,11 @@ CHANGES = {
     "log_every_steps": 50,
     "eval_every_steps": 100,
     "eval_episodes": (3, EVALUATING),
+    "eval_greedy": (False, EVALUATING),
+    "eval_max_steps": (1, EVALUATING),
     "checkpoint_every_steps": 50,
+    "keep_checkpoints": 1,
+    "channel_axis": "first",
     "epochs": 3,
     "lam": 0.5,
     "clip": 1e-4,
@@ -72,8 +76,8 @@ CHANGES = {
     "stored_state": (False, RECURRENT),
     "priority_mix": (0.0, RECURRENT),
 }
-# These change what does the work: see test_actors.py, and the last test here.
-TESTED_ELSEWHERE = {"actors", "env_workers", "timeout_seconds", "threads"}
+# See test_actors.py, test_evaluation.py, and the last test here.
+TESTED_ELSEWHERE = {"info_keys", "actors", "env_workers", "timeout_seconds", "threads"}
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +96,7 @@ def outcome(tmp_path_factory):
             weights(policy).tolist(),
             [(line["steps"], line.get("eval_return")) for line in lines],
             len(set(seen)),
-            sorted(path.name for path in out.glob("*.pt")),
+            sorted(path.name for path in out.rglob("*.pt")),
         )
 
     return outcome

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minirl.errors import MinirlError, SettingsError, warn
-from minirl.store.runfiles import ADDED_SETTINGS, SETTINGS, read_metrics, read_settings
+from minirl.store.runfiles import SETTINGS, comparable, read_metrics, read_settings
 
 Curve = NDArray[np.float64]  # [2, points]: steps and values
 
@@ -53,7 +53,7 @@ def group_by_settings(runs: list[Path], metric: str) -> dict[str, list[Curve]]:
             lacking.append(run)
             continue
         # Runs of different lengths stay apart, since a schedule stretches over the whole run.
-        settings = ADDED_SETTINGS | read_settings(run / SETTINGS)
+        settings = comparable(read_settings(run / SETTINGS))
         shared = {k: v for k, v in settings.items() if k not in ("seed", "device")}
         groups.setdefault(json.dumps(shared, sort_keys=True, default=str), []).append(
             np.array(points).T

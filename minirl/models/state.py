@@ -18,7 +18,8 @@ class StateLayout:
     """
 
     def __init__(self, initial_state: Callable[[int], Any]) -> None:
-        (two, self.structure), three = pytree.tree_flatten(initial_state(2)), initial_state(3)
+        two, three = pytree.tree_leaves(initial_state(2)), initial_state(3)
+        self.nesting = pytree.tree_map(lambda _: 0, three)  # torch warns when a TreeSpec is copied
         if not two or not all(isinstance(x, Tensor) and x.dtype == torch.float32 for x in two):
             raise ModelShapeError(
                 "the model's initial_state(n) must return float32 tensors, alone or in tuples, "
@@ -32,7 +33,7 @@ class StateLayout:
         self.size = sum(self.sizes) + 1
 
     def flatten(self, state: Any) -> Tensor:
-        tensors = zip(self.structure.flatten_up_to(state), self.batch_axes, strict=True)
+        tensors = zip(self._structure().flatten_up_to(state), self.batch_axes, strict=True)
         parts = [x.movedim(axis, 0).reshape(x.shape[axis], -1) for x, axis in tensors]
         return torch.cat([*parts, parts[0].new_ones(len(parts[0]), 1)], 1)
 
@@ -41,7 +42,10 @@ class StateLayout:
         parts = zip(flat[:, :-1].split(self.sizes, 1), self.shapes, self.batch_axes, strict=True)
         tensors = [x.reshape(-1, *shape).movedim(0, axis) for x, shape, axis in parts]
         copies = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
-        return pytree.tree_unflatten(copies, self.structure)
+        return pytree.tree_unflatten(copies, self._structure())
+
+    def _structure(self) -> pytree.TreeSpec:
+        return pytree.tree_structure(self.nesting)
 
 
 def _batch_axis(two: Tensor, three: Tensor) -> int:

@@ -51,10 +51,11 @@ class Storage:
         if "training" not in content:
             raise CheckpointError(f"{self.path} holds a policy alone, and cannot be resumed")
         with checkpoint.interpreting(self.path):
-            saved, ours = content["training"], type(self.job.config).__name__
-            if (theirs := saved["config_class"]) != ours:
-                raise SettingsError(f"{self.path} is a run of {theirs}, and not of {ours}")
-            return {**saved, "steps": int(saved["steps"]), "policy": content["policy"]}
+            saved = content["training"] | {"policy": content["policy"]}
+            saved["steps"], theirs = int(saved["steps"]), saved["config_class"]
+        if theirs != (ours := type(self.job.config).__name__):
+            raise SettingsError(f"{self.path} is a run of {theirs}, and not of {ours}")
+        return dict(saved)
 
     def keep_network(self, network: Network) -> None:
         self.network = network
@@ -73,13 +74,11 @@ class Storage:
     def _restore(self, policy: dict[str, Any], path: Path) -> None:
         network = self.network
         with checkpoint.interpreting(path):
-            if policy["kind"] != network.kind:
-                raise SettingsError(
-                    f"{path} does not fit: DQN has Q-values, and PPO and APPO an actor and a critic"
-                )
-            spec = Spec.from_dict(policy["spec"])
+            kind, spec = policy["kind"], Spec.from_dict(policy["spec"])
             changes = network.spec.differences(spec)
             changes += network.architecture.differences(Architecture(**policy["architecture"]))
+        if kind != network.kind:
+            changes = ["DQN has Q-values, and PPO and APPO an actor and a critic"]
         if network.spec.atari != spec.atari and self.saved is not None:
             changes.append(f"the Atari preprocessing is {network.spec.atari}, not {spec.atari}")
         if changes:

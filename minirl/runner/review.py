@@ -14,7 +14,7 @@ from minirl.models.dry_run import dry_run
 from minirl.models.whole import UserModel
 from minirl.runner.job import Job
 from minirl.runner.seeding import seeded
-from minirl.store.runfiles import ADDED_SETTINGS, SETTINGS, bare_name, read_settings
+from minirl.store.runfiles import SETTINGS, bare_name, comparable, read_settings
 from minirl.system.memory import PROCESS_BYTES, require_memory
 
 BUILT_IN_NETWORK = (
@@ -144,7 +144,7 @@ def _changes_on_resume(job: Job) -> list[str]:
     path = Path(str(job.options.out), SETTINGS)
     if not path.is_file():
         return []
-    saved, new = ADDED_SETTINGS | read_settings(path), job.settings()
+    saved, new = comparable(read_settings(path)), comparable(job.settings())
     # The rest say how far to go, and where the code is and runs.
     compared = [*job.config.to_dict(), "seed", "env_kwargs", "eval_env_kwargs", "start_from"]
     changed = [

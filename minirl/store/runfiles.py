@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from minirl.core.schedules import parse_schedule
 from minirl.errors import CheckpointError, SettingsError
 
 SETTINGS, METRICS = "settings.toml", "metrics.jsonl"
@@ -41,6 +42,17 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise SettingsError(f"{path} is not valid TOML: {error}. {hint}") from None
     settings.pop("versions", None)  # a record, not a setting
     return {name.replace("-", "_"): value for name, value in settings.items()}
+
+
+def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings, spelt so that those which mean the same are equal."""
+
+    def respell(value: Any) -> Any:
+        with suppress(SettingsError):
+            return str(parse_schedule(value)) if str(value).startswith("linear:") else value
+        return value
+
+    return {name: respell(value) for name, value in {**ADDED_SETTINGS, **settings}.items()}
 
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:

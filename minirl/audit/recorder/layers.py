@@ -50,6 +50,9 @@ class Layers:
             rows = fitted(rows, inputs.numel() // max(inputs.shape[-1], 1))
         if name in memory.MEMORIES and rows is not None:
             rows = memory.follow(name, args, result, min(layers, default=-1), rows)
+        if trace.blended and not self.has_loop:
+            memory.cannot_follow(f"a blend of several steps' features, read by a {name} layer")
+            self.has_loop = True
         self._notice_memory(name, layers if own else frozenset(), rows)
         trace = Trace(rows, layers, since=trace.since)
         for index, tensor in enumerate(tensors_in([result])):

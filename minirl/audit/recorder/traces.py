@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -25,6 +26,7 @@ class Trace(NamedTuple):
     noisy: bool = False  # whether it holds Gaussian noise that is not yet in an action
     masked: bool = False  # whether an action mask has been applied
     has_raw: bool = False  # whether it is joined to numbers that came through no layer
+    blended: bool = False  # whether it is a sum or product of several rows' features
     version: int = 0
     since: int = 0  # when it came to hold these rows
 
@@ -69,6 +71,17 @@ def lead(found: list[Trace], newest: bool) -> Trace:
     return max(with_rows, key=lambda trace: trace.rows is not None and trace.rows[:, 1].any())
 
 
+def blends_rows(found: list[Trace]) -> bool:
+    """Whether one layer's features of different rows meet, as in a memory without weights."""
+    hidden = [(t.layers, t.rows[:, 0]) for t in found if t.rows is not None and not t.outputs]
+    return any(
+        layers & other_layers
+        and len(rows) == len(other_rows)
+        and ((rows != other_rows) & (rows > 0) & (other_rows > 0)).any()  # padding is row 0
+        for (layers, rows), (other_layers, other_rows) in combinations(hidden, 2)
+    )
+
+
 def merge(found: list[Trace], noise: bool, newest: bool, whole: bool = False) -> Trace:
     """The trace of a result, from those of its operands. With `whole`, it has all their outputs."""
     noisy = noise or any(trace.noisy for trace in found)
@@ -87,4 +100,5 @@ def merge(found: list[Trace], noise: bool, newest: bool, whole: bool = False) ->
         exact=False,
         real=all(trace.real for trace in found),
         noisy=noisy,
+        blended=any(trace.blended for trace in found),
     )

@@ -24,6 +24,7 @@ NOISE = {"randn", "randn_like", "normal"}
 BLANKS = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "new_zeros", "grad"}
 OPTIMIZER_KERNELS = {"fused_adam", "fused_adamw", "fused_sgd"}
 TO_STD = {"exp", "expand", "expand_as", "softplus"}  # what scripts do to a bare deviation
+BLENDS = {"add", "sub", "mul", "lerp", "addcmul", "maximum", "max"}
 MASKING = {"where", "masked_fill"}
 LIMITS = {"clamp", "clip", "clamp_max", "min", "minimum"}
 WEIGHT_ARITHMETIC = {"add", "mul", "div", "addcmul", "weight_norm"}
@@ -83,7 +84,11 @@ class Watcher(TorchFunctionMode):
             return
         # A head may be called a step at a time, and its answers joined for the loss.
         whole = name in moves.JOINS and results[0].requires_grad
-        trace = traces.merge(list(filter(None, found)), name in NOISE, self.layers.has_loop, whole)
+        known = list(filter(None, found))
+        blends = name in BLENDS and traces.blends_rows(known)
+        trace = traces.merge(known, name in NOISE, self.layers.has_loop or blends, whole)
+        if blends:
+            trace = trace._replace(blended=True)
         if trace.outputs:
             self._note_use(name, trace, any(tensor.requires_grad for tensor in results))
         if name in stages.SOFTMAXES and found[0] and found[0].outputs:

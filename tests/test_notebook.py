@@ -1,0 +1,45 @@
+"""minirl in a real Jupyter kernel."""
+
+import pytest
+from jupyter_client import KernelManager
+
+CELL = """
+import minirl
+config = minirl.PPO(num_envs=2, rollout_length=16, log_every_steps=1)
+"""
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    manager = KernelManager(ip="127.0.0.1")
+    manager.start_kernel(cwd=tmp_path)
+    client = manager.client()
+    client.start_channels()
+    client.wait_for_ready(timeout=120)
+    yield manager, client
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+def run_cell(client, code, watch=lambda shown: None):
+    """-> the kernel's reply, and all text by stream."""
+    shown = {"stdout": "", "stderr": ""}
+
+    def note(message):
+        if message["msg_type"] == "stream":
+            shown[message["content"]["name"]] += message["content"]["text"]
+            watch(shown)
+
+    return client.execute_interactive(code, output_hook=note, timeout=120)["content"], shown
+
+
+def test_progress_is_one_line_that_is_redrawn(kernel):
+    for learners in (1, 2):
+        slowly = "callback=lambda run: __import__('time').sleep(0.2)"
+        call = f"minirl.train(config, 'CartPole-v1', 240, learners={learners}, {slowly})"
+        reply, shown = run_cell(kernel[1], CELL + call)
+        assert (reply["status"], shown["stderr"]) == ("ok", "")
+        before, *drawings = shown["stdout"].split("\r")
+        assert (before, shown["stdout"].count("\n")) == ("", 1)
+        assert len(drawings) > 1
+        assert drawings[-1].startswith("100%  [####################]")
