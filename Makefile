@@ -6,7 +6,7 @@ PEERS ?= .venv-peers
 SCORES ?= runs/peers
 READY := $(VENV)/.installed
 
-.PHONY: check test lint docs nightly bench peers peers-audit
+.PHONY: check test lint docs nightly bench peers peers-audit wine oldest
 
 check: $(READY)  ## the conformance suite, on the reference; ARGS=--quick passes options
 	$(BIN)/minirl check $(ARGS)
@@ -27,6 +27,36 @@ docs: $(READY)  ## the pages that are generated from the code
 
 nightly: $(READY)
 	$(BIN)/minirl nightly $(ARGS)
+
+# Windows' own Python and wheels, under Wine. This needs Debian's wine and wine64, and micromamba.
+WINDOWS ?= .venv-windows
+WINE := env WINEPREFIX=$(abspath $(WINDOWS))/wine WINEDEBUG=-all KMP_AFFINITY=disabled \
+  WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b" wine
+WINDOWS_PYTHON := $(WINE) $(abspath $(WINDOWS))/python/python.exe
+# Linux's pip would follow Linux's dependencies, so every package is named.
+WINDOWS_INSTALL := $(BIN)/pip install --quiet --no-deps --upgrade --only-binary=:all: \
+  --platform win_amd64 --python-version 3.11 --target $(WINDOWS)/python/Lib/site-packages
+
+wine: $(WINDOWS)/.installed  ## the tests, the suite's quick subset and an audit
+	$(WINDOWS_INSTALL) .
+	$(WINDOWS_PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup tests regression $(ARGS)
+	$(WINDOWS_PYTHON) -m minirl check --quick
+	$(WINDOWS_PYTHON) -m minirl audit -- python nightly/audit/trainers/vector_ppo.py
+
+$(WINDOWS)/.installed: $(READY)
+	micromamba create --yes --quiet --prefix $(abspath $(WINDOWS))/python --channel conda-forge \
+	  --platform win-64 python=3.11
+	$(WINE) winecfg -v win10
+	$(WINDOWS_INSTALL) --requirement .ci/constraints.txt colorama
+	touch $@
+
+OLDEST ?= .venv-oldest
+
+oldest:  ## the tests, on the oldest versions that pyproject.toml allows
+	$(PYTHON) -m venv $(OLDEST)
+	$(PYTHON) .ci/oldest.py > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable ".[dev]"
+	$(OLDEST)/bin/pytest -q -n auto --maxprocesses 8 --dist loadgroup tests regression conformance --quick $(ARGS)
 
 bench: $(READY) $(PEERS)/rllib/.installed $(PEERS)/tianshou/.installed  ## run nothing beside it
 	MINIRL_PEERS=$(PEERS) $(BIN)/pytest nightly -v --profile=bench --out=runs/bench $(ARGS)

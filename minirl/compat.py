@@ -71,6 +71,7 @@ MOVED_NAMES = {
     "runner.actors": {"Actors": "compat"},
     "runner.progress": dict.fromkeys(["Display", "SECONDS_BETWEEN_LINES"], "runner.display"),
     "store.checkpoint": {"NETWORKS": "policy", "unpack_network": "policy"},
+    "system.processes": dict.fromkeys(["STOP_SIGNALS", "handling_stop_signals"], "system.signals"),
     "testing.host": {"Host": "testing.host.process", "main": "testing.host.process"},
 }
 
@@ -117,17 +118,23 @@ class _Run:
         return _find("dqn").updates_due(max(self.now.step, after), self.steps, period)
 
 
-class _Storage:
-    def log(self: Any, line: Any) -> None:
-        if self.folder and self.learners.rank == 0:
-            self.folder.log(line)
+class _Parent:
+    def deadline(self, seconds: float) -> Any:
+        return _find("system.watchdog").WATCHDOG.watching(seconds)
+
+
+class _RunFolder:
+    @property
+    def events(self: Any) -> Any:
+        return self.event_file.path
 
 
 # The module: its class, and a class with the members that that one has lost.
 LOST_MEMBERS = {
     "core.learners": ("Learners", _Learners),
-    "runner.resuming": ("Storage", _Storage),
     "runner.run": ("Run", _Run),
+    "store.folder": ("RunFolder", _RunFolder),
+    "system.processes": ("Parent", _Parent),
 }
 
 

@@ -44,12 +44,22 @@ class LearnerLostError(TrainingError):
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM ended a run early, after it had saved. `policy` is what it had learned."""
 
-    def __init__(self, signal_number: int, policy: object, out: str | None) -> None:
-        saved = (
-            f"saved in {out}: continue with --resume" if out else "not saved: it has no out folder"
-        )
+    def __init__(
+        self, signal_number: int, policy: object, out: str | None, is_saved: bool = True
+    ) -> None:
+        saved = f"saved in {out}: continue with --resume"
+        if not (out and is_saved):
+            saved = f"not saved: {out} is as it was" if out else "not saved: it has no out folder"
         super().__init__(f"the run was interrupted, and is {saved}")
         self.signal_number, self.policy = signal_number, policy
+
+
+class Aborted(KeyboardInterrupt):
+    """A signal ended the work at once, with nothing more saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
 
 
 class MinirlWarning(UserWarning):

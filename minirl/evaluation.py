@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any
 
 from minirl.core.config import MAX_EPISODE_STEPS
@@ -16,6 +15,7 @@ from minirl.runner.infos import warn_of_unseen
 from minirl.runner.screen import watching
 from minirl.runner.seeding import seeded
 from minirl.runner.source import EnvLike, EnvSource
+from minirl.system.paths import user_path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +66,7 @@ def evaluate(
         evaluator = Evaluator(source, given.episodes, greedy, given.max_steps, given.env_workers)
         cleanup.enter_context(closing(evaluator))
         if is_seen:
-            file = None if video is None else Path(video)
+            file = None if video is None else user_path(video)
             evaluator.watch = cleanup.enter_context(watching(file, render, source.frame_rate))
         result = Evaluation.of(evaluator.play(policy.network, given.seed))
     if any(result.cut):

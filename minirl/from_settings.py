@@ -14,6 +14,7 @@ from minirl.runner.job import Options
 from minirl.runner.run import Run
 from minirl.store.folder import RunFolder
 from minirl.store.runfiles import SETTINGS, names_code, read_settings, restore_kwargs, table
+from minirl.system.paths import user_path
 from minirl.training import ALGORITHMS, find_config_class, train
 
 CODE = ("algorithm", "env", "eval_env", "encoder", "model")
@@ -30,7 +31,7 @@ def resume(
     is never imported from a run folder, so pass your own `env`, `eval_env`, `encoder`, `model` or
     `algorithm` (a file, or a config class) again.
     """
-    settings = saved_settings(Path(out), changes, how="{name}=..., which was {value}")
+    settings = saved_settings(user_path(out), changes, how="{name}=..., which was {value}")
     for name in KWARGS:
         changes[name] = restore_kwargs(settings.get(name, {}), table(changes.get(name) or {}))
     return train_from(settings | changes | {"out": out, "resume": True}, callback)

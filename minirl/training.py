@@ -1,11 +1,9 @@
 """`minirl.train`: check the request, start the learners, and hand back the policy."""
 
-import ctypes
 import os
-import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,9 +16,10 @@ from minirl.core.config import Config
 from minirl.core.encoders import Encoder, is_large_image
 from minirl.core.learners import Learners
 from minirl.core.networks import Network
-from minirl.errors import Interrupted, SettingsError
+from minirl.errors import Interrupted, SettingsError, say
 from minirl.models.whole import Model
 from minirl.policy import Policy
+from minirl.runner.changes import require_agreement
 from minirl.runner.devices import choose_devices, join_torchrun, torchrun_size
 from minirl.runner.display import in_notebook
 from minirl.runner.job import Job, Options, Start
@@ -32,8 +31,10 @@ from minirl.runner.source import EnvLike, EnvSource
 from minirl.store.checkpoint import interpreting, locate, pack_network, read, rebuild_network
 from minirl.store.folder import RunFolder
 from minirl.store.runfiles import store_kwargs
-from minirl.system.processes import CONTEXT, handling_stop_signals
+from minirl.system.paths import require_writable, user_path
+from minirl.system.signals import noting_signals
 from minirl.system.usercode import import_module, reference_to
+from minirl.system.watchdog import WATCHDOG
 
 ALGORITHMS = ("ppo", "appo", "dqn")
 Loop = Callable[[Any, Run], None]
@@ -59,6 +60,7 @@ def train(
     eval_env_kwargs: Mapping[str, Any] | None = None,
     checkpoint: int | str | None = None,
     start_from: str | os.PathLike[str] | Policy | None = None,
+    auto_resume: bool = False,
 ) -> Policy:
     """Train until `steps` env steps have been taken, and return the policy, on the CPU.
 
@@ -71,6 +73,7 @@ def train(
     with `eval_env_kwargs`; given alone, those go on top of `env_kwargs`. `start_from` is a policy,
     or the path of one, whose weights a new run starts with. `resume` continues with this `config`,
     from the last `checkpoint` or the one named. `minirl.resume` uses the saved settings instead.
+    `auto_resume` resumes if `out` holds a run, and otherwise starts one.
     """
     loop = find_loop(config)
     options = Options(
@@ -78,53 +81,57 @@ def train(
         seed=seed,
         learners=learners,
         device=device,
-        out=None if out is None else os.fspath(out),
+        out=None if out is None else os.fspath(out and user_path(out)),
         resume=resume,
+        auto_resume=auto_resume,
         overwrite=overwrite,
         progress=progress,
         checkpoint=None if checkpoint is None else str(checkpoint),
     )
-    group_size = torchrun_size()
-    if group_size is None:
-        local_device = choose_devices(device, options.learners)[0]
-        if options.out is not None:
-            RunFolder(Path(options.out)).check(resume, overwrite)
-    elif options.learners not in (1, group_size):
-        raise SettingsError(f"learners is {learners}, but torchrun started {group_size} processes")
-    env_kwargs, probe_seed = env_kwargs or {}, env_seed(options.seed, 0, PROBE_STREAM)
-    with seeded(probe_seed):
-        source = EnvSource(env, env_kwargs, probe_seed)
-    source.read_with(config.channel_axis, config.info_keys)
-    algorithm = _algorithm_name(type(config).__module__)
-    start = None if start_from is None else _read_start(start_from, options.resume)
-    job = Job(
-        algorithm,
-        config,
-        options,
-        source,
-        env_kwargs,
-        encoder,
-        callback,
-        model,
-        start,
-        in_notebook(),
-    )
-    if eval_env is not None or eval_env_kwargs:
-        job = _with_eval_env(job, env, eval_env, eval_env_kwargs or {})
-    job = review(job)
+    with ExitStack() as cleanup:
+        group, options = _join_group(options, config.timeout_seconds, cleanup)
+        cleanup.enter_context(WATCHDOG.watching(config.timeout_seconds))
+        env_kwargs, probe_seed = env_kwargs or {}, env_seed(options.seed, 0, PROBE_STREAM)
+        with seeded(probe_seed):
+            source = EnvSource(env, env_kwargs, probe_seed)
+        source.read_with(config.channel_axis, config.info_keys)
+        algorithm = _algorithm_name(type(config).__module__)
+        start = None if start_from is None else _read_start(start_from, options.resume)
+        job = Job(algorithm, config, options, source, env_kwargs, encoder, callback, model, start)
+        if eval_env is not None or eval_env_kwargs:
+            job = _with_eval_env(job, env, eval_env, eval_env_kwargs or {})
+        job = review(replace(job, in_notebook=in_notebook()))
 
-    with _noting_signals() as caught:
-        if group_size is not None:
-            with join_torchrun(device, config.timeout_seconds) as group:
-                kind, packed = _learn(loop, job, group, caught)
-        elif options.learners > 1:
-            kind, packed = supervise(partial(_learn, loop), job, caught)
+        caught = cleanup.enter_context(noting_signals())
+        if group is None:
+            kind, packed, is_saved = supervise(partial(_learn, loop), job, caught)
         else:
-            kind, packed = _learn(loop, job, Learners(local_device), caught)
+            require_agreement(job.settings() | {"has_out": bool(out)}, group)
+            kind, packed, is_saved = _learn(loop, job, group, caught)
     policy = Policy(rebuild_network(kind, packed, job.own_module, Path("the trained policy")))
     if caught.value:
-        raise Interrupted(caught.value, policy, options.out)
+        raise Interrupted(caught.value, policy, options.out, is_saved)
     return policy
+
+
+def _join_group(
+    options: Options, timeout: float, cleanup: ExitStack
+) -> tuple[Learners | None, Options]:
+    """-> this process's group, unless it has to start the learners, and whether to resume."""
+    folder = None if options.out is None else RunFolder(Path(options.out))
+    resume = options.resume or bool(options.auto_resume and folder and folder.checkpoint.exists())
+    if (size := torchrun_size()) is not None:
+        if options.learners not in (1, size):
+            raise SettingsError(
+                f"learners is {options.learners}, but torchrun started {size} processes"
+            )
+        group = cleanup.enter_context(join_torchrun(options.device, timeout))
+        return group, replace(options, resume=group.broadcast(resume))
+    device = choose_devices(options.device, options.learners)[0]
+    if folder:
+        folder.check(resume, options.overwrite)
+        require_writable(folder.path, is_folder=True)
+    return Learners(device) if options.learners == 1 else None, replace(options, resume=resume)
 
 
 def find_loop(config: Config) -> Loop:
@@ -194,22 +201,13 @@ def _read_start(policy: str | os.PathLike[str] | Policy, resumed: bool) -> Start
         return Start(os.fspath(policy), {} if resumed else read(locate(policy))["policy"])
 
 
-@contextmanager
-def _noting_signals() -> Iterator[Any]:
-    """Yields a shared number that Ctrl-C or SIGTERM sets. A second Ctrl-C stops at once."""
-    caught = CONTEXT.RawValue(ctypes.c_int, 0)
+def _learn(
+    loop: Loop, job: Job, learners: Learners, caught: Any
+) -> tuple[type[Network], Any, bool]:
+    """One learner's whole run. -> its network's class and weights, and whether they are saved.
 
-    def note(number: int, frame: object) -> None:
-        if caught.value and number == signal.SIGINT:
-            raise KeyboardInterrupt
-        caught.value = number
-
-    with handling_stop_signals(note):
-        yield caught
-
-
-def _learn(loop: Loop, job: Job, learners: Learners, caught: Any) -> tuple[type[Network], Any]:
-    """One learner's whole run. The caller's thread count and generators are left as they were."""
+    The caller's thread count and generators are left as they were.
+    """
     with ExitStack() as cleanup:
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(job.config.threads or _choose_threads(job, learners))
@@ -217,8 +215,15 @@ def _learn(loop: Loop, job: Job, learners: Learners, caught: Any) -> tuple[type[
             cleanup.enter_context(torch.cuda.device(learners.device))
         cleanup.enter_context(seeded(job.options.seed))
         run = Run(job, learners, cleanup, interrupted=lambda: bool(caught.value))
-        loop(job.config, run)
-        return type(run.network), pack_network(run.network)
+        try:
+            loop(job.config, run)
+        except Exception as error:
+            # A terminal's Ctrl-C reaches the env's simulator too. One learner can save regardless.
+            if not (caught.value and learners.size == 1 and run.storage.has_begun):
+                raise
+            say(f"after the signal, the run failed with {error!r}")
+            run.storage.save(run.rng, run.steps)
+        return type(run.network), pack_network(run.network), run.storage.has_begun
 
 
 def _choose_threads(job: Job, learners: Learners) -> int:

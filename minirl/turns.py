@@ -4,7 +4,6 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -15,6 +14,7 @@ from minirl.core.spaces import categories
 from minirl.errors import EnvError, MinirlError, SettingsError
 from minirl.masking import find_mask, mask_key, read_mask
 from minirl.policy import Player, Policy, load
+from minirl.system.paths import user_path
 
 Mask = NDArray[np.bool_] | None
 Opponent = str | os.PathLike[str] | Policy | Player | Callable[[Any, Mask], Any]
@@ -111,7 +111,7 @@ def _read_opponent(opponent: Opponent) -> Player | Callable[[Any, Mask], Any] | 
     if isinstance(opponent, str | os.PathLike):
         if opponent == "random":
             return None
-        if not Path(opponent).exists():
+        if not user_path(opponent).exists():
             raise SettingsError(f'the opponent {opponent!r} is neither "random" nor a saved policy')
         opponent = load(opponent)
     if isinstance(opponent, Policy):

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from minirl.errors import MinirlError
 from minirl.nightly.jobs import PROFILES
 from minirl.nightly.report import read_report, write_report
 
@@ -19,7 +20,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "profile(name, gpus=0): where a job belongs; default: cpu")
     out, smoke = config.option.out, config.option.smoke
-    if read_report(out).get("smoke", smoke) != smoke:
+    try:
+        earlier = read_report(out)
+    except MinirlError as error:
+        raise pytest.UsageError(str(error)) from None
+    if earlier.get("smoke", smoke) != smoke:
         raise pytest.UsageError(f"{out} holds a {'full' if smoke else 'smoke'} run: change --out")
 
 

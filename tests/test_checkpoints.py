@@ -160,7 +160,7 @@ def test_a_bad_file_gets_one_line_and_runs_nothing(tmp_path):
         minirl.load(tmp_path / "missing")
 
 
-@pytest.mark.parametrize("writes_that_fit", [5, 6])  # the disk fills at a shard, or just after it
+@pytest.mark.parametrize("writes_that_fit", [6, 7])  # the disk fills at a shard, or just after it
 def test_a_full_disk_leaves_the_last_checkpoint_and_its_buffer(
     writes_that_fit, tmp_path, monkeypatch, capsys
 ):

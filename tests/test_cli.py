@@ -221,3 +221,48 @@ def test_mistaken_resumes_and_untrained_policies_are_explained(run):
     printed = run(f"train ppo {TINY} --out= --seed 1e30", code=2)
     assert "out must" in printed
     assert "seed must" in printed
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train ppo --steps 9 --env ./envs/maze:Maze", "has to end in .py"),
+        ("train ppo --steps 9 --env :Maze", "module:name or file.py:name"),
+        ("train ppo --steps 9 --env ALE/Pong-v5 --conv-layers 9,4,2 99999999,4,2", "GB of memory"),
+        ("train ppo --steps 9 --env CartPole-v1 --out file/run", "cannot write"),
+        ("nightly --smoke --out file", "a folder is needed"),
+        ("plot . --out file/curves.png", "cannot write"),
+        ("audit --json file/a.json -- python", "cannot write"),
+        ("check --json file/a.json", "cannot write"),
+        ("check --junitxml .", "a file is needed"),
+    ],
+)
+def test_a_mistake_gets_a_message_before_the_work(command, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(command.split()))
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (home := tmp_path / "home").mkdir()
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(home))
+    (home / "env.py").write_text("from tests.helpers import Wander")
+    (home / "a.toml").write_text('env = "~/env.py:Wander"\nout = "~/a"\nrollout_length = 8')
+    for command in (
+        "train ppo --config=~/a.toml --steps=50 --keep-checkpoints=1",
+        "train --resume --out=~/a --env=~/env.py:Wander --steps=150",
+        "train ppo --config=~/a.toml --steps=50 --start-from=~/a --out=~/b",
+        "eval ~/a --env=~/env.py:Wander",
+        "plot ~/a --out=~/a.png",
+        "new-adapter ~/adapter.py",
+    ):
+        assert main(command.split()) == 0
+    [steps] = minirl.checkpoints("~/a")
+    minirl.load("~/a", checkpoint=steps).save("~/a.pt")
+    assert {"a", "b", "a.png", "a.pt", "adapter.py"} <= {path.name for path in home.iterdir()}
+    assert list(tmp_path.iterdir()) == [home]

@@ -74,9 +74,10 @@ def test_resuming_from_an_earlier_one_loses_nothing(tmp_path, capsys):
     first, *later = minirl.checkpoints(tmp_path)
     last, earliest = minirl.load(tmp_path), minirl.load(tmp_path, checkpoint=first)
 
-    assert main(["train", "--resume", out, f"--checkpoint={first}", f"--steps={first}"]) == 0
+    back = f"--checkpoint={first}", f"--steps={first + 1}", "--lr=0"
+    assert main(["train", "--resume", out, *back]) == 0
     assert same_weights(minirl.load(tmp_path), earliest)
-    assert [line["steps"] for line in read_metrics(tmp_path)] == [first]
+    assert [line["updates"] for line in read_metrics(tmp_path)] == [4, 8]
     aside = tmp_path / "kept/set-aside-1"
     assert str(aside) in capsys.readouterr().err
     assert same_weights(minirl.load(aside), last)

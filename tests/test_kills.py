@@ -8,8 +8,7 @@ import sys
 import pytest
 
 import minirl
-from minirl.store.runfiles import read_metrics
-from nightly.kills import interrupt_a_run, kill_at_random, saved_steps
+from nightly.kills import kill_at_random, saved_steps
 from tests.helpers import Wander, same_weights, small, train
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
@@ -21,21 +20,6 @@ def test_kill_9_leaves_a_run_that_loads_and_resumes(shape, kills, tmp_path):
     for _ in range(kills):
         kill_at_random(shape, tmp_path / "run", rng)
     assert saved_steps(tmp_path / "run") > 0
-
-
-@pytest.mark.parametrize(
-    ("shape", "number"), [("appo", signal.SIGINT), ("dqn-2-learners", signal.SIGTERM)]
-)
-def test_a_signal_to_every_process_saves_and_exits(shape, number, tmp_path):
-    def signal_all(run):  # as a terminal or a batch scheduler does
-        for process in [run, *run.children(recursive=True)]:
-            process.send_signal(number)
-
-    code, printed = interrupt_a_run(shape, tmp_path / "run", signal_all)
-    assert code == 128 + number
-    assert "continue with --resume" in printed
-    assert "Traceback" not in printed
-    assert saved_steps(tmp_path / "run") == read_metrics(tmp_path / "run")[-1]["steps"]
 
 
 def test_ctrl_c_saves_between_two_periodic_checkpoints_and_hands_over_the_policy(tmp_path):

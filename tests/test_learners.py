@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -188,16 +187,16 @@ def test_env_seed_streams_never_overlap():
     [
         (4, lambda: os._exit(9), "learner 1 died with exit code 9"),
         (2, lambda: 1 / 0, "(?s)learner 1 failed.*ZeroDivisionError"),
-        (2, lambda: time.sleep(600), "learner 1 stalled for longer than timeout_seconds"),
+        (2, lambda: psutil.Process().suspend(), "learner 1 stalled for longer than timeout_sec"),
     ],
 )
 def test_one_failing_learner_ends_them_all(learners, fail, message, tmp_path):
-    folder, timeout = str(tmp_path), 8 if "stalled" in message else 600
+    folder, timeout = str(tmp_path), 3 if "stalled" in message else 600
 
     def sabotage(run):
         open(f"{folder}/{os.getpid()}.pid", "w").close()
         if run.learners.rank == 1 and run.steps > 300:
-            fail()
+            run.collector.envs.envs[0].step = lambda action: fail()
 
     with pytest.raises(TrainingError, match=message):
         train(

@@ -3,16 +3,19 @@
 import pytest
 from jupyter_client import KernelManager
 
+from nightly.kills import saved_steps
+
+pytestmark = pytest.mark.xdist_group("notebook")
 CELL = """
 import minirl
 config = minirl.PPO(num_envs=2, rollout_length=16, log_every_steps=1)
 """
 
 
-@pytest.fixture
-def kernel(tmp_path):
+@pytest.fixture(scope="module")
+def kernel():
     manager = KernelManager(ip="127.0.0.1")
-    manager.start_kernel(cwd=tmp_path)
+    manager.start_kernel()
     client = manager.client()
     client.start_channels()
     client.wait_for_ready(timeout=120)
@@ -30,7 +33,9 @@ def run_cell(client, code, watch=lambda shown: None):
             shown[message["content"]["name"]] += message["content"]["text"]
             watch(shown)
 
-    return client.execute_interactive(code, output_hook=note, timeout=120)["content"], shown
+    return client.execute_interactive(code, output_hook=note, stop_on_error=False, timeout=120)[
+        "content"
+    ], shown
 
 
 def test_progress_is_one_line_that_is_redrawn(kernel):
@@ -43,3 +48,19 @@ def test_progress_is_one_line_that_is_redrawn(kernel):
         assert (before, shown["stdout"].count("\n")) == ("", 1)
         assert len(drawings) > 1
         assert drawings[-1].startswith("100%  [####################]")
+
+
+def test_the_stop_button_saves_and_the_kernel_lives_on(kernel, tmp_path):
+    manager, client = kernel
+    for learners in (1, 2):
+        pressed = []
+
+        def press_stop(shown, pressed=pressed):
+            if "steps" in shown["stdout"] and not pressed:
+                pressed.append(manager.interrupt_kernel())
+
+        out = str(tmp_path / str(learners))
+        call = f"minirl.train(config, 'CartPole-v1', 10**9, learners={learners}, out={out!r})"
+        reply, _ = run_cell(client, CELL + call, press_stop)
+        assert reply["ename"] == "Interrupted"
+        assert saved_steps(tmp_path / str(learners)) > 0

@@ -3,7 +3,6 @@
 import argparse
 import json
 import signal
-import tempfile
 from pathlib import Path
 
 from minirl.audit import page, terminal
@@ -13,6 +12,7 @@ from minirl.audit.rules import ALGORITHMS
 from minirl.audit.script import Script
 from minirl.audit.session import Outcome, Session
 from minirl.errors import SettingsError
+from minirl.system.paths import require_writable, user_path, writing
 
 EPILOG = """\
 The exit code is 1 if a rule failed. It is 3 if none did, but a core rule is unread or the script
@@ -47,11 +47,13 @@ def main(argv: list[str]) -> int:
         _prepare(path, options.known, command)
 
     report = Report.of(command, _listen(command, options), expectations, known)
-    if options.json:
-        options.json.write_text(json.dumps(report.as_json(), indent=2) + "\n", encoding="utf-8")
-    if options.html:
-        options.html.write_text(page.render(report), encoding="utf-8", errors="replace")
     terminal.print_report(report)
+    if options.json:
+        with writing(options.json):
+            options.json.write_text(json.dumps(report.as_json(), indent=2) + "\n", "utf-8")
+    if options.html:
+        with writing(options.html):
+            options.html.write_text(page.render(report), "utf-8", "replace")
     return report.exit_code
 
 
@@ -87,9 +89,14 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         help="fail unless the script computes with this setting",
     )
-    add("--known", metavar="FILE", type=Path, help="accepted failures: `RULE ALGORITHM  # reason`")
-    add("--json", metavar="FILE", type=Path, help="write the report as JSON too")
-    add("--html", metavar="FILE", type=Path, help="write the report as a web page too")
+    add(
+        "--known",
+        metavar="FILE",
+        type=user_path,
+        help="accepted failures: `RULE ALGORITHM  # reason`",
+    )
+    add("--json", metavar="FILE", type=user_path, help="write the report as JSON too")
+    add("--html", metavar="FILE", type=user_path, help="write the report as a web page too")
     add(
         "--seed",
         metavar="N",
@@ -108,10 +115,4 @@ def _prepare(path: Path, known: Path | None, command: list[str]) -> None:
         raise SettingsError(
             f"the report would replace {path}, which is an input. Name another file"
         )
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-        if path.exists():
-            path.open("a").close()
-    except OSError as error:
-        raise SettingsError(f"cannot write the report to {path}: {error.strerror}") from None
+    require_writable(path)

@@ -19,6 +19,7 @@ from minirl.audit.rules import ALGORITHMS
 from minirl.audit.script import Script
 from minirl.audit.session import Session
 from minirl.errors import SettingsError
+from minirl.system.paths import user_path
 
 Trainer = Callable[[EnvFactory], object]
 
@@ -53,7 +54,7 @@ def audit(
     _require(algorithm in (None, *ALGORITHMS), f"algorithm must be one of {', '.join(ALGORITHMS)}")
     _require(max_seconds > 0, f"max_seconds must be more than 0, not {max_seconds}")
     expectations = [parse_expectation(f"{name}={value}") for name, value in (expect or {}).items()]
-    accepted = read_known_rules(Path(known)) if known else []
+    accepted = read_known_rules(user_path(known)) if known else []
 
     with tempfile.TemporaryDirectory(prefix="minirl-") as folder:
         call = Path(folder, "call.pickle")

@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
-from minirl.errors import Interrupted, MinirlError, MinirlWarning, SettingsError
+from minirl.errors import Aborted, Interrupted, MinirlError, MinirlWarning, SettingsError
 
 # name: (module, function, summary)
 COMMANDS = {
@@ -34,6 +34,8 @@ def main(argv: list[str] | None = None) -> int:
         print(text, file=sys.stdout if asked else sys.stderr)
         return 0 if asked else 2
     module, function, _ = COMMANDS[name]
+    if name == "train" and argv is None:
+        _own_this_process()
     try:
         with _plain_warnings():
             return int(getattr(import_module(module), function)(arguments))
@@ -43,11 +45,23 @@ def main(argv: list[str] | None = None) -> int:
     except Interrupted as interruption:
         print(f"minirl: {interruption}", file=sys.stderr)
         return 128 + interruption.signal_number
+    except Aborted as abortion:
+        print("minirl: stopped at once, with nothing more saved", file=sys.stderr)
+        return 128 + abortion.signal_number
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as after `| head`; Python would meet it again in its last flush
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _own_this_process() -> None:
+    """It is no notebook, so a stall or a second signal may end it."""
+    from minirl.system.signals import exit_on_a_second_signal
+    from minirl.system.watchdog import WATCHDOG
+
+    WATCHDOG.own_this_process(sys.stderr, heading="minirl: error: the run ")
+    exit_on_a_second_signal()
 
 
 @contextmanager

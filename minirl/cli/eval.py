@@ -14,6 +14,7 @@ from minirl.runner.episodes import Evaluation
 from minirl.store import checkpoint
 from minirl.store.kept import pick
 from minirl.store.runfiles import bare_name, names_code
+from minirl.system.paths import user_path
 
 
 def main(argv: list[str]) -> int:
@@ -45,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add, unset = parser.add_argument, argparse.SUPPRESS
-    add("run", type=Path, metavar="DIR", help="a run folder or a checkpoint file")
+    add("run", type=user_path, metavar="DIR", help="a run folder or a checkpoint file")
     add("--checkpoint", metavar="WHICH", help="last, best, or a kept one's steps [last]")
     add("--episodes", default=unset, metavar="N", help="to play [20; with --video or --render, 1]")
     add("--seed", default=0, metavar="S", help="of the first episode [0]")

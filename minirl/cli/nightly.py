@@ -6,7 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from minirl.errors import Aborted
 from minirl.nightly.jobs import PROFILES
+from minirl.system.paths import require_writable, user_path
+from minirl.system.signals import handling_stop_signals
+from minirl.system.watchdog import kill_descendants
 from minirl.testing.suites import suite_path
 
 
@@ -19,7 +23,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--profile", choices=PROFILES, default="cpu", help="which jobs [cpu]")
     parser.add_argument("-k", metavar="EXPR", help="select jobs by name, as in pytest")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="[runs/nightly/PROFILE-DATE]")
+    parser.add_argument("--out", type=user_path, metavar="DIR", help="[runs/nightly/PROFILE-DATE]")
     parser.add_argument(
         "--smoke",
         action="store_true",
@@ -36,4 +40,16 @@ def main(argv: list[str]) -> int:
     arguments += ["--collect-only", "-q"] if given.list else ["-v", f"--junitxml={out}/junit.xml"]
     arguments += ["--smoke"] if given.smoke else []
     arguments += ["-k", given.k] if given.k else []
-    return int(pytest.main(arguments))
+    if not given.list:
+        require_writable(out, is_folder=True)
+    caught = []
+
+    def abort(number: int, frame: object) -> None:
+        caught.append(number)
+        raise Aborted(number)  # a job that trains handles the signal itself, and saves
+
+    with handling_stop_signals(abort):
+        code = int(pytest.main(arguments))
+    if caught:
+        kill_descendants()
+    return 128 + caught[0] if caught else code

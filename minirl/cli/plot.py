@@ -10,18 +10,22 @@ from numpy.typing import NDArray
 
 from minirl.errors import MinirlError, SettingsError, warn
 from minirl.store.runfiles import SETTINGS, comparable, read_metrics, read_settings
+from minirl.system.paths import require_writable, user_path
 
 Curve = NDArray[np.float64]  # [2, points]: steps and values
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="minirl plot", description=__doc__, allow_abbrev=False)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders, or parents")
+    parser.add_argument(
+        "runs", nargs="+", type=user_path, metavar="RUN", help="run folders, or parents"
+    )
     parser.add_argument("--metric", default="mean_return", help="from metrics.jsonl [mean_return]")
     parser.add_argument(
-        "--out", type=Path, default="curves.png", help="png, svg or pdf [curves.png]"
+        "--out", type=user_path, default="curves.png", help="png, svg or pdf [curves.png]"
     )
     given = parser.parse_args(argv)
+    require_writable(given.out)
     figure = draw(group_by_settings(_find_runs(given.runs), given.metric), given.metric)
     try:
         given.out.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,6 @@
 """`minirl train`: settings from a saved run, a preset, a file and flags, in rising precedence."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from minirl.cli import flags
@@ -11,6 +10,7 @@ from minirl.from_settings import CODE, KWARGS, saved_settings, train_from
 from minirl.nightly.jobs import preset_settings
 from minirl.runner.job import Options
 from minirl.store.runfiles import read_settings, table
+from minirl.system.paths import user_path
 from minirl.training import find_config_class
 
 EPILOG = """A switch is turned off as --no-NAME. Rates and coefficients take a number,
@@ -71,11 +71,13 @@ def _parser(kind: type[Config] | None) -> argparse.ArgumentParser:
 def _stored_settings(given: dict[str, Any]) -> dict[str, Any]:
     settings = preset_settings(given["preset"]) if "preset" in given else {}
     if "config" in given:
-        settings = _merge(settings, read_settings(Path(given["config"])))
+        settings = _merge(settings, read_settings(user_path(given["config"])))
     asked = settings | given
     if str(asked.get("resume")).lower() != "true" or "out" not in asked:
         return settings
-    return _merge(saved_settings(Path(str(asked["out"])), asked, how="{flag}{value}"), settings)
+    return _merge(
+        saved_settings(user_path(str(asked["out"])), asked, how="{flag}{value}"), settings
+    )
 
 
 def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

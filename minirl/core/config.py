@@ -52,7 +52,7 @@ class Config(Settings):
     keep_checkpoints: Count | Literal["all"] | None = None  # the last N; none: only run.save()'s
 
     threads: Annotated[int, Range(1, 1024)] | None = None  # none: 1; a share of the CPU for a CNN
-    timeout_seconds: Seconds = 300.0  # a learner, actor or worker that stalls so long ends the run
+    timeout_seconds: Seconds = 300.0  # so long without an env step or an update is a stall
 
     def problems(self) -> Iterator[str]:
         yield from self.needs(self.recurrent, "recurrent", "recurrent_cell", "recurrent_size")

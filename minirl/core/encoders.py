@@ -13,6 +13,7 @@ from minirl.core.learners import Learners
 from minirl.core.normalization import Standardizer
 from minirl.core.spaces import Leaf, Spec
 from minirl.errors import SettingsError
+from minirl.system.memory import require_memory
 
 # A module, a function or class that builds one, or "file.py:name" or "module:name" of either.
 Encoder = nn.Module | Callable[[], nn.Module] | str
@@ -126,6 +127,8 @@ def _convolutions(leaf: Leaf, layers: ConvLayers | None) -> tuple[nn.Module, tup
                 f"conv_layers shrink {leaf.name} {leaf.shape} to {height}x{width}, which is less "
                 f"than the next kernel ({kernel}): use fewer layers, or smaller kernels or strides"
             )
+        needed = 16 * channels * outputs * kernel**2  # with a gradient and Adam's two moments
+        require_memory(needed, "the convolutions", "lower the channels in conv_layers")
         stack.append(initialize(nn.Conv2d(channels, outputs, kernel, stride)))
         channels, height, width = outputs, *((n - kernel) // stride + 1 for n in (height, width))
     stack.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from minirl.errors import LearnerLostError
+from minirl.system.watchdog import WATCHDOG
 
 T = TypeVar("T")
 
@@ -28,6 +29,7 @@ class Learners:
     local_size: int = 1  # learners on this machine
     group: Any = None
     nccl: bool = False
+    patient_group: Any = None  # without the timeout
 
     def sum(self, *tensors: Tensor) -> None:
         """Replace each tensor with its sum over all learners, in one all-reduce."""
@@ -46,6 +48,12 @@ class Learners:
 
     def all(self, condition: bool) -> bool:
         return self.count(condition) == self.size
+
+    def meet(self) -> None:
+        """Wait for the others, however long they take."""
+        if self.size > 1:
+            with self._contact():
+                dist.all_reduce(torch.zeros(1), group=self.patient_group)
 
     def gather(self, value: T) -> list[T]:
         """Every learner's value, by rank."""
@@ -77,7 +85,8 @@ class Learners:
     @contextmanager
     def _contact(self) -> Iterator[None]:
         try:
-            yield
+            with WATCHDOG.waiting():
+                yield
         except RuntimeError as error:
             raise LearnerLostError(
                 f"learner {self.rank} lost the others: one died, or stalled for longer than "

@@ -99,6 +99,8 @@ class RewardScaler(Moments):
 
     @property
     def scale(self) -> float:
+        if not self.normalize:
+            return 1.0
         return float(self.variance + self.mean.square()) ** 0.5 or 1.0  # 1 until a reward is seen
 
     def forward(self, rewards: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from minirl.core.batch import check_shapes
 from minirl.core.config import Config
 from minirl.core.learners import Learners
 from minirl.core.user_modules import UserModule
+from minirl.system.watchdog import WATCHDOG
 
 
 class Optimizer:
@@ -65,6 +66,7 @@ class Optimizer:
                 maximize=False,
             )
         self.updates += 1
+        WATCHDOG.beat()
         self.history.append(means)
         return means
 

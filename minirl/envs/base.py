@@ -12,6 +12,7 @@ from minirl.core.batch import Rows
 from minirl.core.spaces import Spec, categories
 from minirl.errors import EnvError
 from minirl.masking import find_mask, has_legal_action, mask_key, read_mask
+from minirl.system.watchdog import WATCHDOG
 
 MaskMethod = Callable[[], Any] | None
 
@@ -45,6 +46,7 @@ class Envs(ABC):
         self.episode_steps += 1
         self.episode_steps *= row["valid"]
         final = self._step(self.spec.env_actions(row["action"]), row, next_row)
+        WATCHDOG.beat()
         if not (finite := np.isfinite(row["reward"])).all():
             raise self._first_error(~finite, "the reward is NaN or infinite")
         cut = row["truncated"] & ~row["terminated"]
@@ -147,6 +149,7 @@ def reset_env(env: Any, seed: int | None) -> tuple[Any, Any]:
         if "unexpected keyword argument" not in str(error):
             raise
         raise EnvError(f"{error}. Declare it as reset(self, *, seed=None, options=None)") from None
+    WATCHDOG.beat()
     is_pair = isinstance(result, tuple) and len(result) == 2
     if not (is_pair and isinstance(result[1], Mapping | None)):
         raise EnvError(
@@ -157,6 +160,7 @@ def reset_env(env: Any, seed: int | None) -> tuple[Any, Any]:
 
 def step_env(env: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
     result = env.step(action)
+    WATCHDOG.beat()
     if not isinstance(result, tuple | list) or len(result) != 5:
         count = len(result) if isinstance(result, tuple | list) else 1
         raise EnvError(

@@ -13,6 +13,7 @@ from minirl.core.batch import Rows, row_dtype
 from minirl.core.spaces import Spec
 from minirl.envs.base import Envs
 from minirl.system.processes import STARTUP_SECONDS, Child, Parent, close_all
+from minirl.system.watchdog import WATCHDOG
 
 OUTCOME = ["reward", "terminated", "truncated"]
 
@@ -54,7 +55,7 @@ class WorkerEnvs(Envs):
         for child, share in zip(self.children, self.shares, strict=True):
             child.send(actions[share])
         for child, share in zip(self.children, self.shares, strict=True):
-            outcome, observed = child.receive(self.timeout + 2)  # its own deadline says more
+            outcome, observed = child.receive(self.timeout + 2)  # its own watchdog says more
             for name in outcome:
                 row[name][share] = outcome[name]
             next_row[self.observed][share] = observed[self.observed]
@@ -66,7 +67,7 @@ class WorkerEnvs(Envs):
 def _serve(
     open_envs: Callable[[int], Envs], start: int, stop: int, timeout: float, parent: Parent
 ) -> None:
-    with closing(open_envs(stop - start)) as envs:
+    with WATCHDOG.watching(timeout), closing(open_envs(stop - start)) as envs:
         envs.first_copy = start
         row = np.zeros(envs.columns, row_dtype(envs.spec))
         outcome = OUTCOME + ["info"] * bool(envs.spec.info_keys)
@@ -78,7 +79,6 @@ def _serve(
                 parent.send(next_row)
             else:
                 row["action"] = request
-                with parent.deadline(timeout):
-                    envs.step(row, next_row)
+                envs.step(row, next_row)
                 parent.send(({name: row[name] for name in outcome}, next_row))
             row = next_row

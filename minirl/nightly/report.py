@@ -34,7 +34,10 @@ def write_report(out: Path, smoke: bool, new_results: dict[str, Any]) -> None:
 
 def read_report(out: Path) -> dict[str, Any]:
     path = out / "results.json"
-    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8"))) if path.exists() else {}
+    except (ValueError, TypeError):
+        raise CheckpointError(f"{path} is not a nightly run's: choose another --out") from None
 
 
 def _write(path: Path, text: str) -> None:

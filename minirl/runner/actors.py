@@ -14,7 +14,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -31,6 +31,7 @@ from minirl.runner.rollout import Collector, start_collecting
 from minirl.runner.seeding import env_seed, seed_globals
 from minirl.system.memory import PROCESS_BYTES, require_memory
 from minirl.system.processes import CONTEXT, STARTUP_SECONDS, Child, Parent, close_all
+from minirl.system.watchdog import WATCHDOG
 
 MAX_UNANSWERED = 32  # orders to one actor. Many more would fill its pipe both ways, and jam it.
 
@@ -158,15 +159,14 @@ def _act(
     torch.set_num_threads(1)
     seed_globals(seed)
     own_weights = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
-    with parent.deadline(timeout):
-        collector = start_collecting(open_envs, network, seed)
     weights = np.frombuffer(weight_memory, _weight_dtype(network))
-    fragments = np.frombuffer(fragment_memory, collector.dtype).reshape(shape)
-    with closing(collector.envs):
+    with WATCHDOG.watching(timeout), ExitStack() as cleanup:
+        collector = start_collecting(open_envs, network, seed)
+        cleanup.callback(collector.envs.close)
+        fragments = np.frombuffer(fragment_memory, collector.dtype).reshape(shape)
         parent.send("ready")
         for weight_slot, fragment_slot in parent.requests():
             for name, array in own_weights.items():
                 array[...] = weights[weight_slot][name]
-            with parent.deadline(timeout):
-                fragments[fragment_slot] = collector.collect(shape[1] - 1)
+            fragments[fragment_slot] = collector.collect(shape[1] - 1)
             parent.send("filled")

@@ -60,8 +60,11 @@ class Chores:
         config = self.job.config
         periods = config.checkpoint_every_steps, config.eval_every_steps, config.log_every_steps
         saves, evaluates, logs = (every and steps // every > before // every for every in periods)
-        asked = self.job.callback is not None and self.learners.count(self.storage.asked) > 0
-        if done or saves or asked:
+        asked = self.storage.asked
+        can_show = self.optimizer.updates or steps >= self.job.options.steps or asked
+        if can_show and not self.storage.has_begun:  # only now is an old run overwritten
+            self.storage.save(rng, steps, with_replay=False)
+        if (done or saves or asked) and self.storage.has_begun:
             self.storage.save(rng, steps, numbered=asked or config.keep_checkpoints is not None)
         if evaluates:
             numbers = self._evaluate(steps)
@@ -71,13 +74,14 @@ class Chores:
             line = self.metrics.line(steps, self.optimizer.updates, self.learners)
             if self.infos:
                 line |= self.infos.line(self.learners, last=done)
-            if self.storage.folder and self.learners.rank == 0:
-                self.storage.folder.log(line)
+            self.storage.log(line)
             self.display.show(line, last=done)
 
     def _evaluate(self, steps: int) -> dict[str, float]:
         seed = env_seed(self.job.options.seed, steps, EVALUATION_STREAM) + self.first_episode
-        shares = self.learners.gather(self.evaluator.play(self.storage.network, seed))
+        own = self.evaluator.play(self.storage.network, seed)
+        self.learners.meet()
+        shares = self.learners.gather(own)
         result = Evaluation.of([episode for share in shares for episode in share])
         numbers = {"eval_return": result.mean_return}
         numbers |= {f"eval_return/{name}": x for name, x in result.mean_agent_returns.items()}

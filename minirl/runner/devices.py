@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from minirl.core.learners import Learners
 from minirl.errors import SettingsError
 from minirl.system.processes import STARTUP_SECONDS
+
+SECONDS_TO_REPORT = 3  # a learner that stalls can say where, before the others give up on it
 
 
 def choose_devices(device: str, learners: int) -> list[torch.device]:
@@ -50,7 +53,13 @@ def join_torchrun(device: str, timeout: float) -> Iterator[Learners]:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     devices = choose_devices(device, int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1)))
-    with _join(None, rank, size, devices, local_rank, timeout) as learners:
+    store = None
+    if not dist.is_initialized():
+        # torchrun's store outlives a restart, and still holds the dead workers' addresses.
+        shared, *_ = next(rendezvous("env://", timeout=timedelta(seconds=STARTUP_SECONDS)))
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(attempt, shared)  # type: ignore[attr-defined]
+    with _join(store, rank, size, devices, local_rank, timeout) as learners:
         yield learners
 
 
@@ -80,6 +89,8 @@ def _join(
     own_gpu = device.type == "cuda" and len(set(devices)) == len(devices)
     nccl = Learners(device, rank, size).all(own_gpu and dist.is_nccl_available())
     backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
-    group = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout))
-    yield Learners(device, rank, size, len(devices), group, nccl)
-    dist.destroy_process_group(group)  # not after an error: it could wait for the lost learner
+    group = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout + SECONDS_TO_REPORT))
+    patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=20))
+    yield Learners(device, rank, size, len(devices), group, nccl, patient_group)
+    for each in (group, patient_group):  # not after an error: it could wait for the lost learner
+        dist.destroy_process_group(each)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,10 +31,19 @@ class InfoTally:
             self.finished += latest[ended].tolist()
             latest[ended] = np.nan
 
-    def line(self, learners: Learners, last: bool) -> dict[str, float]:
-        """The means over the latest episodes."""
+    def settle(self, learners: Learners) -> None:
         self.recent.extend(oldest_first(learners.gather(self.finished)))
         self.finished = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"recent": list(self.recent)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.recent.extend(saved["recent"])
+
+    def line(self, learners: Learners, last: bool) -> dict[str, float]:
+        """The means over the latest episodes."""
+        self.settle(learners)
         means = means_where_given(self.keys, np.reshape(self.recent, (-1, len(self.keys))))
         self.unseen -= means.keys()
         if self.unseen and learners.rank == 0 and (last or len(self.recent) == RECENT_EPISODES):

@@ -26,6 +26,7 @@ class Options(Settings):
     device: str = "auto"  # cuda: a GPU for each learner; cuda:N: one for all; cpu; auto
     out: str | None = None  # folder for the checkpoint, the settings and the metrics
     resume: bool = False  # continue the run in that folder
+    auto_resume: bool = False  # continue it if there is one, and otherwise start it
     overwrite: bool = False  # replace the run in that folder
     checkpoint: str | None = None  # to resume from: best, or a kept one's steps; none: the last
     progress: bool = True  # show how the run is going
@@ -33,9 +34,9 @@ class Options(Settings):
     def problems(self) -> Iterator[str]:
         if not isinstance(self.out, str | os.PathLike | None) or self.out == "":
             yield f"out must be the path of a folder, not {self.out!r}"
-        yield from self.needs(self.out, "out", "resume", "overwrite")
+        yield from self.needs(self.out, "out", "resume", "auto_resume", "overwrite")
         yield from self.needs(self.resume, "resume", "checkpoint")
-        if self.resume and self.overwrite:
+        if (self.resume or self.auto_resume) and self.overwrite:
             yield "resume continues a run and overwrite replaces it: choose one"
 
 

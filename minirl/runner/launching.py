@@ -8,14 +8,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import wait
 from typing import Any
 
 from minirl.core.learners import Learners
 from minirl.errors import LearnerLostError
 from minirl.runner.devices import join_local
 from minirl.runner.job import Job
-from minirl.system.processes import Child, Parent, close_all
+from minirl.system.processes import Child, Parent, close_all, wait_for
+from minirl.system.watchdog import WATCHDOG
 
 Work = Callable[[Job, Learners, Any], Any]
 
@@ -58,7 +58,8 @@ def _join_and_work(
     options, timeout = job.options, job.config.timeout_seconds
     if job.in_notebook:
         sys.stdout, sys.stderr = _Forwarder(parent, "stdout"), _Forwarder(parent, "stderr")
-    with join_local(store, rank, options.learners, options.device, timeout) as learners:
+    group = join_local(store, rank, options.learners, options.device, timeout)
+    with group as learners, WATCHDOG.watching(timeout):
         result = work(job, learners, shared)
     parent.send(result if rank == 0 else None)
 
@@ -68,7 +69,7 @@ def _await_results(children: list[Child]) -> dict[Child, Any]:
     lost, deadline = None, None
     while waiting := [child for child in children if child not in results]:
         handles = [h for child in waiting for h in (child.connection, child.process.sentinel)]
-        ready = wait(handles, None if deadline is None else max(0, deadline - time.monotonic()))
+        ready = wait_for(handles, None if deadline is None else deadline - time.monotonic())
         if not ready:
             silent = ", ".join(child.name for child in waiting)
             raise LearnerLostError(f"{silent} stalled for longer than timeout_seconds")

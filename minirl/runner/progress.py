@@ -47,11 +47,15 @@ class Metrics:
         for name, number in numbers.items():
             self.numbers[name].append(float(number))
 
-    def line(self, steps: int, updates: int, learners: Learners) -> dict[str, float]:
-        """The means since the last line. Returns are raw, over the latest episodes."""
-        finished = oldest_first(learners.gather(self.finished))
+    def settle(self, learners: Learners) -> None:
+        """Count every learner's new episodes."""
+        finished, self.finished = oldest_first(learners.gather(self.finished)), []
         self.recent.extend(finished)
         self.episodes += len(finished)
+
+    def line(self, steps: int, updates: int, learners: Learners) -> dict[str, float]:
+        """The means since the last line. Returns are raw, over the latest episodes."""
+        self.settle(learners)
         elapsed, self.clock = time.monotonic() - self.clock, time.monotonic()
         self.seconds += elapsed
         line: dict[str, float] = {"steps": steps, "updates": updates, "episodes": self.episodes}
@@ -60,7 +64,7 @@ class Metrics:
         if self.recent:
             line["mean_return"], line["mean_length"] = np.mean(self.recent, axis=0).tolist()
         line |= {name: sum(values) / len(values) for name, values in self.numbers.items()}
-        self.steps, self.finished = steps, []
+        self.steps = steps
         self.numbers.clear()
         return line | self.latest
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,11 @@ from minirl.core.user_modules import UserEncoder
 from minirl.errors import SettingsError, say, warn
 from minirl.models.dry_run import dry_run
 from minirl.models.whole import UserModel
+from minirl.runner.changes import EXTENT, describe, differences, refusals
 from minirl.runner.job import Job
 from minirl.runner.seeding import seeded
-from minirl.store.runfiles import SETTINGS, bare_name, comparable, read_settings
+from minirl.store import checkpoint
+from minirl.store.kept import pick
 from minirl.system.memory import PROCESS_BYTES, require_memory
 
 BUILT_IN_NETWORK = (
@@ -33,6 +34,7 @@ def review(job: Job) -> Job:
     job = _try_own_module(job)
     for doubt in _doubts(job):
         warn(doubt)
+    _review_resume(job)
     return job
 
 
@@ -111,11 +113,6 @@ def _doubts(job: Job) -> Iterator[str]:
         yield f"eval_every_steps is more than the run's {options.steps:,} steps: lower it"
     if options.out is None and config.checkpoint_every_steps != type(config).checkpoint_every_steps:
         yield "checkpoint_every_steps has no effect without out: set that too"
-    if options.resume and (changes := _changes_on_resume(job)):
-        yield (
-            f"this resume changes the saved settings: {', '.join(changes)}. To keep them, use "
-            "minirl.resume(out), or --resume without those flags"
-        )
 
 
 def _short_sequences(config: Any) -> Iterator[str]:
@@ -140,19 +137,28 @@ def _is_plain_image(leaf: Leaf) -> bool:
     return channels <= USUAL_CHANNELS < side
 
 
-def _changes_on_resume(job: Job) -> list[str]:
-    path = Path(str(job.options.out), SETTINGS)
-    if not path.is_file():
-        return []
-    saved, new = comparable(read_settings(path)), comparable(job.settings())
-    # The rest say how far to go, and where the code is and runs.
-    compared = [*job.config.to_dict(), "seed", "env_kwargs", "eval_env_kwargs", "start_from"]
-    changed = [
-        name for name in compared if name in saved and saved[name] != new.get(name, saved[name])
-    ]
-    changed += [
-        name
-        for name in ("env", "eval_env")
-        if bare_name(saved.get(name)) != bare_name(new.get(name))
-    ]
-    return [f"{name} from {saved.get(name)} to {new.get(name)}" for name in changed]
+def _review_resume(job: Job) -> None:
+    """Only the first learner's machine needs to have the checkpoint."""
+    if not (job.options.resume and checkpoint.locate(str(job.options.out)).is_file()):
+        return
+    path = pick(str(job.options.out), job.options.checkpoint)
+    with checkpoint.interpreting(path):
+        saved = checkpoint.read(path).get("training")
+        if not saved or saved["config_class"] != type(job.config).__name__:
+            return  # which is refused when the run is restored
+        changes = differences(saved["settings"], job.settings())
+        is_finished = saved["steps"] >= job.options.steps
+    if problems := list(refusals(changes)):
+        raise SettingsError(*problems)
+    extent = {name: changes.pop(name) for name in EXTENT if name in changes}
+    if is_finished:
+        if changes:
+            warn(f"the run has no steps left, so this is not changed: {describe(changes)}")
+        return
+    if extent:
+        say(f"changing {describe(extent)}")
+    if changes:
+        warn(
+            f"this resume changes the saved settings: {describe(changes)}. To keep them, use "
+            "minirl.resume(out), or --resume without those flags"
+        )

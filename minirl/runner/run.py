@@ -24,6 +24,7 @@ from minirl.runner.rollout import Collector, start_collecting
 from minirl.runner.seeding import env_seed, seed_globals
 from minirl.runner.tally import Tally
 from minirl.system.memory import require_memory
+from minirl.system.watchdog import WATCHDOG
 
 N = TypeVar("N", bound=Network)
 T = TypeVar("T")
@@ -66,6 +67,7 @@ class Run:
         self.storage.begin(self.rng, self.steps)
         chores = Chores(self.storage, self.optimizer, self.tally, self.cleanup)
         done = self.steps >= self.now.total
+        any_calls_back = self.learners.count(self.job.callback is not None) > 0
         while not done:
             yield
             self.metrics.iterations += 1
@@ -73,7 +75,11 @@ class Run:
             if self.tally.observed:
                 self.tally.update_normalizer(self.network)
             if self.job.callback is not None:
-                self.job.callback(self)
+                with WATCHDOG.excused():
+                    self.job.callback(self)
+            if any_calls_back:
+                self.learners.meet()
+                self.storage.asked = self.learners.count(self.storage.asked) > 0
             any_stops = self.learners.count(self._stopping or self._interrupted()) > 0
             done = any_stops or self.steps >= self.now.total
             chores.do_those_due(self.now.step, self.steps, done, self.rng)

@@ -13,6 +13,7 @@ from gymnasium.wrappers import HumanRendering, RecordVideo
 
 from minirl.envs.base import Envs
 from minirl.errors import EnvError, MinirlError, SettingsError, warn
+from minirl.system.paths import require_writable, writing
 
 VIDEO_BYTES = 2**30  # RecordVideo holds every frame in memory until the end
 
@@ -68,18 +69,18 @@ def watching(video: Path | None, window: bool, fps: float) -> Iterator[Callable[
             if left_out:
                 count = len(recorder.recorded_frames)
                 warn(f"the video has only the first {count:,} frames: play fewer episodes")
+            frames = recorder.recorded_frames
+            if int(sum([1 / fps] * len(frames)) * fps) < len(frames):
+                recorder.step(None)  # moviepy would round the last frame away
             recorder.stop_recording()  # type: ignore[no-untyped-call]
-            shutil.move(folder / "all.mp4", video)
+            with writing(video):
+                shutil.move(folder / "all.mp4", video)
 
 
 def _check_path(video: Path) -> None:
     if video.suffix != ".mp4" or video.is_dir():
         raise SettingsError(f"video must be a file that ends in .mp4, not {video}")
-    try:
-        video.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=video.parent).close()
-    except OSError as error:
-        raise SettingsError(f"cannot write {video}: {error.strerror}") from None
+    require_writable(video)
 
 
 def _frame(envs: Envs) -> Any:

@@ -26,6 +26,7 @@ from minirl.envs.vector import AnyVectorEnv, VectorEnvs
 from minirl.envs.workers import WorkerEnvs
 from minirl.errors import EnvError, SettingsError
 from minirl.system.usercode import import_module, import_object, reference_to
+from minirl.system.watchdog import WATCHDOG
 
 # An id, "module:id", "module:factory", "file.py:factory", a factory, or a vector env.
 EnvLike = str | Callable[..., Any] | AnyVectorEnv
@@ -147,7 +148,10 @@ class EnvSource:
         return SingleAgentEnvs(self.name, self.spec, env.envs, owned=not self.is_instance)
 
     def _open_copies(self, copies: int) -> Envs:
-        envs = [self.factory() for _ in range(copies)]
+        envs = []
+        for _ in range(copies):
+            envs.append(self.factory())
+            WATCHDOG.beat()
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < copies:
             raise EnvError(f"{self.name} returns the same env each time. It must build a new one")
         if self.agent_names:

@@ -1,5 +1,7 @@
 """What a run notes of each new rollout: steps, episodes, and the statistics for normalising."""
 
+from functools import partial
+
 import numpy as np
 
 from minirl.core.batch import Rows
@@ -24,6 +26,14 @@ class Tally:
         self.observed: list[Rows] = []  # valid rows that the network's normaliser has yet to see
         storage.keep("reward_scale", self.reward_scaler)
         storage.keep("metrics", self.metrics)
+        storage.before_saving.append(partial(self.metrics.settle, learners))
+        if storage.is_another_env:
+            self.metrics.recent.clear()
+        if self.infos:
+            storage.keep("info_keys", self.infos)
+            storage.before_saving.append(partial(self.infos.settle, learners))
+            if storage.is_another_env:
+                self.infos.recent.clear()
 
     def add(self, rollouts: list[tuple[int, Rows]], network: Network) -> int:
         """Takes [T + 1, B] rows, each with its actor's number. -> the steps of all learners."""

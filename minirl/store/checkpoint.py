@@ -19,23 +19,25 @@ from minirl.core.networks import Architecture, Network
 from minirl.core.spaces import Spec
 from minirl.errors import CheckpointError
 from minirl.models.whole import Model, build_network
+from minirl.system.paths import user_path
 from minirl.system.usercode import fingerprint
 
 FORMAT = 1
 VERSION = version("minirl-conformance")
 CHECKPOINT = "checkpoint.pt"
+PARTIAL = ".partial"  # ends the name of a file while it is written
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
     """The checkpoint that a user means by a file or a folder."""
-    path = Path(path)
+    path = user_path(path)
     is_file = path.is_file() or (path.suffix == ".pt" and not path.is_dir())
     return path if is_file else path / CHECKPOINT
 
 
 def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """The old file stays until the new one is whole and on the disk."""
-    partial = path.with_name(path.name + ".partial")
+    partial = path.with_name(path.name + PARTIAL)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "wb") as file:

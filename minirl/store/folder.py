@@ -2,26 +2,26 @@
 
 import json
 import platform
-import socket
-import time
-from collections.abc import Iterator, Mapping
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import filelock
 import tomli_w
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 
-from minirl.errors import CheckpointError
+from minirl.errors import CheckpointError, say
 from minirl.store.checkpoint import CHECKPOINT, read, write, write_atomically
+from minirl.store.events import EVENTS, EventFile, cut_after
 from minirl.store.kept import Kept
-from minirl.store.runfiles import METRICS, SETTINGS, read_metrics
+from minirl.store.ledger import Ledger
+from minirl.store.runfiles import HISTORY, METRICS, SETTINGS, read_lines, read_metrics
 
-EVENTS, SHARDS = "events.out.tfevents.*.minirl", "replay-*-*.pt*"
+SHARDS = "replay-*-*.pt*"
 VERSIONS = {name: version(name) for name in ("minirl-conformance", "torch", "gymnasium", "numpy")}
 VERSIONS["python"] = platform.python_version()
 
@@ -31,8 +31,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoint, self.kept = path, path / CHECKPOINT, Kept(path)
-        name = f"{time.time():.6f}.{socket.gethostname()}"
-        self.events = path / EVENTS.replace("*", name)
+        self.event_file, self.ledger = EventFile(path), Ledger(path)
 
     def shard(self, steps: int, rank: int) -> Path:
         return self.path / f"replay-{steps}-{rank}.pt"
@@ -45,9 +44,13 @@ class RunFolder:
         taken = [name for name in (CHECKPOINT, METRICS, SETTINGS) if (self.path / name).exists()]
         if taken and not (resume or overwrite or self._never_started()):
             raise CheckpointError(
-                f"{self.path} already holds a run ({taken[0]}). Continue it with --resume, "
+                f"{self.path} already holds a run ({taken[0]}). Continue it with --resume or "
+                "--auto-resume, "
                 "replace it with --overwrite, or choose another folder"
             )
+
+    def has_work(self) -> bool:
+        return self.checkpoint.exists() and not self._never_started()
 
     def _never_started(self) -> bool:
         """Whether the run here ended before its first iteration did, as after a bug in the env."""
@@ -67,55 +70,110 @@ class RunFolder:
             except filelock.Timeout:
                 raise CheckpointError(f"another process is training in {self.path}") from None
         try:
+            self._account_for_an_older_run()
             yield
         finally:
             lock.release()
 
-    def begin(self, settings: Mapping[str, Any], resumed_at: int | None) -> None:
-        """Write the settings, and drop the metrics that the checkpoint does not account for."""
-        text = tomli_w.dumps({**settings, "versions": VERSIONS})
-        write_atomically(self.path / SETTINGS, lambda file: file.write(text.encode()))
+    def _account_for_an_older_run(self) -> None:
+        """The first release kept no ledger. Its checkpoint names its shards."""
+        if self.ledger.path.exists() or not self.checkpoint.exists():
+            return
+        files = [p for p in self.path.glob(EVENTS) if re.search(r"tfevents\.\d+\.\d{6}\.", p.name)]
+        with suppress(CheckpointError, LookupError, TypeError):
+            saved = read(self.checkpoint)["training"]
+            files += [self.shard(saved["steps"], rank) for rank in range(saved["replay_shards"])]
+        self.claim(files)
 
-        kept = []
-        if resumed_at is not None and (self.path / METRICS).exists():
-            kept = [line for line in read_metrics(self.path) if line["steps"] <= resumed_at]
-        lines = "".join(json.dumps(line) + "\n" for line in kept)
-        write_atomically(self.path / METRICS, lambda file: file.write(lines.encode()))
+    def claim(self, paths: Iterable[Path]) -> None:
         with self._writing():
-            for stale in self.path.glob(EVENTS) if resumed_at is None else ():
-                stale.unlink()
-            self._event(file_version="brain.Event:2")
-            if resumed_at is not None:  # tells TensorBoard to forget the later steps too
-                self._event(step=resumed_at + 1, session_log=SessionLog(status=SessionLog.START))
+            self.ledger.add(paths)
+
+    @contextmanager
+    def marked(self) -> Iterator[str]:
+        """Yields the name of a new file, by which other machines can tell if they share it."""
+        mark = self.path / f".shared-{secrets.token_hex(8)}"
+        with self._writing():
+            mark.touch()
+        try:
+            yield mark.name
+        finally:
+            mark.unlink()
+
+    def begin(self, settings: Mapping[str, Any], resumed_at: int | None = None) -> None:
+        """Record a new run in place of any that was here, or a new stretch of a resumed one."""
+        if resumed_at is not None:
+            self._resume(settings, resumed_at)
+            return
+        with self._writing():
+            self.ledger.delete([*self.path.glob(EVENTS), *self.kept.folder.glob("*.pt*")])
+        self._record(settings, 0, metrics=[], history=[])
+
+    def _resume(self, settings: Mapping[str, Any], steps: int) -> None:
+        """Drops what the checkpoint does not account for."""
+        metrics = read_metrics(self.path) if (self.path / METRICS).exists() else []
+        if (self.path / HISTORY).exists():
+            history = read_lines(self.path / HISTORY, "from_step")
+        else:  # the first release kept only the latest settings
+            history = [{"from_step": 0, "settings": read(self.checkpoint)["training"]["settings"]}]
+        with self._writing():
+            for path in self.ledger.own(self.path.glob(EVENTS)):
+                cut_after(path, steps)
+        metrics = [line for line in metrics if line["steps"] <= steps]
+        self._record(settings, steps, metrics, [x for x in history if x["from_step"] < steps])
+
+    def _record(
+        self, settings: Mapping[str, Any], steps: int, metrics: list[Any], history: list[Any]
+    ) -> None:
+        stretch = {"from_step": steps, "date": datetime.now(UTC).isoformat(timespec="seconds")}
+        history = [*history, stretch | {"settings": settings, "versions": VERSIONS}]
+        self._write(HISTORY, "".join(json.dumps(line) + "\n" for line in history))
+        self._write(SETTINGS, tomli_w.dumps({**settings, "versions": VERSIONS}))
+        self._write(METRICS, "".join(json.dumps(line) + "\n" for line in metrics))
+        self.claim([self.event_file.path])
+        with self._writing():
+            self.event_file.start(steps + 1)
+
+    def _write(self, name: str, text: str) -> None:
+        write_atomically(self.path / name, lambda file: file.write(text.encode()))
+
+    def seconds_logged(self, steps: int) -> float:
+        """At that step. A line comes after the checkpoint, and includes the time of evaluating."""
+        lines = read_metrics(self.path) if (self.path / METRICS).exists() else []
+        return max((x.get("seconds", 0) for x in lines if x["steps"] <= steps), default=0)
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        values = [Summary.Value(tag=name, simple_value=metrics[name]) for name in metrics]
         with self._writing():
             with open(self.path / METRICS, "a", encoding="utf-8") as file:
                 file.write(json.dumps(metrics) + "\n")
-            self._event(step=int(metrics["steps"]), summary=Summary(value=values))
+            self.event_file.log(metrics)
 
-    def keep(self, content: Mapping[str, Any], steps: int, limit: int | str | None) -> None:
-        """Add a numbered checkpoint, and drop the oldest if `limit` is a number."""
-        write(self.kept.at(steps), content)
+    def keep(self, content: Mapping[str, Any], path: Path, limit: int | str | None = None) -> None:
+        """Write a kept checkpoint, and drop the oldest numbered ones if `limit` is a number."""
+        if not self.ledger.own([path]):
+            if path.exists():
+                say(f"{path} was not this run's, and is now in {self.set_aside([], [path])}")
+            self.claim([path])
+        write(path, content)
         if isinstance(limit, int):
             with self._writing():
-                self.kept.prune(limit)
+                self.ledger.delete(self.ledger.own(self.kept.by_steps().values())[:-limit])
 
     def set_aside_after(self, steps: int) -> Path:
         """Before a run goes back to an earlier checkpoint. -> where its later work now is."""
         later = [path for at, path in self.kept.by_steps().items() if at > steps]
+        copied = [self.path / name for name in (CHECKPOINT, METRICS, HISTORY)]
+        return self.set_aside(copied, [*later, *self.ledger.own(self.path.glob(SHARDS))])
+
+    def set_aside(self, copied: list[Path], moved: list[Path]) -> Path:
         with self._writing():
-            copied = [self.checkpoint, self.path / METRICS]
-            return self.kept.set_aside(copied, [*later, *self.path.glob(SHARDS)])
+            aside = self.kept.set_aside(copied, moved)
+            self.ledger.forget(moved)
+        return aside
 
     def drop_shards(self, keep: list[Path]) -> None:
-        for shard in set(self.path.glob(SHARDS)) - set(keep):
-            shard.unlink(missing_ok=True)
-
-    def _event(self, **fields: Any) -> None:
-        with open(self.events, "ab") as file:
-            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        with self._writing():
+            self.ledger.delete(set(self.path.glob(SHARDS)) - set(keep))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

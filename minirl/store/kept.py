@@ -8,6 +8,7 @@ from pathlib import Path
 
 from minirl.errors import CheckpointError, SettingsError
 from minirl.store.checkpoint import locate
+from minirl.system.paths import user_path
 
 KEPT = "kept"
 
@@ -25,14 +26,6 @@ class Kept:
         names = (re.fullmatch(r"step-([1-9]\d*|0)\.pt", p.name) for p in self.folder.glob("*"))
         return {steps: self.at(steps) for steps in sorted(int(n[1]) for n in names if n)}
 
-    def prune(self, keep: int) -> None:
-        for path in list(self.by_steps().values())[:-keep]:
-            path.unlink()
-
-    def clear(self) -> None:
-        for path in [*self.by_steps().values(), self.best]:
-            path.unlink(missing_ok=True)
-
     def set_aside(self, copied: list[Path], moved: list[Path]) -> Path:
         """Put files that a run is about to replace into a new folder, which is returned."""
         folders = (self.folder / f"set-aside-{number}" for number in itertools.count(1))
@@ -47,9 +40,9 @@ class Kept:
 
 def checkpoints(run: str | os.PathLike[str]) -> dict[int, Path]:
     """The checkpoints that a run folder has kept, by their env steps, oldest first."""
-    if not locate(run).is_file() or Path(run).is_file():
+    if not locate(run).is_file() or user_path(run).is_file():
         raise CheckpointError(f"{run} is not a run folder")
-    return Kept(Path(run)).by_steps()
+    return Kept(user_path(run)).by_steps()
 
 
 def pick(path: str | os.PathLike[str], which: int | str | None) -> Path:
@@ -58,7 +51,7 @@ def pick(path: str | os.PathLike[str], which: int | str | None) -> Path:
         return locate(path)
     if which != "best" and not str(which).replace("_", "").isdecimal():
         raise SettingsError(f"checkpoint must be last, best or a number of steps, not {which!r}")
-    kept, numbered = Kept(Path(path)), checkpoints(path)
+    kept, numbered = Kept(user_path(path)), checkpoints(path)
     file = kept.best if which == "best" else kept.at(int(str(which).replace("_", "")))
     if file.is_file():
         return file

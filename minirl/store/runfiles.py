@@ -12,7 +12,7 @@ from typing import Any
 from minirl.core.schedules import parse_schedule
 from minirl.errors import CheckpointError, SettingsError
 
-SETTINGS, METRICS = "settings.toml", "metrics.jsonl"
+SETTINGS, METRICS, HISTORY = "settings.toml", "metrics.jsonl", "history.jsonl"
 PYTHON = "python:"  # before a value that is stored as a Python literal
 
 # The settings that an older run's record lacks, with the values that it was trained with.
@@ -57,14 +57,18 @@ def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_metrics(folder: Path) -> list[dict[str, float]]:
     try:
-        text = (folder / METRICS).read_text(encoding="utf-8-sig", errors="replace")
+        return read_lines(folder / METRICS, "steps")
     except OSError:
         raise CheckpointError(f"{folder} is not a run folder: it has no {METRICS}") from None
+
+
+def read_lines(path: Path, key: str) -> list[dict[str, Any]]:
+    """The JSON objects in it that have this key."""
     lines = []
-    for line in text.splitlines():
+    for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
         with suppress(json.JSONDecodeError):  # a run that was killed may leave half a line
             lines.append(json.loads(line))
-    return [line for line in lines if isinstance(line, dict) and "steps" in line]
+    return [line for line in lines if isinstance(line, dict) and key in line]
 
 
 def store_kwargs(kwargs: Mapping[str, Any]) -> dict[str, Any]:

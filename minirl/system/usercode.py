@@ -14,12 +14,15 @@ from typing import Any
 import cloudpickle
 
 from minirl.errors import SettingsError
+from minirl.system.paths import user_path
 
 
 def import_module(name: str) -> ModuleType:
     """Import a module by its name, from the working directory too, or a file by its path."""
     if name.endswith(".py"):
-        return _import_file(Path(name).resolve())
+        return _import_file(user_path(name).resolve())
+    if not name or name.startswith(".") or set(name) & set("/\\"):
+        raise SettingsError(f"{name!r} is not a module's name. A file's has to end in .py")
     _search_too(Path.cwd())
     try:
         return importlib.import_module(name)

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from minirl.system.paths import require_writable, user_path
 from minirl.testing.checks import all_checks
 from minirl.testing.options import OPTIONS, Options, built_in_adapters
 from minirl.testing.reports import catalogue
@@ -24,6 +25,8 @@ def main(argv: list[str]) -> int:
         return _list(parser, given)
     try:
         Options.parse(given)
+        if given.junitxml:
+            require_writable(user_path(given.junitxml))
     except ValueError as error:
         parser.error(str(error))
     if given.workers is not None and given.workers < 1:
@@ -118,7 +121,7 @@ def new_adapter(argv: list[str]) -> int:
     """Write a commented adapter to start from."""
     parser = argparse.ArgumentParser(prog="minirl new-adapter", description=new_adapter.__doc__)
     parser.add_argument(
-        "file", nargs="?", type=Path, default="my_adapter.py", help="(default: my_adapter.py)"
+        "file", nargs="?", type=user_path, default="my_adapter.py", help="(default: my_adapter.py)"
     )
     path = parser.parse_args(argv).file
     if path.suffix != ".py":

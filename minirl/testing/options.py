@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from minirl.system.paths import require_writable, user_path
 from minirl.testing.known import Known, read_known
 
 MAX_SEED = 500_000  # a task's seed is a few thousand times this, and must stay below 2**31
@@ -60,7 +61,7 @@ class Options:
             quick=given.quick,
             seed=given.seed,
             device=given.device,
-            known=read_known(Path(given.known)) if given.known else [],
+            known=read_known(user_path(given.known)) if given.known else [],
             case_timeout=given.case_timeout,
             json=_output_file(given.json_results),
             html=_output_file(given.html_results),
@@ -76,7 +77,7 @@ def built_in_adapters() -> list[str]:
 def _locate(adapter: str) -> str:
     if adapter in built_in_adapters():
         return adapter
-    path = Path(adapter).resolve()
+    path = user_path(adapter).resolve()
     if path.suffix != ".py":
         raise ValueError(
             f"There is no adapter called {adapter!r}. Give the path of a .py file, or one of: "
@@ -93,8 +94,5 @@ def _output_file(name: str | None) -> Path | None:
     """Find out now, not after the run, that the file cannot be written."""
     if name is None:
         return None
-    path = Path(name).resolve()
-    nearest = next(parent for parent in path.parents if parent.exists())
-    if path.is_dir() or not nearest.is_dir():
-        raise ValueError(f"Cannot write {name}: give the path of a file, inside a folder.")
+    require_writable(path := user_path(name).resolve())
     return path

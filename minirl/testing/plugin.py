@@ -2,12 +2,15 @@
 
 import json
 import shlex
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
+from minirl.errors import MinirlError
+from minirl.system.paths import writing
 from minirl.testing.checks import Check, run
 from minirl.testing.host.bench import Bench, BrokenAdapter
 from minirl.testing.known import Known, reason_for
@@ -143,8 +146,12 @@ class Collector:
         if session.exitstatus == pytest.ExitCode.OK and not succeeded(self.results):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         self.results = summary.in_suite_order(self.results)
-        self._write(self.options.json, summary.as_json)
-        self._write(self.options.html, page.render)
+        for path, render in (self.options.json, summary.as_json), (self.options.html, page.render):
+            try:
+                self._write(path, render)
+            except MinirlError as error:  # the terminal still gets the results
+                print(f"\nminirl: error: {error}", file=sys.stderr)
+                session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -155,5 +162,5 @@ class Collector:
 
     def _write(self, path: Path | None, render: Callable[[list[Result], Options], str]) -> None:
         if path is not None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(render(self.results, self.options), encoding="utf-8")
+            with writing(path):
+                path.write_text(render(self.results, self.options), encoding="utf-8")

@@ -1,0 +1,60 @@
+"""How a resumed run differs from its checkpoint, and how one learner differs from another."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import PureWindowsPath
+from typing import Any
+
+from minirl.core.learners import Learners
+from minirl.errors import SettingsError, warn
+from minirl.store.checkpoint import VERSION
+from minirl.store.runfiles import bare_name, comparable
+
+Changes = dict[str, tuple[Any, Any]]  # by setting: the old value and the new
+
+CODE = "env", "eval_env", "encoder", "model"  # may have moved, and is compared by its name
+EXTENT = "steps", "learners", "device"  # how far the run goes and where, and not what it is
+ENV = "env", "env_kwargs"
+# The network's shape cannot change either, which `Architecture.differences` sees to.
+UNITS = "normalize_rewards", "value_rescaling"
+# Learners that differ in these would wait for each other at different places.
+LOCKSTEP = {"minirl", "steps", "has_out", "epochs", "log_every_steps", "eval_every_steps"}
+
+
+def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
+    old, new = comparable(before), comparable(after)
+
+    def meaning(settings: Mapping[str, Any], name: str) -> Any:
+        if name == "algorithm":
+            return PureWindowsPath(settings[name]).name  # which knows both kinds of slash
+        return bare_name(settings.get(name)) if name in CODE else settings.get(name)
+
+    names = (name for name in old | new if meaning(old, name) != meaning(new, name))
+    return {name: (old.get(name, "none"), new.get(name, "none")) for name in names}
+
+
+def describe(changes: Changes) -> str:
+    return ", ".join(f"{name} from {old} to {new}" for name, (old, new) in changes.items())
+
+
+def refusals(changes: Changes) -> Iterator[str]:
+    for name in UNITS:
+        if name in changes:
+            yield (
+                f"{name} cannot change in a resume, since the saved values would be read in the "
+                f"wrong units. Keep it {changes[name][0]}, or begin a new run with start_from"
+            )
+
+
+def require_agreement(settings: Mapping[str, Any], learners: Learners) -> None:
+    """Under torchrun, every machine is given its own command."""
+    first, *others = learners.gather({**settings, "device": "", "minirl": VERSION})
+    for rank, theirs in enumerate(others, 1):
+        changes = differences(first, theirs)
+        problem = (
+            f"learner {rank} differs from learner 0 ({describe(changes)}): give every machine the "
+            "same command and the same version of minirl"
+        )
+        if changes.keys() & LOCKSTEP:
+            raise SettingsError(problem)
+        if changes and learners.rank == 0:
+            warn(problem)

@@ -1,0 +1,114 @@
+"""Noticing that this process has stalled: no env step and no update for `timeout_seconds`."""
+
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+import psutil
+
+TICK = 0.25  # seconds between two looks
+STALLED = "stalled for longer than timeout_seconds, here:"
+
+
+class Watchdog:
+    """Only a process that minirl owns is ended. Any other may be a notebook, and is only told."""
+
+    def __init__(self) -> None:
+        self.beats = self.waits = self.excuses = 0
+        self.last_words: IO[str] | None = None  # where an owned process says why it ends
+        self.heading = ""
+        self.lock = threading.RLock()
+
+    def own_this_process(self, last_words: IO[str], heading: str = "") -> None:
+        self.last_words, self.heading = last_words, heading
+        if sys.platform != "win32":
+            signal.signal(signal.SIGTSTP, self._suspend)
+
+    def beat(self) -> None:
+        self.beats += 1
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For another process, which reports its own stall."""
+        self.waits += 1
+        try:
+            yield
+        finally:
+            self.waits, self.beats = self.waits - 1, self.beats + 1
+
+    @contextmanager
+    def excused(self) -> Iterator[None]:
+        """For work that may take any time: the user's callback, or writing a checkpoint."""
+        with self.lock:
+            self.excuses += 1
+            self._disarm()
+        try:
+            with self.waiting():
+                yield
+        finally:
+            self.excuses -= 1
+
+    @contextmanager
+    def watching(self, timeout: float) -> Iterator[None]:
+        finished = threading.Event()
+        arguments = timeout, threading.get_ident(), finished
+        thread = threading.Thread(target=self._watch, args=arguments, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            thread.join()
+            self._disarm()
+
+    def _watch(self, timeout: float, watched: int, finished: threading.Event) -> None:
+        """It counts ticks and not time, so that a suspended process has not stalled."""
+        before, idle = None, 0.0
+        while True:
+            with self.lock:
+                if self.last_words and not self.excuses:
+                    # C code that keeps the interpreter's lock would stall this thread too.
+                    faulthandler.dump_traceback_later(timeout + 1, exit=True, file=self.last_words)
+            if finished.wait(TICK):
+                return
+            progress = self.beats, len(sys.modules)  # a large import can take many seconds
+            idle = idle + TICK if progress == before and not self.waits else 0.0
+            before = progress
+            if idle - TICK <= timeout < idle:
+                self._report("".join(traceback.format_stack(sys._current_frames()[watched])))
+
+    def _report(self, stack: str) -> None:
+        if self.last_words is None:
+            print(f"minirl: the run has {STALLED}\n{stack}", file=sys.stderr, flush=True)
+            return
+        print(f"{self.heading}{STALLED}\n{stack}", file=self.last_words, flush=True)
+        exit_at_once(1)
+
+    def _disarm(self) -> None:
+        if self.last_words:
+            faulthandler.cancel_dump_traceback_later()
+
+    def _suspend(self, *_: Any) -> None:
+        with self.excused():
+            psutil.Process().suspend()
+
+
+def kill_descendants() -> None:
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def exit_at_once(code: int) -> None:
+    """Nothing can close the envs any more, so their simulators are killed too."""
+    kill_descendants()
+    os._exit(code)
+
+
+WATCHDOG = Watchdog()
