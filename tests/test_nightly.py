@@ -35,7 +35,7 @@ def nightly(*arguments):
 @pytest.mark.parametrize("profile", PROFILES)
 def test_every_job_runs_in_smoke_and_is_labelled_so(profile, tmp_path):
     # tests/test_kills.py, tests/audit and regression/ have run what the others would.
-    selection = "not (kills or test_stops or 8_actors or test_the_audit or wine or oldest)"
+    selection = "not (kills or test_stops or 8_actors or test_the_audit)"
     done = nightly("--smoke", f"--profile={profile}", f"--out={tmp_path}", "-k", selection)
     assert done.returncode == 0, done.stdout
     assert "proves no convergence" in done.stdout

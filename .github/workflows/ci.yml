@@ -27,3 +27,20 @@ jobs:
         with:
           name: junit
           path: runs/junit.xml
+
+  other-systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [windows-latest, macos-latest]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: .ci/constraints.txt
+      - run: pip install --constraint .ci/constraints.txt --editable ".[dev]"
+      - run: pytest -q -n auto --maxprocesses 8 --dist loadgroup tests regression conformance --quick

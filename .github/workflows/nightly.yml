@@ -37,3 +37,25 @@ jobs:
             runs/nightly/*.json
             runs/nightly/junit.xml
             runs/nightly/**/metrics.jsonl
+
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make oldest
+
+  wine:
+    runs-on: ubuntu-latest
+    timeout-minutes: 180
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+      - run: sudo apt-get update && sudo apt-get install --yes --no-install-recommends wine wine64
+      - run: make wine

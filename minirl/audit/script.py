@@ -10,6 +10,7 @@ import re
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Client, Connection, Listener, wait
 from pathlib import Path
@@ -75,8 +76,10 @@ class Script:
     def receive(self, timeout: float, before: float = math.inf) -> Iterator[Message]:
         """At most one message from each process that has been heard only up to `before`."""
         behind = [c for c in self.connections if self.heard_until.get(c, 0) <= before]
-        for connection in wait(behind, timeout):
-            assert isinstance(connection, Connection)
+        if not behind:  # on Windows, `wait` would return at once
+            time.sleep(timeout)
+        ready = wait(behind, timeout) if behind else []
+        for connection in (each for each in behind if each in ready):
             try:
                 data = connection.recv_bytes()
             except (EOFError, OSError):
@@ -126,6 +129,7 @@ class Script:
                     stdout=output,
                     stderr=subprocess.STDOUT,
                     start_new_session=True,  # Ctrl-C must not reach handlers that save
+                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # on Windows
                 )
             except OSError as error:
                 raise SettingsError(

@@ -60,3 +60,8 @@ class SparseChain(gymnasium.Env[NDArray[np.float32], np.int64]):
 
     def _observe(self) -> NDArray[np.float32]:
         return np.array(np.arange(self.length) == self.position, np.float32)
+
+
+def taxi() -> gymnasium.Env[Any, Any]:
+    """Gymnasium 1.3 renamed it, and RLlib holds Gymnasium at an older version."""
+    return gymnasium.make("Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3")

@@ -33,7 +33,7 @@ class Overlay:
         if path.startswith(SYSTEM):
             return path
         if (path + os.sep).startswith(self.shadows + os.sep):  # as `getcwd` and `scandir` may give
-            path = path[len(self.shadows) :] or os.sep
+            path = self._original(path)
         folder, name = os.path.split(path.rstrip(os.sep) or path)
         if not name:
             return path
@@ -49,7 +49,15 @@ class Overlay:
         return (path + os.sep).startswith((self.scratch, *SYSTEM))
 
     def shadow(self, path: str) -> str:
-        return path if self.is_exempt(path) else self.shadows + os.path.splitdrive(path)[1]
+        drive, rest = os.path.splitdrive(path)
+        folder = os.path.join(self.shadows, drive.upper().encode().hex()) if drive else self.shadows
+        return path if self.is_exempt(path) else folder + rest
+
+    def _original(self, shadow: str) -> str:
+        """On Windows, each drive has a folder of its own among the shadows."""
+        rest = shadow[len(self.shadows) + 1 :]
+        drive, _, rest = rest.partition(os.sep) if os.name == "nt" else ("", "", rest)
+        return bytes.fromhex(drive).decode() + os.sep + rest
 
     def reading(self, path: str) -> str:
         """Where the path's content is."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import genericpath
+import importlib
 import io
 import json
 import os
@@ -192,6 +194,10 @@ def install() -> None:
             _redirect(os, name, handler, "src" if handler in (_rename, _link, _symlink) else "path")
     for owner in (builtins, io):
         _redirect(owner, "open", _open, "file")
+    if sys.platform == "win32":  # its native shortcuts would go past the overlay
+        for name in ("exists", "isdir", "isfile", "islink", "lexists"):
+            setattr(os.path, name, getattr(genericpath, name, getattr(os.path, name)))
+        vars(importlib.import_module("_winapi")).pop("CopyFile2", None)
     # These write from native code.
     anew = _through(lambda path: OVERLAY.writing(path, keep=False))
     after_import("torch", lambda torch: _redirect(torch._C, "PyTorchFileWriter", anew))
