@@ -101,6 +101,15 @@ def test_another_env_is_announced_and_leaves_no_rows_or_returns_behind(tmp_path,
     assert stretches == [(0, limit(2)), (first["steps"], limit(3))]
 
 
+@pytest.mark.filterwarnings("error::minirl.MinirlWarning")
+def test_the_same_call_is_no_change(tmp_path):
+    helpers, start = [object(), object()], train(small("dqn"), Wander, 1)
+    for steps, helper, first in zip((100, 200), helpers, (start, None), strict=True):
+        options = dict(env_kwargs={"helper": helper}, start_from=first, auto_resume=True)
+        train(small("dqn"), lambda helper: Wander(), steps, out=tmp_path, **options)
+    assert read_metrics(tmp_path)[-1]["steps"] >= 200
+
+
 def test_a_resume_with_nothing_left_changes_no_file(tmp_path):
     train(small("ppo", eval_every_steps=1, keep_checkpoints=2), "CartPole-v1", out=tmp_path)
     before = contents(tmp_path)

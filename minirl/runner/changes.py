@@ -22,6 +22,8 @@ LOCKSTEP = {"minirl", "steps", "has_out", "epochs", "log_every_steps", "eval_eve
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
     old, new = comparable(before), comparable(after)
+    if "start_from" not in new:  # which mattered only at the start
+        old.pop("start_from", None)
 
     def meaning(settings: Mapping[str, Any], name: str) -> Any:
         if name == "algorithm":

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoint, self.kept = path, path / CHECKPOINT, Kept(path)
-        self.event_file, self.ledger = EventFile(path), Ledger(path)
+        self.event_file = EventFile(path)
 
     def shard(self, steps: int, rank: int) -> Path:
         return self.path / f"replay-{steps}-{rank}.pt"
@@ -70,20 +71,21 @@ class RunFolder:
             except filelock.Timeout:
                 raise CheckpointError(f"another process is training in {self.path}") from None
         try:
-            self._account_for_an_older_run()
             yield
         finally:
             lock.release()
 
-    def _account_for_an_older_run(self) -> None:
-        """The first release kept no ledger. Its checkpoint names its shards."""
-        if self.ledger.path.exists() or not self.checkpoint.exists():
-            return
-        files = [p for p in self.path.glob(EVENTS) if re.search(r"tfevents\.\d+\.\d{6}\.", p.name)]
+    @cached_property
+    def ledger(self) -> Ledger:
+        """The first release kept none. Its checkpoint names its shards."""
+        ledger = Ledger(self.path)
+        if ledger.path.exists() or not self.checkpoint.exists():
+            return ledger
+        ledger.add(p for p in self.path.glob(EVENTS) if re.search(r"events\.\d+\.\d{6}\.", p.name))
         with suppress(CheckpointError, LookupError, TypeError):
             saved = read(self.checkpoint)["training"]
-            files += [self.shard(saved["steps"], rank) for rank in range(saved["replay_shards"])]
-        self.claim(files)
+            ledger.add([self.shard(saved["steps"], rank) for rank in range(saved["replay_shards"])])
+        return ledger
 
     def claim(self, paths: Iterable[Path]) -> None:
         with self._writing():

@@ -3,6 +3,7 @@
 import ast
 import codecs
 import json
+import re
 import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from minirl.errors import CheckpointError, SettingsError
 
 SETTINGS, METRICS, HISTORY = "settings.toml", "metrics.jsonl", "history.jsonl"
 PYTHON = "python:"  # before a value that is stored as a Python literal
+ADDRESS = " at 0x[0-9a-fA-F]+"
 
 # The settings that an older run's record lacks, with the values that it was trained with.
 ADDED_SETTINGS: dict[str, Any] = {
@@ -48,6 +50,10 @@ def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A run's settings, spelt so that those which mean the same are equal."""
 
     def respell(value: Any) -> Any:
+        if isinstance(value, dict):  # an env's arguments, in which objects are known by their type
+            return {
+                k: re.sub(ADDRESS, "", x) if isinstance(x, str) else x for k, x in value.items()
+            }
         with suppress(SettingsError):
             return str(parse_schedule(value)) if str(value).startswith("linear:") else value
         return value

@@ -29,6 +29,7 @@ class Watchdog:
         self.last_words, self.heading = last_words, heading
         if sys.platform != "win32":
             signal.signal(signal.SIGTSTP, self._suspend)
+            os.register_at_fork(after_in_child=self._disown)
 
     def beat(self) -> None:
         self.beats += 1
@@ -94,7 +95,11 @@ class Watchdog:
         if self.last_words:
             faulthandler.cancel_dump_traceback_later()
 
+    def _disown(self) -> None:
+        self.last_words, self.lock = None, threading.RLock()
+
     def _suspend(self, *_: Any) -> None:
+        """After Ctrl-Z, faulthandler's clock would run on."""
         with self.excused():
             psutil.Process().suspend()
 
