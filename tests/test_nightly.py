@@ -34,14 +34,16 @@ def nightly(*arguments):
 
 @pytest.mark.parametrize("profile", PROFILES)
 def test_every_job_runs_in_smoke_and_is_labelled_so(profile, tmp_path):
-    # tests/test_kills.py, tests/audit and regression/ have run what the others would.
-    selection = "not (kills or test_stops or 8_actors or test_the_audit)"
+    # Other tests have run what these would. In smoke, a job for four GPUs is the one for two.
+    selection = "not (kills or test_stops or 8_actors or test_the_audit or 4-gpus)"
     done = nightly("--smoke", f"--profile={profile}", f"--out={tmp_path}", "-k", selection)
     assert done.returncode == 0, done.stdout
     assert "proves no convergence" in done.stdout
     assert "proves no convergence" in (tmp_path / "report.html").read_text()
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     jobs = [job for job in nightly_jobs().values() if job.profile == profile]
+    assert all(convergence.as_smoke_test(job).settings.get("learners", 1) <= 2 for job in jobs)
+    jobs = [job for job in jobs if job.gpus < 4]
     assert {f"test_job[{job.name}]" for job in jobs} <= results.keys()
     assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//testcase")) == len(results)
     assert all("scaling" in results[f"test_job[{job.name}]"] for job in jobs if job.scales)

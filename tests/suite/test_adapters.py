@@ -11,7 +11,8 @@ from tests.suite.running import minirl_check
 
 def test_sb3_fails_only_where_it_is_wrong(tmp_path):
     known = HERE / "sb3_known.txt"
-    outcome = minirl_check(tmp_path, "sb3", "--quick", "--known", known)
+    cells = "not audit_ or masked"  # tests/audit reads SB3's others
+    outcome = minirl_check(tmp_path, "sb3", "--quick", "--known", known, "-k", cells)
     assert outcome.code == 0, outcome.output
     assert (
         outcome.cells["shifted_discrete_actions[ppo]"]["diagnosis"] == "Discrete.start is ignored"
