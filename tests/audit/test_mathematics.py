@@ -5,6 +5,8 @@ import pytest
 import torch
 from torch.distributions import Categorical, Normal, kl_divergence
 
+from minirl.audit.judges import vtrace
+from minirl.audit.judges.critic import Returns
 from minirl.audit.judges.distributions import Categoricals, Gaussians
 from minirl.audit.judges.fitting import PRECISION, bracket, consensus, roundest
 from minirl.audit.judges.formulas import Term, explain, write
@@ -88,3 +90,17 @@ def test_a_bracket_keeps_the_first_value_of_a_threshold_that_shrinks():
     times = np.array([0, 1, 2])
     found = bracket(np.array([0.18, 0.19, 0.05]), np.array([0.23, 0.21, 0.1]), (times, times))
     assert found == pytest.approx((0.19, 0.21), abs=2e-5)
+
+
+@pytest.mark.parametrize("levels", [(1.2, 1.0), (1.0, 0.9), (5.0, 1.05), (1.0, 1.0)])
+def test_vtraces_levels_are_found_when_neither_fits_a_row_alone(levels, monkeypatch):
+    w = np.array([0.5, 6.0])
+
+    def share_fitting(critic, returns):
+        rho, c = returns.weights
+        return np.mean((rho == w.clip(max=levels[0])) & (c == w.clip(max=levels[1])))
+
+    monkeypatch.setattr(vtrace, "share_fitting", share_fitting)
+    returns = Returns._make([None] * len(Returns._fields))
+    found = vtrace._with_levels(vtrace.VTrace(None, returns, "", w=w), returns, "behaviour")
+    assert found.levels == levels

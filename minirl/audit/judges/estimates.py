@@ -74,10 +74,12 @@ def from_targets(scores: Scores, critic: Critic, targets_are_right: bool) -> Ite
     yield Estimate("target", target, fault if targets_are_right else None)
     yield Estimate("target - V(next)", target - next_value, fault)
     yield Estimate("target + V(t)", target + value, fault)
-    by_step = np.full(len(steps.env), np.nan)
-    by_step[here] = target - value
-    yield Estimate("A(t+1)", by_step[steps.following[here]], faults.SHIFTED_ADVANTAGE)
-    yield Estimate("A(t-1)", by_step[steps.previous[here]], faults.SHIFTED_ADVANTAGE)
+    by_step, round_of = np.full((2, len(steps.env)), np.nan)
+    by_step[here], round_of[here] = target - value, scores.round
+    for formula, other in ("A(t+1)", steps.following[here]), ("A(t-1)", steps.previous[here]):
+        # At a rollout's edge, a shifted array may hold anything.
+        shifted = np.where(round_of[other] == scores.round, by_step[other], np.nan)
+        yield Estimate(formula, shifted, faults.SHIFTED_ADVANTAGE)
 
 
 def _own_sums(

@@ -8,7 +8,7 @@ Once the weights are known, each kind of step is judged as a lambda-return's is.
 
 import math
 from collections.abc import Iterator
-from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -154,13 +154,13 @@ def _with_levels(found: VTrace, returns: Returns, bottom: str) -> VTrace:
     def at(levels: tuple[float, float]) -> Returns:
         return returns._replace(weights=Weights(*(found.w.clip(max=level) for level in levels)))
 
-    fitting = cache(lambda levels: share_fitting(found.critic, at(levels)))
-    best = 1.0, 1.0
-    if fitting(best) < 1:
-        best = max(((level, level) for level in LEVELS), key=fitting)
-        for _ in range(2):
-            best = max(((level, best[1]) for level in LEVELS), key=fitting)
-            best = max(((best[0], level) for level in LEVELS), key=fitting)
+    # Every pair is tried, since a row with a large weight fits only if both levels are right.
+    shares = {}
+    for levels in product(LEVELS, LEVELS):
+        shares[levels] = share_fitting(found.critic, at(levels))
+        if shares[levels] == 1:
+            break
+    best = max(shares, key=shares.__getitem__)
     rho, c = ("w" if level == math.inf else f"min({level:g}, w)" for level in best)
     formula = f"rho = {rho}, c = {c}, w = p({found.policy}) / p({bottom})"
     fault = found.fault or (faults.UNCLIPPED_VTRACE if best[1] == math.inf else None)

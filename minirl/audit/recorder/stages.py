@@ -35,7 +35,7 @@ def record_output(tensor: Tensor, trace: Trace, stage: str, path: str, tapped: b
 def follow(name: str, args: Any, traces: list[Trace | None], results: list[Tensor]) -> None:
     """Record the results of an operation on a head's answer, if they are a new stage of it."""
     exact = [trace for trace in traces if trace and trace.exact and trace.stage != "logits"]
-    if name in SUMS and len(exact) == 1 and exact[0] is traces[0] and _is_centre(args[-1], *traces):
+    if name in SUMS and len(exact) == 1 and exact[0] is traces[0] and _is_centre(args, *traces):
         exact.append(traces[1])  # type: ignore[arg-type]
     if len(exact) < len(traces):
         return
@@ -54,11 +54,11 @@ def follow(name: str, args: Any, traces: list[Trace | None], results: list[Tenso
             mark(result, trace._replace(exact=True))
 
 
-def _is_centre(tensor: Any, whole: Trace | None, trace: Trace | None = None) -> bool:
-    """Whether this is one number for each row, made from the same heads, as a masked mean is."""
+def _is_centre(args: Any, whole: Trace | None, trace: Trace | None = None) -> bool:
+    """Whether a wide head meets one number a row from the same heads, such as its masked mean."""
     if whole is None or trace is None or trace.rows is None or trace.stage == "scored":
         return False
-    return trace.layers <= whole.layers and tensor.numel() == len(trace.rows)
+    return trace.layers <= whole.layers and args[0].numel() > args[-1].numel() == len(trace.rows)
 
 
 def _is_dueling(operands: list[Trace], result: Tensor) -> bool:
