@@ -155,9 +155,10 @@ def test_a_copy_of_an_algorithm_trains_with_its_edits_and_its_checkpoint_loads(a
 
 def test_a_copy_reaches_other_learners_and_progress_is_plain_in_a_log(tmp_path):
     (tmp_path / "mine.py").write_bytes(Path(minirl.__file__).with_name("ppo.py").read_bytes())
-    command = [*MINIRL, "train", "mine.py", *TINY.split(), "--learners=2"]
+    command = [*MINIRL, "train", "mine.py", *TINY.split(), "--learners=2", "--device=cpu"]
     log = subprocess.check_output(command, cwd=tmp_path, stderr=subprocess.STDOUT).decode()
-    [line] = log.splitlines()
+    devices, line = log.splitlines()
+    assert devices == "Training with 2 learners on cpu, over gloo"
     assert line.startswith("100%")
     assert line.isprintable()
 

@@ -103,9 +103,10 @@ def test_an_interrupted_job_continues_and_a_finished_one_is_kept(tmp_path, monke
 
 
 def test_replicas_that_differ_fail_a_job(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "minirl.core.learners.Learners.gather", lambda _, mine: [mine, type(mine)()]
-    )
+    def gather(_, mine):
+        return [mine, b"another digest" if isinstance(mine, bytes) else mine]
+
+    monkeypatch.setattr("minirl.core.learners.Learners.gather", gather)
     with pytest.raises(TrainingError, match="online networks differ"):
         convergence.run_seed(JOB, 0, tmp_path)
 

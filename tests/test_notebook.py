@@ -45,7 +45,8 @@ def test_progress_is_one_line_that_is_redrawn(kernel):
         reply, shown = run_cell(kernel[1], CELL + call)
         assert (reply["status"], shown["stderr"]) == ("ok", "")
         before, *drawings = shown["stdout"].split("\r")
-        assert (before, shown["stdout"].count("\n")) == ("", 1)
+        assert before.startswith("Training with")
+        assert (before.count("\n"), shown["stdout"].count("\n")) == (1, 2)
         assert len(drawings) > 1
         assert drawings[-1].startswith("100%  [####################]")
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import random
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -225,6 +226,22 @@ def test_asking_for_more_gpus_than_exist_says_how_many_were_found(monkeypatch):
     assert [device.index for device in choose("cuda:1", 2)] == [1, 1]
     with pytest.raises(SettingsError, match=r"needs 4 GPU\(s\) here, and 2 found"):
         minirl.train(PPO(), "CartPole-v1", 1, learners=4, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("is_built", "torch_says", "message"),
+    [
+        (False, "", "is a CPU-only build. Install a CUDA build"),
+        (True, "The NVIDIA driver on your system is too old (found version 11040).", "Update it"),
+        (True, "No CUDA GPUs are available", "CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_each_reason_for_having_no_gpu_has_its_own_fix(is_built, torch_says, message, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: is_built)
+    monkeypatch.setattr(torch.cuda, "init", Mock(side_effect=RuntimeError(torch_says)))
+    with pytest.raises(SettingsError, match=message):
+        minirl.train(PPO(), "CartPole-v1", 1, device="cuda")
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -105,7 +105,7 @@ def test_a_resume_keeps_the_saved_settings_or_says_what_changes(tmp_path):
     minirl.resume(tmp_path, steps=100, progress=False)
     assert read_settings(tmp_path / "settings.toml") == before | {"steps": 100}
     assert read_metrics(tmp_path)[-1]["mean_return"] == 2
-    with warns(match=r"gamma from 0.5 to 0.99, lr from 0.125 .* seed from 3 to 0.*minirl\.resume"):
+    with warns(match=r"seed from 3 to 0, gamma from 0.5 to 0.99, lr from 0.125 .*minirl\.resume"):
         train(small("ppo"), "CartPole-v1", out=tmp_path, resume=True)
 
 

@@ -48,6 +48,16 @@ def test_it_is_the_wheel_that_runs(run):
     assert str(ROOT / "minirl") not in run("python", "-c", "import minirl; print(minirl.__file__)")
 
 
+def test_a_plain_copy_of_the_source_trains(tmp_path):
+    hide_metadata = (
+        "from importlib.metadata import Distribution as D; find = D.from_name; "
+        "D.from_name = lambda name: find(name.replace('minirl', 'not-installed')); "
+    )
+    script = hide_metadata + "from minirl.cli import main; raise SystemExit(main())"
+    arguments = ["train", "ppo", "--env=CartPole-v1", "--steps=1", f"--out={tmp_path}"]
+    assert subprocess.call([sys.executable, "-c", script, *arguments], cwd=ROOT) == 0
+
+
 def test_audit(run, tmp_path):
     """The script runs in another environment than the audit."""
     script = ROOT / "nightly" / "audit" / "trainers" / "rainbow_dqn.py"

@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.metadata import version
 from typing import Any
 
 from minirl.errors import Aborted, Interrupted, MinirlError, MinirlWarning, SettingsError
+from minirl.version import VERSION
 
 # name: (module, function, summary)
 COMMANDS = {
@@ -26,7 +26,7 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name == "--version":
-        print(f"minirl {version('minirl-conformance')}")
+        print(f"minirl {VERSION}")
         return 0
     if name not in COMMANDS:
         asked = name in ("-h", "--help")

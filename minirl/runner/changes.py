@@ -6,8 +6,8 @@ from typing import Any
 
 from minirl.core.learners import Learners
 from minirl.errors import SettingsError, warn
-from minirl.store.checkpoint import VERSION
 from minirl.store.runfiles import bare_name, comparable
+from minirl.version import VERSION
 
 Changes = dict[str, tuple[Any, Any]]  # by setting: the old value and the new
 

@@ -8,6 +8,7 @@ import torch
 
 from minirl.core.optimizer import Optimizer
 from minirl.errors import TrainingError, warn
+from minirl.runner.devices import describe_devices
 from minirl.runner.display import Display
 from minirl.runner.episodes import Evaluation, Evaluator, describe_cut
 from minirl.runner.resuming import Storage
@@ -25,6 +26,7 @@ class Chores:
         visible = job.options.progress and learners.rank == 0
         self.display = Display(job.options.steps, visible, job.in_notebook)
         cleanup.enter_context(closing(self.display))
+        self.display.announce(describe_devices(learners))
 
         # The learners share an evaluation's episodes, so that none waits long for another.
         config, rank, size = job.config, learners.rank, learners.size

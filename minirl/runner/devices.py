@@ -30,9 +30,7 @@ def choose_devices(device: str, learners: int) -> list[torch.device]:
     except (RuntimeError, TypeError):
         raise SettingsError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}") from None
     if devices[0].type == "cuda" and (needed := devices[-1].index + 1) > gpus and device != "auto":
-        fix = (
-            "use fewer learners, or share one GPU with device cuda:0" if gpus else "use device cpu"
-        )
+        fix = "use fewer learners, or share one GPU with device cuda:0" if gpus else _why_no_gpu()
         raise SettingsError(f"device {device} needs {needed} GPU(s) here, and {gpus} found: {fix}")
     try:
         if devices[0].type not in ("cpu", "cuda"):
@@ -40,6 +38,35 @@ def choose_devices(device: str, learners: int) -> list[torch.device]:
     except Exception:  # torch has a different error for each kind of missing backend
         raise SettingsError(f"device {device} cannot be used here: try auto, cpu or cuda") from None
     return devices
+
+
+def _why_no_gpu() -> str:
+    """The cause, and its fix."""
+    if not torch.backends.cuda.is_built():
+        return (
+            f"torch {torch.__version__} is a CPU-only build. Install a CUDA build of torch, or use "
+            "device cpu"
+        )
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        if "too old" in str(error):
+            return (
+                f"the NVIDIA driver is too old for CUDA {torch.version.cuda}. Update it, install a "
+                "build of torch for an older CUDA, or use device cpu"
+            )
+    return "look at nvidia-smi and CUDA_VISIBLE_DEVICES, or use device cpu"
+
+
+def describe_devices(learners: Learners) -> str:
+    """For the start of a run. Every learner has to call it."""
+    device = learners.device
+    name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else device
+    names = ", ".join(dict.fromkeys(learners.gather(str(name))))
+    backend = "NCCL" if learners.nccl else "gloo"
+    if learners.size == 1:
+        return f"Training with one learner on {names}"
+    return f"Training with {learners.size} learners on {names}, over {backend}"
 
 
 def torchrun_size() -> int | None:

@@ -28,6 +28,10 @@ class Display:
             self.task = self.bar.add_task("", total=total)
             self.bar.start()
 
+    def announce(self, text: str) -> None:
+        if self.visible:
+            print(text, file=sys.stdout if self.notebook else sys.stderr, flush=True)
+
     def show(self, line: Mapping[str, float], last: bool) -> None:
         if "eval_return" in line:
             self.eval_return = f"  eval {line['eval_return']:.4g}"

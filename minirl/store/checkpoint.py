@@ -9,7 +9,6 @@ import time
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,9 +20,9 @@ from minirl.errors import CheckpointError
 from minirl.models.whole import Model, build_network
 from minirl.system.paths import user_path
 from minirl.system.usercode import fingerprint
+from minirl.version import VERSION
 
 FORMAT = 1
-VERSION = version("minirl-conformance")
 CHECKPOINT = "checkpoint.pt"
 PARTIAL = ".partial"  # ends the name of a file while it is written
 

@@ -21,10 +21,14 @@ from minirl.store.events import EVENTS, EventFile, cut_after
 from minirl.store.kept import Kept
 from minirl.store.ledger import Ledger
 from minirl.store.runfiles import HISTORY, METRICS, SETTINGS, read_lines, read_metrics
+from minirl.version import VERSION
 
 SHARDS = "replay-*-*.pt*"
-VERSIONS = {name: version(name) for name in ("minirl-conformance", "torch", "gymnasium", "numpy")}
-VERSIONS["python"] = platform.python_version()
+VERSIONS = {
+    "minirl-conformance": VERSION,
+    **{name: version(name) for name in ("torch", "gymnasium", "numpy")},
+    "python": platform.python_version(),
+}
 
 
 class RunFolder:

@@ -95,7 +95,7 @@ print("paid", {{1.0}} & {{reward for _ in range(3) for reward in envs.step([0, 1
         ("--max-seconds 0 -- python", "more than 0"),
         ("--known missing.txt -- python", "missing.txt"),
         ("--known known.txt -- python", "known.txt:1: `time_limt ppo` matches nothing"),
-        ("--json . -- python", "cannot write"),
+        ("--json . -- python", "is a folder, and a file is needed"),
         ("--json known.txt -- python known.txt", "is an input"),
     ],
 )
