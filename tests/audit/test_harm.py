@@ -4,6 +4,7 @@ import signal
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from functools import partial
 
 import psutil
@@ -29,7 +30,6 @@ def test_files_change_for_the_script_and_for_nobody_else(tmp_path):
     (tmp_path / "runs" / "old").mkdir(parents=True)
     for name in "runs/old/model.pt", "log.txt", "config.txt", "doomed.txt", "best.pt":
         (tmp_path / name).write_text("mine")
-    (tmp_path / "link").symlink_to("best.pt")
     report = run(
         tmp_path,
         """
@@ -47,8 +47,6 @@ def test_files_change_for_the_script_and_for_nobody_else(tmp_path):
         assert Path("backup/old/model.pt").read_text() == "mine"
         os.makedirs("runs/new")
         assert os.listdir("runs") == ["new"]
-        Path("link").write_text("through the link")
-        assert Path("best.pt").read_text() == "through the link"
         with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as file:
             file.write("newer")
         os.replace(file.name, "best.pt")
@@ -65,6 +63,16 @@ def test_files_change_for_the_script_and_for_nobody_else(tmp_path):
         """,
     )
     assert "all seen" in report["text"], report["text"]
+
+
+def test_a_write_through_a_link_is_seen_in_its_target(tmp_path):
+    (tmp_path / "best.pt").write_text("mine")
+    with suppress(OSError):
+        (tmp_path / "link").symlink_to("best.pt")
+    if not (tmp_path / "link").is_symlink():
+        pytest.skip("Windows makes links only with a privilege, and Wine makes none")
+    source = "open('link', 'w').write('newer'); print('it holds', open('best.pt').read())"
+    assert "it holds newer" in run(tmp_path, source)["text"]
 
 
 def test_a_route_that_is_not_redirected_is_refused(tmp_path):
@@ -122,6 +130,7 @@ def test_a_python_that_would_skip_the_recorder_is_not_started(flag, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_audit_ends_the_script(number):
     script = [sys.executable, "-c", "import time; time.sleep(600)"]

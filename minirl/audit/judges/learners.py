@@ -102,12 +102,16 @@ def _judge_row_weights(roles: Sequence[Roles]) -> Result:
     recordings = [one.recording for one in roles]
     right = "loss = the sum over all learners' rows, divided by their number"
     check = Check("row_weights", right, recordings[0].site(()))
-    updates = zip(*(_value_updates(one, read_errors(one)) for one in roles), strict=False)
+    together = zip(*(_value_updates(one, read_errors(one)) for one in roles), strict=False)
+    updates = [parts for parts in together if all(len(part[0]) for part in parts)]
+    uneven = np.array([any(np.ptp(w) > 1e-3 * w.max() for w, *_ in parts) for parts in updates])
+    # While all priorities are equal, importance weights are even within a learner, and rightly
+    # differ between learners whose buffers differ in size. So such updates prove nothing either.
+    if share(uneven) > 0.1:
+        return check.unread(obstacles.WEIGHTED_ROWS)
     read = 0
-    for parts in updates:
-        weights, gradients, applied = zip(*parts, strict=True)
-        if any(not len(one) or np.ptp(one) > 1e-3 * one.max() for one in weights):
-            continue
+    for index in np.flatnonzero(~uneven):
+        weights, gradients, applied = zip(*updates[index], strict=True)
         columns = np.stack(gradients, 1)
         shares, _, rank, _ = np.linalg.lstsq(columns, applied[0], rcond=1e-3)
         misfit = np.linalg.norm(columns @ shares - applied[0]) / np.linalg.norm(applied[0])
