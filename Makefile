@@ -47,7 +47,7 @@ $(WINDOWS)/.installed: $(READY)
 	micromamba create --yes --quiet --prefix $(abspath $(WINDOWS))/python --channel conda-forge \
 	  --platform win-64 python=3.11
 	$(WINE) winecfg -v win10
-	$(WINDOWS_INSTALL) --requirement .ci/constraints.txt colorama
+	$(WINDOWS_INSTALL) --requirement .ci/constraints.txt colorama pip
 	touch $@
 
 OLDEST ?= .venv-oldest

@@ -33,6 +33,7 @@ from minirl.core.networks import Architecture, Network
 from minirl.core.schedules import Linear
 from minirl.core.settings import Count, Fraction, Natural, Positive, Probability, Rate, Share
 from minirl.core.spaces import Spec
+from minirl.core.transfers import send
 from minirl.errors import SettingsError
 from minirl.masking import masked_argmax, masked_mean
 from minirl.replay import Replay, Sample, importance_weights
@@ -311,7 +312,7 @@ class Learner:
     def update(self, sample: Sample) -> tuple[Tensor, Tensor]:
         """One gradient step. Returns the TD errors, and which of them are valid: [length, B]."""
         config, run = self.config, self.run
-        window, state = run.batch(sample.rows), torch.from_numpy(sample.state).to(run.device)
+        window, state = run.batch(sample.rows), send(sample.state, run.device)
         if not config.stored_state:
             state = torch.zeros_like(state)
         weights = torch.ones(len(state), device=run.device)

@@ -26,6 +26,7 @@ from minirl.core.networks import ActorCritic
 from minirl.core.normalization import standardize
 from minirl.core.schedules import Clock, Linear
 from minirl.core.settings import Count, Fraction, Positive, Rate
+from minirl.core.transfers import send
 from minirl.runner.run import Run
 
 
@@ -135,7 +136,7 @@ def minibatches(
     """
     (rows, columns), device = batch.valid.shape, batch.valid.device
     sequences = rows // length * columns
-    order = torch.from_numpy(rng.permutation(sequences)).to(device)
+    order = send(rng.permutation(sequences), device)
     first_row, column = order // columns * length, order % columns  # of each sequence
     row = first_row + torch.arange(length, device=device)[:, None]  # [length, sequences]
 

@@ -54,7 +54,8 @@ class RecurrentCore(nn.Module):
         cuts = first.cpu().numpy() | (np.arange(length) == 0)[:, None]
         column, start = np.nonzero(cuts.T)  # [episodes], column by column
         lengths = np.diff(column * length + start, append=cuts.size)
-        states = clear(state[column], first[start, column])
+        is_new = take(first.flatten(), start * columns + column).squeeze(1)
+        states = clear(take(state, column), is_new)
 
         outputs: list[Tensor] = []
         places = np.zeros(cuts.size, np.int64)  # where each row's output will be
@@ -63,7 +64,8 @@ class RecurrentCore(nn.Module):
             real = times < lengths[episodes]  # [longest, episodes]; the rest is padding
             rows = (start[episodes] + times * real) * columns + column[episodes]
             places[rows[real]] = sum(map(len, outputs)) + np.flatnonzero(real)
-            outputs.append(self._unroll(take(inputs, rows), states[episodes]).flatten(0, 1))
+            unrolled = self._unroll(take(inputs, rows), take(states, episodes))
+            outputs.append(unrolled.flatten(0, 1))
         return take(torch.cat(outputs), places)
 
     def _unroll(self, inputs: Tensor, state: Tensor) -> Tensor:
@@ -77,8 +79,8 @@ def clear(state: Tensor, first: Tensor) -> Tensor:
 
 
 def take(rows: Tensor, indices: NDArray[np.int64]) -> Tensor:
-    """rows[indices], with a faster gradient."""
-    flat = torch.from_numpy(indices.ravel()).to(rows.device)
+    """rows[indices], with a faster gradient, and without waiting for a GPU."""
+    flat = torch.from_numpy(indices.ravel()).to(rows.device, non_blocking=True)
     return rows.index_select(0, flat).view(*indices.shape, -1)
 
 

@@ -85,7 +85,7 @@ def importance_weights(
 ) -> torch.Tensor:
     """(N * P) ** -beta, divided by the largest in the batch of all learners. N cancels."""
     weights = torch.from_numpy(probabilities**-beta)
-    return (weights / learners.max(weights.max())).float().to(learners.device)
+    return (weights / learners.max(weights.max())).float().to(learners.device, non_blocking=True)
 
 
 class Replay:

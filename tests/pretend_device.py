@@ -5,6 +5,9 @@ It relies on a private, process-wide hook of torch's, so it runs in a process of
 see cuDNN, NCCL, streams or a mix-up between two GPUs.
 """
 
+import multiprocessing
+from collections import Counter
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -13,6 +16,8 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 _setup_privateuseone_for_python_backend("pretend")
 DEVICE, CPU, aten = torch.device("pretend:0"), torch.device("cpu"), torch.ops.aten
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+NEED_THE_NUMBERS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal}
+TRAFFIC = Counter()  # "sent": copies to the device. "waits": times that CUDA would block the host.
 
 
 class OnDevice(torch.Tensor):
@@ -32,6 +37,7 @@ class OnDevice(torch.Tensor):
         return torch.nn.Parameter(twin, self.requires_grad) if is_parameter else twin
 
     def tolist(self):
+        TRAFFIC["waits"] += 1
         return self.values_on_cpu.tolist()
 
     @classmethod
@@ -44,6 +50,24 @@ class Pretending(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         return run(operation, args, kwargs or {})
+
+
+class ActorsEncoder(torch.nn.Flatten):
+    """Takes the pretence into an actor's process, and notes in `path` where that infers."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.path = path
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        if multiprocessing.parent_process():
+            Pretending().__enter__()
+
+    def forward(self, obs):
+        if multiprocessing.parent_process():
+            self.path.write_text(str(obs.device))
+        return super().forward(obs)
 
 
 def run(operation, args, kwargs):
@@ -60,6 +84,7 @@ def run(operation, args, kwargs):
     if not on_device and (asked is None or asked.type != DEVICE.type):
         return operation(*args, **kwargs)
 
+    count_traffic(operation.overloadpacket, args, kwargs)
     plain_args, plain_kwargs = tree_map(lambda x: getattr(x, "values_on_cpu", x), (args, kwargs))
     result = operation(*plain_args, **plain_kwargs | ({"device": CPU} if asked else {}))
     if operation._schema.is_mutable:
@@ -67,6 +92,20 @@ def run(operation, args, kwargs):
     if asked == CPU:
         return result
     return tree_map(lambda x: OnDevice(x) if isinstance(x, torch.Tensor) else x, result)
+
+
+def count_traffic(operation, args, kwargs):
+    if operation in (aten._to_copy, aten.copy_):
+        copies = operation is aten.copy_
+        source, target = (args[1], args[0].device) if copies else (args[0], kwargs.get("device"))
+        if target is not None and target.type != source.device.type:
+            TRAFFIC["sent"] += target != CPU
+            TRAFFIC["waits"] += target == CPU or not kwargs.get("non_blocking", any(args[2:]))
+    elif operation in INDEXING:
+        indices = [index for index in args[1] if index is not None]
+        TRAFFIC["waits"] += sum(i.device == CPU or i.dtype == torch.bool for i in indices)
+    elif operation in NEED_THE_NUMBERS:
+        TRAFFIC["waits"] += 1
 
 
 # Off the CPU, torch's recurrent layers call two fused cells that have no CPU kernel.

@@ -5,13 +5,26 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 from gymnasium.spaces import Box, MultiDiscrete
 
 import minirl
-from tests.helpers import ALGORITHMS, NormedEncoder, Wander, small, train, weights
+from minirl.core.learners import Learners
+from minirl.errors import LearnerLostError
+from minirl.recurrent import RecurrentCore
+from tests.helpers import (
+    ALGORITHMS,
+    NormedEncoder,
+    Wander,
+    experience,
+    learner_for,
+    small,
+    train,
+    weights,
+)
 
 EVERYTHING = {"recurrent": True, "normalize_observations": True, "normalize_rewards": True}
 EVERYTHING |= {"eval_every_steps": 64, "eval_episodes": 1}
@@ -59,9 +72,55 @@ def run_on_the_pretend_device(algorithm):
                 policy.inspect(obs, policy.act(obs, policy.initial_state())[1])
                 results.append(weights(policy))
         torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
-    if algorithm == "appo":
-        with Pretending():
-            train(small("appo", actors=1, **EVERYTHING), Wander, 64, device=str(DEVICE))
+    with Pretending():
+        check_traffic(algorithm, DEVICE)
+        if algorithm == "appo":
+            check_actors(DEVICE)
+        if algorithm == "ppo":
+            check_that_learners_meet_before_nccl(DEVICE)
+
+
+def check_traffic(algorithm, device):
+    """A step is one copy each way. An update waits only to find where a memory's episodes start."""
+    from tests.pretend_device import TRAFFIC
+
+    for recurrent in (False, True):
+        config = small(algorithm, recurrent=recurrent)
+        learners = Learners(device)
+        with learner_for(config, partial(Wander, True, True), learners) as learner:
+            data = experience(learner)
+            TRAFFIC.clear()
+            learner.run.collector.collect(5)
+            assert TRAFFIC == {"sent": 5, "waits": 5}
+
+            TRAFFIC.clear()
+            real = RecurrentCore.forward
+            with patch.object(RecurrentCore, "forward", autospec=True, side_effect=real) as passes:
+                learner.update(data if algorithm == "dqn" else learner.run.batch(data))
+            assert TRAFFIC["waits"] == passes.call_count
+
+
+def check_actors(device):
+    from tests.pretend_device import ActorsEncoder
+
+    config = small("appo", actors=1, **EVERYTHING)
+    results = []
+    for is_large, place in [(False, "cpu"), (True, str(device))]:
+        pretence = patch("minirl.runner.actors.is_large_image", return_value=is_large)
+        with pretence, tempfile.TemporaryDirectory() as folder:
+            encoder = ActorsEncoder(Path(folder, "place"))
+            results.append(weights(train(config, Wander, 128, device=str(device), encoder=encoder)))
+            assert encoder.path.read_text() == place
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def check_that_learners_meet_before_nccl(device):
+    def all_reduce(tensor, *_, **__):
+        if tensor.is_cpu:  # only gloo raises
+            raise RuntimeError("Connection closed by peer")
+
+    with patch("torch.distributed.all_reduce", all_reduce), pytest.raises(LearnerLostError):
+        Learners(device, size=2, nccl=True).sum(torch.ones(3, device=device))
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minirl.core.spaces import Spec
+from minirl.core.transfers import send_fields
 
 Rows = NDArray[Any]  # records of `row_dtype`
 
@@ -49,13 +50,11 @@ class Inputs:
 
     @classmethod
     def from_rows(cls, rows: Rows, device: torch.device) -> Self:
-        obs, others = {}, {}
-        for name in rows.dtype.names or ():
-            if name.startswith("obs"):
-                obs[name] = torch.from_numpy(rows[name].copy()).to(device)
-            elif name in cls.__match_args__:  # which lists this class's fields
-                others[name] = torch.from_numpy(rows[name].copy()).to(device)
-        return cls(obs, others.pop("mask", None), **others)
+        stored, own = rows.dtype.names or (), cls.__match_args__  # which lists this class's fields
+        leaves = [name for name in stored if name.startswith("obs")]
+        fields = send_fields(rows, [n for n in stored if n in own or n in leaves], device)
+        obs = {name: fields.pop(name) for name in leaves}
+        return cls(obs, fields.pop("mask", None), **fields)
 
     def __getitem__(self, index: Any) -> Self:
         obs = {name: leaf[index] for name, leaf in self.obs.items()}

@@ -79,6 +79,10 @@ class Learners:
     def _reduce(self, tensor: Tensor, operation: str) -> Tensor:
         sent = tensor if self.nccl else tensor.cpu()
         with self._contact():
+            if not sent.is_cpu:
+                # NCCL returns at once, and its own watchdog would end this process if a learner
+                # never came. So they first meet over gloo, which raises, and waits for no GPU.
+                dist.all_reduce(torch.zeros(1), group=self.group)
             dist.all_reduce(sent, getattr(dist.ReduceOp, operation), self.group)
         return sent.to(tensor.device)
 

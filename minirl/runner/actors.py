@@ -23,8 +23,10 @@ import numpy as np
 import torch
 
 from minirl.core.batch import Rows, row_dtype
+from minirl.core.encoders import is_large_image
 from minirl.core.learners import Learners
 from minirl.core.networks import Network
+from minirl.core.transfers import fetch
 from minirl.envs.base import Envs
 from minirl.runner.job import Job
 from minirl.runner.rollout import Collector, start_collecting
@@ -92,9 +94,13 @@ class ActorPool:
         self.weights = np.frombuffer(memory[0], weights)
         self.fragments = np.frombuffer(memory[1], rows).reshape(self.shape)
         network, open_envs = copy.deepcopy(self.network).cpu(), job.env_opener(threads=1)
+        # On one CPU thread, a CNN would starve a GPU. A small network is best off without copies.
+        is_large = any(map(is_large_image, job.source.spec.leaves))
+        device = learners.device if is_large else torch.device("cpu")
         for index in range(self.count):
             seed = env_seed(job.options.seed, steps, stream=learners.rank * self.count + index)
-            work = partial(_act, open_envs, network, seed, self.shape, self.config.timeout_seconds)
+            timeout = self.config.timeout_seconds
+            work = partial(_act, open_envs, network, device, seed, self.shape, timeout)
             self.children.append(Child(f"actor {index}", work, *memory))
         for child in self.children:
             child.receive(STARTUP_SECONDS)
@@ -104,8 +110,9 @@ class ActorPool:
         self.version += 1
         if self.children:
             published = self.weights[self.version % len(self.weights)]
-            for name, tensor in self.network.state_dict().items():
-                published[name] = tensor.cpu().numpy()
+            weights = self.network.state_dict()
+            for name, array in zip(weights, fetch(list(weights.values())), strict=True):
+                published[name] = array
         while len(self.orders) < (self.max_lag + 1) * self.round_size:
             self.orders.append(self._order())
         oldest = [self.orders.popleft() for _ in range(self.round_size)]
@@ -149,6 +156,7 @@ def _weight_dtype(network: Network) -> np.dtype[np.void]:
 def _act(
     open_envs: Callable[[], Envs],
     network: Network,
+    device: torch.device,
     seed: int,
     shape: tuple[int, int, int],
     timeout: float,
@@ -158,15 +166,17 @@ def _act(
 ) -> None:
     torch.set_num_threads(1)
     seed_globals(seed)
-    own_weights = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
     weights = np.frombuffer(weight_memory, _weight_dtype(network))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    own_weights = network.to(device).state_dict()
     with WATCHDOG.watching(timeout), ExitStack() as cleanup:
         collector = start_collecting(open_envs, network, seed)
         cleanup.callback(collector.envs.close)
         fragments = np.frombuffer(fragment_memory, collector.dtype).reshape(shape)
         parent.send("ready")
         for weight_slot, fragment_slot in parent.requests():
-            for name, array in own_weights.items():
-                array[...] = weights[weight_slot][name]
+            for name, tensor in own_weights.items():
+                tensor.copy_(torch.as_tensor(weights[weight_slot][name]), non_blocking=True)
             fragments[fragment_slot] = collector.collect(shape[1] - 1)
             parent.send("filled")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from minirl.core.batch import Inputs, Rows, row_dtype
 from minirl.core.networks import Network
+from minirl.core.transfers import fetch
 from minirl.envs.base import Envs
 
 
@@ -44,10 +45,10 @@ class Collector:
             policy, self.state = self.network.advance(inputs, self.state)
             action = policy.mode() if self.greedy else policy.sample()
             if self.network.needs_log_probs:
-                row["log_prob"] = policy.log_prob(action).cpu().numpy()
-        row["action"] = action.cpu().numpy()
-        if self.network.state_size:
-            next_row["state"] = self.state.cpu().numpy()
+                results = fetch([action, self.state, policy.log_prob(action)])
+                row["action"], next_row["state"], row["log_prob"] = results
+            else:
+                row["action"], next_row["state"] = fetch([action, self.state])
         return self.envs.step(row, next_row)
 
     def _collect_with_backlog(self, rows: Rows) -> Rows:
