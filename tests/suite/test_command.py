@@ -219,7 +219,7 @@ def test_the_kit_and_the_checks_import_no_torch(tmp_path):
         ("--workers 0", "", "--workers must be 1 or more"),
         ("--case-timeout 0", "", "--case-timeout must be above 0"),
         ("--json .", "", "is a folder, and a file is needed"),
-        ("--json known.txt/r.json", "", "r.json: Not a directory"),
+        ("--json known.txt/r.json", "", "Choose another path"),
         ("--list --json r.json", "", "--json would do nothing"),
         ("--known missing.txt", "", "Cannot read the known failures"),
         ("--known known.txt", "truncation", "known.txt:1: write `CHECK CASE"),
