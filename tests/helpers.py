@@ -3,11 +3,13 @@
 import copy
 import dataclasses
 import itertools
+import socket
 import sys
 from contextlib import ExitStack, contextmanager
 
 import gymnasium
 import numpy as np
+import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
@@ -22,6 +24,14 @@ ALGORITHMS = ["ppo", "appo", "dqn"]
 MINIRL = [sys.executable, "-m", "minirl"]
 # algorithm, masked, recurrent, pixels
 COMBINATIONS = list(itertools.product(ALGORITHMS, *[(False, True)] * 3))
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+no_torchrun = pytest.mark.skipif(sys.platform == "win32", reason="its loopback has no fixed name")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
 
 
 def small(algorithm, **settings):

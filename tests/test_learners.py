@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import os
-import socket
 import subprocess
 import sys
 from functools import partial
@@ -26,11 +25,14 @@ from minirl.store.runfiles import read_metrics
 from nightly.kills import is_running
 from tests.helpers import (
     ALGORITHMS,
+    LOOPBACK,
     NormedEncoder,
     Wander,
     experience,
+    free_port,
     gradient,
     learner_for,
+    no_torchrun,
     small,
     train,
     weights,
@@ -211,19 +213,17 @@ def test_one_failing_learner_ends_them_all(learners, fail, message, tmp_path):
     assert not any(psutil.pid_exists(pid) and is_running(psutil.Process(pid)) for pid in pids)
 
 
+@no_torchrun
 def test_two_torchrun_nodes_on_loopback_train_cartpole_together(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     launch = f"--nnodes 2 --master-addr 127.0.0.1 --master-port {port} --local-addr 127.0.0.1"
     command = "-m minirl train ppo --env CartPole-v1 --steps 24000 --learners 2 --device cpu"
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     nodes = []
     try:
         for rank in range(2):
             words = [*launch.split(), f"--node-rank={rank}", *command.split(), f"--out={rank}"]
             torchrun = [sys.executable, "-m", "torch.distributed.run", *words]
-            nodes.append(subprocess.Popen(torchrun, cwd=tmp_path, env=os.environ | loopback))
+            nodes.append(subprocess.Popen(torchrun, cwd=tmp_path, env=os.environ | LOOPBACK))
         assert [node.wait(300) for node in nodes] == [0, 0]
     finally:
         for node in nodes:

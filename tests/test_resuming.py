@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -24,7 +23,17 @@ from minirl.cli import main
 from minirl.errors import SettingsError
 from minirl.store import checkpoint
 from minirl.store.runfiles import read_lines, read_metrics
-from tests.helpers import ALGORITHMS, Wander, same_weights, small, train, weights
+from tests.helpers import (
+    ALGORITHMS,
+    LOOPBACK,
+    Wander,
+    free_port,
+    no_torchrun,
+    same_weights,
+    small,
+    train,
+    weights,
+)
 from tests.test_settings import CHANGES, TESTED_ELSEWHERE
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format1"
@@ -241,14 +250,6 @@ config = minirl.PPO(rollout_length=8, checkpoint_every_steps=1, log_every_steps=
 callback = die if os.environ["RANK"] == "1" else None
 minirl.train(config, "CartPole-v1", 600, out="run", auto_resume=True, callback=callback)
 """
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-no_torchrun = pytest.mark.skipif(sys.platform == "win32", reason="its loopback has no fixed name")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
 
 
 @no_torchrun
