@@ -29,9 +29,11 @@ nightly: $(READY)
 	$(BIN)/minirl nightly $(ARGS)
 
 # Windows' own Python and wheels, under Wine. This needs Debian's wine and wine64, and micromamba.
+# Wine's explorer is switched off: it can outlive the process that starts it, and hold its pipes.
 WINDOWS ?= .venv-windows
 WINE := env WINEPREFIX=$(abspath $(WINDOWS))/wine WINEDEBUG=-all KMP_AFFINITY=disabled \
-  WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b" wine
+  WINEDLLOVERRIDES="mscoree,mshtml,explorer.exe=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b" \
+  wine
 WINDOWS_PYTHON := $(WINE) $(abspath $(WINDOWS))/python/python.exe
 # Linux's pip would follow Linux's dependencies, so every package is named.
 WINDOWS_INSTALL := $(BIN)/pip install --quiet --no-deps --upgrade --only-binary=:all: \

@@ -25,7 +25,7 @@ MINIRL = [sys.executable, "-m", "minirl"]
 # algorithm, masked, recurrent, pixels
 COMBINATIONS = list(itertools.product(ALGORITHMS, *[(False, True)] * 3))
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-no_torchrun = pytest.mark.skipif(sys.platform == "win32", reason="its loopback has no fixed name")
+no_torchrun = pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs libuv there")
 
 
 def free_port():
