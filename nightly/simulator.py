@@ -33,7 +33,8 @@ class Simulated(gymnasium.Wrapper):
         self.folder, self.phase, self.trouble, self.steps = Path(folder), phase, trouble, 0
         self.is_probe = not any(self.folder.glob("*.simulator"))
         self.meet("probe" if self.is_probe else "build")
-        self.simulator = subprocess.Popen([sys.executable, "-Sc", "import time; time.sleep(600)"])
+        command = [sys.executable, "-Sc", "import time; time.sleep(600)"]
+        self.simulator = subprocess.Popen(command, stderr=subprocess.DEVNULL)  # it gets Ctrl-C too
         (self.folder / f"{self.simulator.pid}.simulator").write_text(str(os.getpid()))
 
     def meet(self, phase):

@@ -19,9 +19,9 @@ from tests.helpers import MINIRL, Wander, same_weights, small, train
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 SAMPLE = [
-    "alone/close/stall",
+    "alone/close/stall-in-c",
     "alone/step/two-signals",
-    "worker/step/stall-in-c",
+    "worker/step/stall",
     "actor/spawn/ctrl-c",
     "learners/step/sigterm",
 ]

@@ -23,6 +23,7 @@ class Watchdog:
         self.beats = self.waits = self.excuses = 0
         self.last_words: IO[str] | None = None  # where an owned process says why it ends
         self.heading = ""
+        self.timeouts: list[float] = []  # of the blocks that are being watched, outermost first
         self.lock = threading.RLock()
 
     def own_this_process(self, last_words: IO[str], heading: str = "") -> None:
@@ -46,38 +47,36 @@ class Watchdog:
     @contextmanager
     def excused(self) -> Iterator[None]:
         """For work that may take any time: the user's callback, or writing a checkpoint."""
-        with self.lock:
-            self.excuses += 1
-            self._disarm()
+        self.excuses += 1
+        self._set_backstop()
         try:
             with self.waiting():
                 yield
         finally:
             self.excuses -= 1
+            self._set_backstop()
 
     @contextmanager
     def watching(self, timeout: float) -> Iterator[None]:
         finished = threading.Event()
         arguments = timeout, threading.get_ident(), finished
         thread = threading.Thread(target=self._watch, args=arguments, daemon=True)
+        self.timeouts.append(timeout)
+        self._set_backstop()
         thread.start()
         try:
             yield
         finally:
             finished.set()
             thread.join()
-            self._disarm()
+            self.timeouts.remove(timeout)
+            self._set_backstop()
 
     def _watch(self, timeout: float, watched: int, finished: threading.Event) -> None:
         """It counts ticks and not time, so that a suspended process has not stalled."""
         before, idle = None, 0.0
-        while True:
-            with self.lock:
-                if self.last_words and not self.excuses:
-                    # C code that keeps the interpreter's lock would stall this thread too.
-                    faulthandler.dump_traceback_later(timeout + 1, exit=True, file=self.last_words)
-            if finished.wait(TICK):
-                return
+        while not finished.wait(TICK):
+            self._set_backstop()
             progress = self.beats, len(sys.modules)  # a large import can take many seconds
             idle = idle + TICK if progress == before and not self.waits else 0.0
             before = progress
@@ -91,9 +90,17 @@ class Watchdog:
         print(f"{self.heading}{STALLED}\n{stack}", file=self.last_words, flush=True)
         exit_at_once(1)
 
-    def _disarm(self) -> None:
-        if self.last_words:
-            faulthandler.cancel_dump_traceback_later()
+    def _set_backstop(self) -> None:
+        """C code that keeps the interpreter's lock stalls the watching thread too, but not
+        faulthandler's. That may happen before the next tick, so every change sets it at once."""
+        if self.last_words is None:
+            return
+        with self.lock:
+            if self.timeouts and not self.excuses:
+                seconds = self.timeouts[-1] + 1
+                faulthandler.dump_traceback_later(seconds, exit=True, file=self.last_words)
+            else:
+                faulthandler.cancel_dump_traceback_later()
 
     def _disown(self) -> None:
         self.last_words, self.lock = None, threading.RLock()
