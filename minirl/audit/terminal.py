@@ -90,10 +90,10 @@ def _print_cause(out: Console, word: str, cause: Cause, style: str) -> None:
 
 def _print_grid(out: Console, rows: list[tuple[str, str]] | list[tuple[str, str, str]]) -> None:
     grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="dim", min_width=7, no_wrap=True)
+    grid.add_column(style="dim", no_wrap=True)
     grid.add_column(overflow="fold")
-    for row in rows:
-        grid.add_row(*row)
+    for label, *texts in rows:
+        grid.add_row(label.ljust(7), *texts)
     with out.capture() as capture:
         out.print(Padding(grid, (0, 0, 0, 2), expand=False))
     out.file.writelines(line.rstrip() + "\n" for line in capture.get().splitlines())

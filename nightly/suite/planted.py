@@ -17,6 +17,8 @@ from minirl.testing.checks import all_checks, run
 from minirl.testing.host.bench import Bench
 from minirl.testing.known import read_known, reason_for
 
+SB3_RELEASE = "2.9.2"  # whose source the patches quote. The adapter takes older ones too.
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -39,7 +41,8 @@ class Patch:
 
     def patched_source(self):
         source = (self.site / self.file).read_text(encoding="utf-8")
-        assert self.old in source, f"{self.file} no longer holds the text that {self} replaces"
+        fix = "update the patch" if self.package == "minirl" else f"install SB3 {SB3_RELEASE}"
+        assert self.old in source, f"{self.file} lacks the text that {self} replaces: {fix}"
         return source.replace(self.old, self.new)
 
     def plant(self, folder):

@@ -1,9 +1,11 @@
 """Every check has a planted fault. A sample of them runs here, and nightly/ runs them all."""
 
+from importlib.metadata import version
+
 import pytest
 
 from minirl.testing.checks import all_checks
-from nightly.suite.planted import BLIND_FAULTS, CELLS, FAULTS
+from nightly.suite.planted import BLIND_FAULTS, CELLS, FAULTS, SB3_RELEASE
 from tests.suite.running import minirl_check
 
 
@@ -17,9 +19,13 @@ def test_every_diagnosis_has_a_planted_fault():
     assert planted == {fault.name for check in all_checks() for fault in check.faults}
 
 
-def test_every_patch_applies():
+@pytest.mark.parametrize("package", ["minirl", "stable_baselines3", "sb3_contrib"])
+def test_every_patch_applies(package):
+    if package != "minirl" and version(package) != SB3_RELEASE:
+        pytest.skip(f"the patches quote the source of {SB3_RELEASE}")
     for fault in FAULTS + BLIND_FAULTS:
-        assert compile(fault.patched_source(), fault.file, "exec")
+        if fault.package == package:
+            assert compile(fault.patched_source(), fault.file, "exec")
 
 
 @pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault.ci], ids=str)

@@ -83,10 +83,10 @@ def _print_diagnosis(console: Console, result: Result, alike: Sequence[Result]) 
     if alike:
         lines["also in"] = " ".join(map(_name, alike))
     grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="dim", min_width=11)
+    grid.add_column(style="dim", no_wrap=True)
     grid.add_column(overflow="fold")
     for label, text in lines.items():
-        grid.add_row(label, Text(text, "bold" if label == "diagnosis" else ""))
+        grid.add_row(label.ljust(11), Text(text, "bold" if label == "diagnosis" else ""))
     console.print(Padding(grid, (0, 0, 0, 2)))
     if rerun:  # on one line, however long, so that it can be copied
         console.print(Text.assemble((f"  {'rerun':13}", "dim"), rerun), soft_wrap=True)
