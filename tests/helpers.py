@@ -28,6 +28,11 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 no_torchrun = pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs libuv there")
 
 
+def skip_without_fork(small_trainer):
+    if sys.platform == "win32" and small_trainer in ("async_ppo", "parallel_dqn"):
+        pytest.skip("that trainer forks")
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

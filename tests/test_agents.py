@@ -1,5 +1,6 @@
 """Several agents, one policy."""
 
+import inspect
 import warnings
 from unittest.mock import Mock
 
@@ -104,8 +105,10 @@ def zombies():
     with warnings.catch_warnings(action="ignore"):
         from pettingzoo.butterfly.knights_archers_zombies.knights_archers_zombies import (
             parallel_env,
+            raw_env,
         )
-    return parallel_env(max_cycles=40, spawn_delay=2)
+    is_renamed = "spawn_delay" in inspect.signature(raw_env).parameters  # after PettingZoo 1.25
+    return parallel_env(max_cycles=40, **{"spawn_delay" if is_renamed else "spawn_rate": 2})
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

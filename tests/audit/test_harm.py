@@ -35,7 +35,7 @@ def test_files_change_for_the_script_and_for_nobody_else(tmp_path):
         """
         import os, shutil, sqlite3, subprocess, sys, tempfile, zipfile
         from pathlib import Path
-        import numpy as np
+        import filelock, numpy as np
 
         assert Path("config.txt").read_text() == "mine"
         with open(os.path.abspath("log.txt"), "a") as log:
@@ -53,6 +53,8 @@ def test_files_change_for_the_script_and_for_nobody_else(tmp_path):
         Path("best.pt").rename("runs/new/best.pt")
         assert [path.read_text() for path in Path("runs").rglob("*.pt")] == ["newer"]
         os.remove("doomed.txt")
+        with filelock.FileLock("runs/new/.lock"):
+            pass
         np.save("array.npy", np.arange(3))
         assert np.load("array.npy").sum() == 3
         zipfile.ZipFile("model.zip", "w").close()

@@ -10,6 +10,7 @@ from minirl.audit.findings import Diagnosis
 from minirl.audit.judges import faults
 from minirl.audit.rules import RULES
 from nightly.audit.planted import FAULTS, assert_caught, write_trainer
+from tests.helpers import skip_without_fork
 
 TOGETHER = [
     "time-limit-as-termination rollout-end-as-termination entropy-sign no-zero-grad "
@@ -34,6 +35,7 @@ TOGETHER = [
 
 @pytest.mark.parametrize("names", TOGETHER, ids=lambda names: names.split()[0])
 def test_planted_faults_are_named(names, tmp_path):
+    skip_without_fork(FAULTS[names.split()[0]].trainer)
     assert_caught(tmp_path, names.split())
 
 

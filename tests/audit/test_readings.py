@@ -4,6 +4,7 @@ import pytest
 
 from nightly.audit.correct import CHOICES, COMBINATIONS, LIBRARIES, SB3
 from nightly.audit.planted import audit, write_trainer
+from tests.helpers import skip_without_fork
 
 QUICK = [
     "reference-ppo",
@@ -19,7 +20,9 @@ HANDWRITTEN_CELL = "self.cell(torch.cat([obs[:, t], state * (1 - first[:, t, Non
 
 @pytest.mark.parametrize("name", QUICK)
 def test_the_settings_read_are_those_given(name, tmp_path):
-    (LIBRARIES | CHOICES | COMBINATIONS)[name].check(tmp_path)
+    correct = (LIBRARIES | CHOICES | COMBINATIONS)[name]
+    skip_without_fork(getattr(correct, "trainer", None))
+    correct.check(tmp_path)
 
 
 def test_a_memory_that_cannot_be_followed_is_named_and_the_rest_is_read(tmp_path):

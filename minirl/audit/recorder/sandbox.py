@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import genericpath
 import importlib
 import io
@@ -188,6 +189,22 @@ def _redirect_safetensors(module: Any) -> None:
     module.save_file = save_file
 
 
+def _shadow_with_folder(real: Any, path: Any) -> str:
+    shadow = OVERLAY.shadow(_resolve(path))
+    os.makedirs(os.path.dirname(shadow), exist_ok=True)
+    return shadow
+
+
+def _redirect_filelock(module: Any) -> None:
+    real, shadow_of = module.BaseFileLock.__init__, Redirected(os.fspath, _shadow_with_folder)
+
+    @functools.wraps(real)
+    def initialize(self: Any, lock_file: Any, *args: Any, **kwargs: Any) -> None:
+        real(self, shadow_of(lock_file), *args, **kwargs)
+
+    module.BaseFileLock.__init__ = initialize
+
+
 def install() -> None:
     for names, handler in HANDLERS.items():
         for name in names.split():
@@ -198,6 +215,7 @@ def install() -> None:
         for name in ("exists", "isdir", "isfile", "islink", "lexists"):
             setattr(os.path, name, getattr(genericpath, name, getattr(os.path, name)))
         vars(importlib.import_module("_winapi")).pop("CopyFile2", None)
+        after_import("filelock", _redirect_filelock)
     # These write from native code.
     anew = _through(lambda path: OVERLAY.writing(path, keep=False))
     after_import("torch", lambda torch: _redirect(torch._C, "PyTorchFileWriter", anew))
