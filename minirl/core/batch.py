@@ -16,6 +16,7 @@ Envs, replay and shared memory hold rows as one numpy record array. Learners get
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -50,9 +51,8 @@ class Inputs:
 
     @classmethod
     def from_rows(cls, rows: Rows, device: torch.device) -> Self:
-        stored, own = rows.dtype.names or (), cls.__match_args__  # which lists this class's fields
-        leaves = [name for name in stored if name.startswith("obs")]
-        fields = send_fields(rows, [n for n in stored if n in own or n in leaves], device)
+        leaves, others = _field_names(rows.dtype.names, cls.__match_args__)
+        fields = send_fields(rows, leaves + others, device)
         obs = {name: fields.pop(name) for name in leaves}
         return cls(obs, fields.pop("mask", None), **fields)
 
@@ -82,6 +82,13 @@ class Batch(Inputs):
     @property
     def inputs(self) -> Inputs:
         return Inputs(self.obs, self.mask, self.first)
+
+
+@cache
+def _field_names(stored: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[list[str], list[str]]:
+    """Of the stored fields: the observation's leaves, and the others that are wanted."""
+    leaves = [name for name in stored if name.startswith("obs")]
+    return leaves, [name for name in stored if name in wanted and name not in leaves]
 
 
 def check_shapes(*tensors: Tensor) -> None:

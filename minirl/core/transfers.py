@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+CPU = torch.device("cpu")
+
 
 def send(array: NDArray[Any], device: torch.device) -> Tensor:
     """It does not wait. CUDA has taken the bytes when it returns, so the array may change."""
@@ -19,7 +21,7 @@ def send_fields(
     records: NDArray[Any], names: Sequence[str], device: torch.device
 ) -> dict[str, Tensor]:
     """The named fields of an aligned record array, each as a contiguous tensor of its own."""
-    if device.type == "cpu":
+    if device == CPU:
         return {name: torch.from_numpy(records[name].copy()) for name in names}
     sent = send(np.ascontiguousarray(records)[..., None].view(np.uint8), device)  # [..., bytes]
     tensors, layout = {}, dict(records.dtype.fields or ())
@@ -31,11 +33,13 @@ def send_fields(
     return tensors
 
 
-def fetch(tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
-    """Tensors of one device, of any shapes and types, as arrays."""
-    if tensors[0].is_cpu:
-        return [tensor.numpy() for tensor in tensors]
-    parts = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]
+def fetch(pairs: Sequence[tuple[NDArray[Any], Tensor]]) -> None:
+    """Write each tensor into its array. They are on one device, and of any shapes and types."""
+    if pairs[0][1].is_cpu:
+        for array, tensor in pairs:
+            array[...] = tensor.numpy()
+        return
+    parts = [tensor.contiguous().view(-1).view(torch.uint8) for _, tensor in pairs]
     fetched = torch.cat(parts).cpu().split([len(part) for part in parts])
-    pairs = zip(fetched, tensors, strict=True)
-    return [part.clone().view(like.dtype).view(like.shape).numpy() for part, like in pairs]
+    for (array, tensor), part in zip(pairs, fetched, strict=True):
+        array[...] = part.clone().view(tensor.dtype).view(tensor.shape).numpy()

@@ -39,7 +39,7 @@ class Envs(ABC):
         """Start all copies, with seeds from `seed` upwards, and fill the zeroed `row` [B]."""
         self.episode_steps[:] = 0
         self._reset(row, seed)
-        self._check_observations(row, np.zeros(self.columns, bool))
+        self._check_observations(row, np.zeros_like(row))
 
     def step(self, row: Rows, next_row: Rows) -> Rows | None:
         """Take the actions in `row`, note there what they earn, and fill the zeroed `next_row`."""
@@ -49,11 +49,10 @@ class Envs(ABC):
         WATCHDOG.beat()
         if not (finite := np.isfinite(row["reward"])).all():
             raise self._first_error(~finite, "the reward is NaN or infinite")
-        cut = row["truncated"] & ~row["terminated"]
         if final is not None:
-            self._check_observations(final, cut)
+            self._check_observations(final, row)
             self.episode_steps *= ~next_row["first"]
-        self._check_observations(next_row, cut)
+        self._check_observations(next_row, row)
         return final
 
     @abstractmethod
@@ -98,7 +97,7 @@ class Envs(ABC):
         """What the first copy's `render()` gives."""
         raise NotImplementedError
 
-    def _check_observations(self, row: Rows, truncated: NDArray[np.bool_]) -> None:
+    def _check_observations(self, row: Rows, before: Rows) -> None:
         for name in self._floats:
             if not (finite := np.isfinite(row[name])).all():
                 raise self._first_error(~finite, f"{name} is NaN or infinite")
@@ -113,6 +112,7 @@ class Envs(ABC):
                 "the action mask is all false or missing, and the episode goes on. "
                 "Keep one action legal, such as a no-op, or end the episode",
             )
+        truncated = before["truncated"] & ~before["terminated"]
         if self.needs_final_mask and (empty & truncated).any():
             raise self._first_error(
                 empty & truncated,

@@ -109,10 +109,8 @@ class ActorPool:
         """Publish the network's weights, order a round with them, and take the oldest round."""
         self.version += 1
         if self.children:
-            published = self.weights[self.version % len(self.weights)]
-            weights = self.network.state_dict()
-            for name, array in zip(weights, fetch(list(weights.values())), strict=True):
-                published[name] = array
+            slot, weights = self.version % len(self.weights), self.network.state_dict()
+            fetch([(self.weights[name][slot, ...], tensor) for name, tensor in weights.items()])
         while len(self.orders) < (self.max_lag + 1) * self.round_size:
             self.orders.append(self._order())
         oldest = [self.orders.popleft() for _ in range(self.round_size)]

@@ -44,11 +44,12 @@ class Collector:
         with self.no_gradients():
             policy, self.state = self.network.advance(inputs, self.state)
             action = policy.mode() if self.greedy else policy.sample()
+            results = [(row["action"], action)]
             if self.network.needs_log_probs:
-                results = fetch([action, self.state, policy.log_prob(action)])
-                row["action"], next_row["state"], row["log_prob"] = results
-            else:
-                row["action"], next_row["state"] = fetch([action, self.state])
+                results.append((row["log_prob"], policy.log_prob(action)))
+        if self.network.state_size:
+            results.append((next_row["state"], self.state))
+        fetch(results)
         return self.envs.step(row, next_row)
 
     def _collect_with_backlog(self, rows: Rows) -> Rows:
