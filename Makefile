@@ -60,7 +60,7 @@ oldest:  ## the tests, on the oldest versions that pyproject.toml allows
 	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable ".[dev]"
 	$(OLDEST)/bin/pytest -q -n auto --maxprocesses 8 --dist loadgroup tests regression conformance --quick $(ARGS)
 
-bench: $(READY) $(PEERS)/rllib/.installed $(PEERS)/tianshou/.installed  ## run nothing beside it
+bench: $(READY) $(PEERS)/rllib/.installed $(PEERS)/tianshou/.installed $(PEERS)/sbx/.installed  ## run nothing beside it
 	MINIRL_PEERS=$(PEERS) $(BIN)/pytest nightly -v --profile=bench --out=runs/bench $(ARGS)
 
 LIBRARIES := sb3 rllib torchrl tianshou
@@ -99,6 +99,7 @@ atari_packages := ale-py opencv-python-headless
 sb3_packages := torch==2.13.0 stable-baselines3==2.9.2 sb3-contrib==2.9.2 $(atari_packages)
 rllib_packages := torch==2.13.0 "ray[rllib]==2.61.0"
 torchrl_packages := torch==2.14.1 torchrl==0.15.0
+sbx_packages := torch==2.13.0 sbx-rl==0.28.0
 tianshou_packages := torch==2.13.0 tianshou==2.1.0 $(atari_packages)
 
 .PRECIOUS: $(PEERS)/%/.installed

@@ -100,10 +100,12 @@ def vtrace(
         goes_on = ~torch.logical_or(terminated, truncated)
         goes_on[-1] = False  # as far as these rows can tell
 
-        corrections = rhos * (rewards + gamma * next_values - values)  # will be targets - values
+        deltas = rhos * (rewards + gamma * next_values - values)
+        corrections = list(deltas)  # will be targets - values
         for t in reversed(range(len(rewards) - 1)):
-            corrections[t] += torch.where(goes_on[t], gamma * traces[t] * corrections[t + 1], 0)
-        targets = values + corrections
+            carried = torch.where(goes_on[t], gamma * traces[t] * corrections[t + 1], 0)
+            corrections[t] = corrections[t] + carried
+        targets = values + torch.stack(corrections)
         # After an episode's last step, the next target belongs to another episode.
         next_targets = torch.where(goes_on, targets.roll(-1, 0), next_values)
         return targets, rhos * (rewards + gamma * next_targets - values)
@@ -177,10 +179,9 @@ class Learner:
     def update(self, fragments: Batch) -> None:
         """One gradient step on [T + 1, B] rows."""
         config, run = self.config, self.run
-        losses = loss(
-            self.network, self.target, fragments, self.kl_coef, config, run.now, run.learners
-        )
-        means = self.optimizer.step(losses, fragments.valid[:-1])
+        networks = self.network, self.target
+        arguments = *networks, fragments, self.kl_coef, config, run.now, run.learners
+        means, _ = self.optimizer.minimize(loss, arguments, fragments.valid[:-1])
         if config.target_kl is not None:
             self.kl_coef.copy_(adapt_kl_coef(self.kl_coef, means["kl"], config.target_kl))
             run.log(kl_coef=self.kl_coef.clone())

@@ -8,6 +8,8 @@ al., 2019, "Recurrent Experience Replay in Distributed Reinforcement Learning").
 Deviations:
 - A truncated episode is bootstrapped from its final observation; only termination counts as zero.
 - Adam, and no separate actors: all envs explore with the same epsilon.
+- The error is squared by default, as in R2D2. Mnih et al. cut it at 1, which suits clipped rewards
+  and values near 1. Where values reach 100, it lets a rare failure count as a trifle.
 - The loss is a mean over rows, where R2D2 sums over time.
 - Sequences run across episode ends, and reach `n_step` rows further than they are trained, so the
   last rows of a sequence get full n-step targets too.
@@ -23,7 +25,7 @@ from typing import Literal
 
 import torch
 from gymnasium.spaces import Discrete
-from torch import Tensor, nn
+from torch import Tensor
 
 from minirl.core.batch import Batch, Inputs, check_shapes
 from minirl.core.config import Config
@@ -32,6 +34,7 @@ from minirl.core.encoders import Encoder, initialize
 from minirl.core.networks import Architecture, Network
 from minirl.core.schedules import Linear
 from minirl.core.settings import Count, Fraction, Natural, Positive, Probability, Rate, Share
+from minirl.core.shortcuts import Dense
 from minirl.core.spaces import Spec
 from minirl.core.transfers import send
 from minirl.errors import SettingsError
@@ -58,7 +61,7 @@ class DQN(Config):
     n_step: Count = 3  # rewards in a target, before the bootstrap
     double_q: bool = True  # the online network picks the bootstrap's action
     dueling: bool = True  # Q = value + advantage
-    loss: Literal["huber", "squared"] = "huber"  # of the TD error
+    loss: Literal["huber", "squared"] = "squared"  # of the TD error; huber cuts it at 1
     value_rescaling: bool = False  # learn a squashed Q, for rewards of any size
     target_every_steps: Count = 1_000  # env steps between two updates of the target network
     target_tau: Share = 1.0  # how far each of them goes: 1 copies, less is Polyak averaging
@@ -131,17 +134,17 @@ class QNetwork(Network):
             )
         super().__init__(spec, architecture, encoder)
         outputs = spec.action_sizes[0] + architecture.dueling
-        self.head = initialize(nn.Linear(self.torso.size, outputs), gain=0.1)
+        self.head = initialize(Dense(self.torso.size, outputs), gain=0.1)
         self.epsilon = 0.0  # how often `advance` explores
 
     def forward(self, inputs: Inputs, state: Tensor) -> Tensor:
         """-> Q-values [T, B, actions]. Those of illegal actions mean nothing."""
-        features = self.torso.forward(self.preprocess.forward(inputs.obs), inputs.first, state)
+        features = self.torso.forward(self.read(inputs), inputs.first, state)
         outputs = self.head.forward(features).view(*inputs.first.shape, -1)
         return dueling(outputs, inputs.mask) if self.architecture.dueling else outputs
 
     def advance(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
-        leaves, mask = self.preprocess.forward(inputs.obs), inputs.last_mask
+        leaves, mask = self.read(inputs), inputs.last_mask
         features, state = self.torso.advance(leaves, inputs.first, state)
         outputs = self.head.forward(features)
         q_values = dueling(outputs, mask) if self.architecture.dueling else outputs
@@ -270,6 +273,14 @@ def loss(errors: Tensor, weights: Tensor, kind: str) -> dict[str, Tensor]:
     return dict(loss=weights * penalties, td_error=errors.detach().abs())
 
 
+def window_loss(
+    network: QNetwork, target: QNetwork, window: Batch, state: Tensor, weights: Tensor, config: DQN
+) -> dict[str, Tensor]:
+    """All that an update minimises. The errors' mean is logged too: it shows values that lag."""
+    errors = td_errors(network, target, window, state, config)
+    return loss(errors, weights, config.loss) | {"td_bias": errors}
+
+
 def priorities(errors: Tensor, valid: Tensor, mix: float) -> Tensor:
     """[length, B] -> [B]. The mean alone would hide one large error in a long sequence."""
     sizes = torch.where(valid, errors.detach().abs(), 0)
@@ -315,13 +326,14 @@ class Learner:
         window, state = run.batch(sample.rows), send(sample.state, run.device)
         if not config.stored_state:
             state = torch.zeros_like(state)
-        weights = torch.ones(len(state), device=run.device)
         if config.prioritized:
             weights = importance_weights(sample.probabilities, run.now(config.beta), run.learners)
-        errors = td_errors(self.network, self.target, window, state, config)
+        else:
+            weights = torch.ones(len(state), device=run.device)
+        arguments = self.network, self.target, window, state, weights, config
         valid = window.valid[trained_rows(config)]
-        self.optimizer.step(loss(errors, weights, config.loss), valid)
-        return errors, valid
+        _, by_row = self.optimizer.minimize(window_loss, arguments, valid)
+        return by_row["td_bias"], valid
 
 
 def build_replay(config: DQN, run: Run) -> Replay:

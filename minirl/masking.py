@@ -44,6 +44,8 @@ def find_mask(
 
 def read_mask(given: Any, actions: int) -> NDArray[np.bool_]:
     """Any spelling of one mask as bool [actions]. A missing or empty one is all false."""
+    if type(given) is np.ndarray and given.dtype == bool and given.shape == (actions,):
+        return given.copy()
     if isinstance(given, tuple | list) and given and np.ndim(given[0]) == 1:
         given = np.concatenate(given)  # one mask for each part of a MultiDiscrete action
     mask = np.ravel([] if given is None else given)
@@ -59,6 +61,8 @@ def read_mask(given: Any, actions: int) -> NDArray[np.bool_]:
 
 def has_legal_action(mask: NDArray[np.bool_], sizes: tuple[int, ...]) -> NDArray[np.bool_]:
     """[..., actions] -> [...]: whether every part of the action has something to choose."""
+    if len(sizes) == 1:
+        return np.asarray(mask.any(-1))
     part_starts = np.cumsum((0, *sizes[:-1]))
     return np.asarray(np.logical_or.reduceat(mask, part_starts, axis=-1).all(-1))
 
@@ -79,10 +83,15 @@ def masked_argmax(scores: Tensor, mask: Tensor | None) -> Tensor:
     return hide_illegal(scores, mask).argmax(-1)
 
 
+def gumbel_noise(like: Tensor) -> Tensor:
+    """argmax(logits + noise) is a draw from their softmax. The noise is finite, so it neither lifts
+    a hidden action nor sinks the only legal one."""
+    uniform = torch.rand_like(like, memory_format=torch.contiguous_format)
+    return uniform.clamp_(min=torch.finfo(like.dtype).tiny).log_().neg_().log_().neg_()
+
+
 def masked_sample(log_probs: Tensor, mask: Tensor | None) -> Tensor:
-    """Draw from softmax(log_probs) by the Gumbel-max trick, which needs no normalisation."""
-    negated_gumbel_noise = torch.empty_like(log_probs).exponential_().log_()
-    return masked_argmax(log_probs - negated_gumbel_noise, mask)
+    return masked_argmax(log_probs + gumbel_noise(log_probs), mask)
 
 
 def masked_expectation(log_probs: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
@@ -91,7 +100,10 @@ def masked_expectation(log_probs: Tensor, values: Tensor, mask: Tensor | None) -
     An illegal action's value is huge. Its zero probability hides that in the sum, but not in the
     gradient, which overflows to NaN. So the value goes before the product is taken.
     """
-    return (log_probs.exp() * (values if mask is None else torch.where(mask, values, 0))).sum(-1)
+    if mask is None:
+        return (log_probs.exp() * values).sum(-1)
+    # The softmax equals `exp` here, which is six times slower where it underflows.
+    return (log_probs.softmax(-1) * torch.where(mask, values, 0)).sum(-1)
 
 
 def masked_mean(scores: Tensor, mask: Tensor | None) -> Tensor:

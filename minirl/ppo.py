@@ -83,10 +83,10 @@ def gae(
     # Termination removes the bootstrap. Either kind of ending stops the sum.
     deltas = rewards + gamma * torch.where(terminated.bool(), 0, next_values) - values
     decays = gamma * lam * (~torch.logical_or(terminated, truncated)).to(deltas.dtype)
-    advantages = deltas.clone()
+    advantages = list(deltas)
     for t in reversed(range(len(deltas) - 1)):
-        advantages[t] += decays[t] * advantages[t + 1]
-    return advantages
+        advantages[t] = advantages[t] + decays[t] * advantages[t + 1]
+    return torch.stack(advantages)
 
 
 def clipped_objective(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -167,8 +167,8 @@ class Learner:
         for _ in range(config.epochs):
             for rows in minibatches(batch, config.minibatch_size, config.unroll_length, run.rng):
                 minibatch, estimates = batch[rows], (advantages[rows], values[rows], returns[rows])
-                losses = loss(self.network, minibatch, *estimates, config, run.now)
-                means = self.optimizer.step(losses, minibatch.valid)
+                arguments = self.network, minibatch, *estimates, config, run.now
+                means, _ = self.optimizer.minimize(loss, arguments, minibatch.valid)
                 if config.target_kl is not None and means["kl"] > config.target_kl:
                     return  # the mean is over all learners, so they all stop here
 

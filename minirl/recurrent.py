@@ -12,11 +12,15 @@ whole sequences, several times faster.
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+
+Indices = NDArray[np.int64]
 
 MAX_PADDING = 4  # padding may make a group of episodes this many times as large
 
@@ -50,23 +54,14 @@ class RecurrentCore(nn.Module):
         Torch's fused kernel cannot reset a state on its way. So the columns are cut into episodes,
         and these run side by side, each padded at its end.
         """
-        length, columns = first.shape
-        cuts = first.cpu().numpy() | (np.arange(length) == 0)[:, None]
-        column, start = np.nonzero(cuts.T)  # [episodes], column by column
-        lengths = np.diff(column * length + start, append=cuts.size)
-        is_new = take(first.flatten(), start * columns + column).squeeze(1)
-        states = clear(take(state, column), is_new)
-
-        outputs: list[Tensor] = []
-        places = np.zeros(cuts.size, np.int64)  # where each row's output will be
-        for episodes in similar_lengths(lengths):
-            times = np.arange(lengths[episodes].max())[:, None]
-            real = times < lengths[episodes]  # [longest, episodes]; the rest is padding
-            rows = (start[episodes] + times * real) * columns + column[episodes]
-            places[rows[real]] = sum(map(len, outputs)) + np.flatnonzero(real)
-            unrolled = self._unroll(take(inputs, rows), take(states, episodes))
-            outputs.append(unrolled.flatten(0, 1))
-        return take(torch.cat(outputs), places)
+        layout = lay_out(first.cpu().numpy().tobytes(), *first.shape)
+        is_new = take(first.flatten(), layout.first_rows).squeeze(1)
+        states = clear(take(state, layout.first_rows % first.shape[1]), is_new)
+        outputs = [
+            self._unroll(take(inputs, rows), take(states, episodes)).flatten(0, 1)
+            for episodes, rows in layout.groups
+        ]
+        return take(torch.cat(outputs), layout.places)
 
     def _unroll(self, inputs: Tensor, state: Tensor) -> Tensor:
         parts = [part.contiguous() for part in state[None].split(self.size, dim=-1)]
@@ -78,13 +73,37 @@ def clear(state: Tensor, first: Tensor) -> Tensor:
     return state.masked_fill(first.unsqueeze(-1), 0)
 
 
-def take(rows: Tensor, indices: NDArray[np.int64]) -> Tensor:
+def take(rows: Tensor, indices: Indices) -> Tensor:
     """rows[indices], with a faster gradient, and without waiting for a GPU."""
     flat = torch.from_numpy(indices.ravel()).to(rows.device, non_blocking=True)
     return rows.index_select(0, flat).view(*indices.shape, -1)
 
 
-def similar_lengths(lengths: NDArray[np.int64]) -> Iterator[NDArray[np.int64]]:
+class Layout(NamedTuple):
+    """Where the episodes of a [T, B] batch are. A row's number is t * B + column."""
+
+    first_rows: Indices  # [episodes], column by column
+    groups: list[tuple[Indices, Indices]]  # of episodes that run together, and their padded rows
+    places: Indices  # [T * B]: where each row is among those of all groups
+
+
+@lru_cache(maxsize=1)  # the critic asks what the actor did, and the online network the target
+def lay_out(first: bytes, length: int, columns: int) -> Layout:
+    cuts = np.frombuffer(first, bool).reshape(length, columns) | (np.arange(length) == 0)[:, None]
+    column, start = np.nonzero(cuts.T)  # [episodes]
+    lengths = np.diff(column * length + start, append=cuts.size)
+    groups, places, placed = [], np.zeros(cuts.size, np.int64), 0
+    for episodes in similar_lengths(lengths):
+        times = np.arange(lengths[episodes].max())[:, None]
+        real = times < lengths[episodes]  # [longest, episodes]; the rest is padding
+        rows = (start[episodes] + times * real) * columns + column[episodes]
+        places[rows[real]] = placed + np.flatnonzero(real)
+        placed += rows.size
+        groups.append((episodes, rows))
+    return Layout(start * columns + column, groups, places)
+
+
+def similar_lengths(lengths: Indices) -> Iterator[Indices]:
     """Groups of indices. Usually there is one, but many short episodes beside a long one would
     be nearly all padding."""
     left = np.argsort(-lengths, kind="stable")

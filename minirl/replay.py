@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 
 from minirl.core.batch import Rows
 from minirl.core.learners import Learners
+from minirl.core.transfers import send
 from minirl.errors import SettingsError
 from minirl.system.memory import require_memory
 
@@ -38,7 +39,7 @@ class SumTree:
     The tree is wide and has no top: a million leaves are three numpy steps deep, not twenty.
     """
 
-    FAN_OUT, MAX_ROOTS = 16, 4096
+    FAN_OUT, MAX_ROOTS = 32, 4096
 
     def __init__(self, size: int) -> None:
         self.levels: list[NDArray[np.float64]] = []  # leaves first; each is [parents, FAN_OUT]
@@ -84,8 +85,8 @@ def importance_weights(
     probabilities: NDArray[np.float64], beta: float, learners: Learners
 ) -> torch.Tensor:
     """(N * P) ** -beta, divided by the largest in the batch of all learners. N cancels."""
-    weights = torch.from_numpy(probabilities**-beta)
-    return (weights / learners.max(weights.max())).float().to(learners.device, non_blocking=True)
+    weights = probabilities**-beta
+    return send((weights / learners.largest(weights.max())).astype(np.float32), learners.device)
 
 
 class Replay:
@@ -182,13 +183,20 @@ class Replay:
         return rows
 
     def sample(self, count: int, rng: np.random.Generator) -> Sample:
-        slots = self.tree.draw(count, rng)
+        slots = self.tree.draw(count, rng) if self.alpha else self._draw_evenly(count, rng)
         oldest = self._live_keys().start
         keys = oldest + (slots - oldest) % self.slots
         rows = self._window(keys, -self.reach_back, self.reach_ahead)
         if self.frame_stack > 1:
             rows = self._stack_frames(rows)
         return Sample(rows, self.states[slots], self.tree.weights[slots] / self.tree.total, keys)
+
+    def _draw_evenly(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
+        """Unless most items have nothing to train on, trying some is quicker than the tree."""
+        live = self._live_keys()
+        tried = rng.integers(live.start, live.stop, 2 * count) % self.slots
+        slots: NDArray[np.int64] = tried[self.tree.weights[tried] > 0][:count]
+        return slots if len(slots) == count else self.tree.draw(count, rng)
 
     def _stack_frames(self, window: Rows) -> Rows:
         """[frame_stack - 1 + T, N] with single frames -> [T, N] with stacks."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from minirl.errors import MinirlError
+from minirl.nightly.convergence import hardware
 from minirl.nightly.jobs import PROFILES
 from minirl.nightly.report import read_report, write_report
 
@@ -56,7 +57,9 @@ def pytest_runtest_makereport(item, call):
     """The report is written after every job, so that an interrupted run has one too."""
     report, option = (yield), item.config.option
     if report.when == "call" or report.failed:
-        result = {"verdict": report.outcome, "minutes": report.duration / 60}
+        verdict = "unfinished" if hasattr(report, "wasxfail") else report.outcome
+        gpus = 0 if option.smoke else profile_of(item)[1]
+        result = {"verdict": verdict, "minutes": report.duration / 60, "hardware": hardware(gpus)}
         result |= {"message": call.excinfo.exconly(tryshort=True) if call.excinfo else ""}
         write_report(option.out, option.smoke, {item.name: result | dict(item.user_properties)})
     return report
@@ -69,7 +72,7 @@ def pytest_terminal_summary(terminalreporter, config):
             for name, value in figures:
                 terminalreporter.line(f"  {name}: {value}")
     if (config.option.out / "report.html").exists() and not config.option.collectonly:
-        terminalreporter.line(f"report: {config.option.out / 'report.html'}")
+        terminalreporter.line(f"report: {config.option.out / 'report.html'}, and results.md")
     if config.option.smoke:
         terminalreporter.section("smoke run: this proves no convergence", "!", yellow=True)
 

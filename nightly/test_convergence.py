@@ -31,6 +31,7 @@ def meets(out, smoke, note):
     [
         pytest.param(job, id=job.name, marks=pytest.mark.profile(job.profile, gpus=job.gpus))
         for job in JOBS.values()
+        if job.profile != "gpu-quick"  # whose own file has them in order
     ],
 )
 def test_job(job, meets):

@@ -36,6 +36,7 @@ def steps_in_minirl(seed, limit):
 
 def steps_in_sb3(seed, limit, folder):
     sb3 = pytest.importorskip("nightly.speed.with_sb3", reason="needs the sb3 and atari extras")
+    from nightly.speed.sb3_family import Rounds
 
     def watch(model):
         if is_solved([episode["r"] for episode in model.ep_info_buffer]):
@@ -43,7 +44,7 @@ def steps_in_sb3(seed, limit, folder):
 
     model = sb3.build("ppo", folder, seed)
     with suppress(Stop):
-        model.learn(limit, sb3.Rounds(watch))
+        model.learn(limit, Rounds(watch))
     return model.num_timesteps
 
 

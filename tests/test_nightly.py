@@ -85,7 +85,7 @@ def test_an_interrupted_job_continues_and_a_finished_one_is_kept(tmp_path, monke
     settings = JOB.settings | {"checkpoint_every_steps": 1}
     job = dataclasses.replace(JOB, settings=settings, stop_early=False)
 
-    def crash(job, run):
+    def crash(job, pause, run):
         if run.steps > 300:
             raise MemoryError
 

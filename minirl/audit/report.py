@@ -94,7 +94,9 @@ class Report:
     @property
     def heading(self) -> str:
         name = "No known algorithm" if self.algorithm == UNKNOWN else self.algorithm.upper()
-        return f"{name}, in {self.outcome.steps:,} env steps and {self.outcome.updates:,} updates"
+        work = f"{self.outcome.steps:,} env steps and {self.outcome.updates:,} updates"
+        place = f", on {' and '.join(self.outcome.devices)}" if self.outcome.devices else ""
+        return f"{name}, in {work}{place}"
 
     @property
     def tally(self) -> str:
@@ -126,6 +128,7 @@ class Report:
             "trouble": self.outcome.trouble,
             "steps": self.outcome.steps,
             "updates": self.outcome.updates,
+            "devices": self.outcome.devices,
             "settings": {setting.name: setting.value for setting in self.settings},
             "results": [_as_json(result) for result in self.results],
             "causes": [

@@ -35,6 +35,7 @@ class Outcome(NamedTuple):
     trouble: str | None = None  # why the script could not be audited to the end
     output: str = ""  # the end of its own output, if there was trouble
     exit_code: int | None = None  # its own, if there was trouble and it had ended
+    devices: tuple[str, ...] = ()  # where its networks were
 
 
 class Session:
@@ -114,7 +115,8 @@ class Session:
         until = max(message.nanoseconds for message in self.messages)
         self._count(list(self.script.catch_up(until)))
         in_order = sorted(self.messages, key=lambda message: message.nanoseconds)
-        outcome = Outcome(NOTHING, self.steps, self.updates)
+        devices = {m.record.device for m in in_order if isinstance(m.record, records.Parameter)}
+        outcome = Outcome(NOTHING, self.steps, self.updates, devices=tuple(sorted(devices)))
         try:
             heard = [(process, record) for process, time, record in in_order if time <= until]
             world = World(heard, self.script.exit_code == 0)

@@ -51,6 +51,7 @@ class Config(Settings):
     checkpoint_every_steps: Count = 100_000  # there is also one at the start and one at the end
     keep_checkpoints: Count | Literal["all"] | None = None  # the last N; none: only run.save()'s
 
+    compile: bool = False  # make each update one graph: quicker, after a wait; needs a compiler
     threads: Annotated[int, Range(1, 1024)] | None = None  # none: 1; a share of the CPU for a CNN
     timeout_seconds: Seconds = 300.0  # so long without an env step or an update is a stall
 

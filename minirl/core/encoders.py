@@ -28,6 +28,9 @@ ACTIVATIONS: dict[str, Activation] = {
 
 NATURE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al., 2015
 NATURE_CNN_MIN_SIDE = 36
+# A CPU convolves images a few megabytes at a time. Larger tensors fall out of its cache, and their
+# memory comes fresh from the system each time, page by page.
+CPU_CHUNK_PIXELS = 2**20
 
 
 def is_large_image(leaf: Leaf) -> bool:
@@ -65,7 +68,8 @@ class Preprocessor(nn.Module):
         )
         self.normalize = normalize
 
-    def forward(self, obs: dict[str, Tensor]) -> list[Tensor]:
+    def forward(self, obs: dict[str, Tensor], keep_bytes: bool = False) -> list[Tensor]:
+        """With `keep_bytes`, images of pixels are left for the `DefaultEncoder` to widen."""
         results = []
         for i, leaf in enumerate(self.leaves):
             values = obs[leaf.name].flatten(0, 1)
@@ -74,6 +78,8 @@ class Preprocessor(nn.Module):
                 results.append(torch.cat(list(parts), 1).float())
             elif self.normalize:
                 results.append(self.standardizers[str(i)](values))
+            elif keep_bytes and leaf.is_pixels and leaf.is_image:
+                results.append(values)
             else:
                 results.append(values.float())
         return results
@@ -104,14 +110,24 @@ class DefaultEncoder(nn.Module):
     def forward(self, leaves: list[Tensor]) -> Tensor:
         features = []
         for i, (leaf, values) in enumerate(zip(self.leaves, leaves, strict=True)):
-            if leaf.is_pixels and not self.scaled:
+            if leaf.is_image:
+                size = max(1, CPU_CHUNK_PIXELS // math.prod(leaf.shape))
+                chunks = values.split(size) if values.is_cpu and len(values) > size else [values]
+                parts = [self._convolve(i, chunk) for chunk in chunks]
+                values = parts[0] if len(parts) == 1 else torch.cat(parts)
+            elif leaf.is_pixels and not self.scaled:
                 values = values / 255
-            if leaf.is_image:  # channels_last changes the memory order alone, and is faster
-                values = values.contiguous(memory_format=torch.channels_last)
-                for convolution in self.convolutions[str(i)].children():
-                    values = self.activation(convolution(values))
             features.append(values if values.dim() == 2 else values.reshape(len(values), -1))
         return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+    def _convolve(self, index: int, images: Tensor) -> Tensor:
+        """[N, C, H, W] -> [N, F]. channels_last changes the memory order alone, and is faster."""
+        values = images.contiguous(memory_format=torch.channels_last)
+        if self.leaves[index].is_pixels and not self.scaled:
+            values = values.to(torch.float32, copy=True).div_(255)
+        for convolution in self.convolutions[str(index)].children():
+            values = self.activation(convolution(values))
+        return values.flatten(1)
 
 
 def _convolutions(leaf: Leaf, layers: ConvLayers | None) -> tuple[nn.Module, tuple[int, ...]]:

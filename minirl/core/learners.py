@@ -1,7 +1,7 @@
 """Several processes as one learner, on torch.distributed.
 
 Every process runs the same loop on its own envs, and all that they must agree on passes through
-`Learners`. A group of one has no process group, and its methods cost nothing.
+`Learners`. A learner on its own has no process group, and its methods cost nothing.
 """
 
 from collections.abc import Iterator
@@ -31,34 +31,42 @@ class Learners:
     nccl: bool = False
     patient_group: Any = None  # without the timeout
 
+    @property
+    def joined(self) -> bool:
+        """Whether there is a process group to go through. torchrun makes one even for one."""
+        return self.size > 1 or self.group is not None
+
     def sum(self, *tensors: Tensor) -> None:
         """Replace each tensor with its sum over all learners, in one all-reduce."""
-        if self.size > 1:
+        if self.joined:
             flat = self._reduce(torch.cat([tensor.flatten() for tensor in tensors]), "SUM")
             totals = flat.split([tensor.numel() for tensor in tensors])
             for tensor, total in zip(tensors, totals, strict=True):
                 tensor.copy_(total.view_as(tensor))
 
     def max(self, tensor: Tensor) -> Tensor:
-        return tensor if self.size == 1 else self._reduce(tensor.clone(), "MAX")
+        return self._reduce(tensor.clone(), "MAX") if self.joined else tensor
+
+    def largest(self, number: float) -> float:
+        return float(self.max(torch.tensor(number, dtype=torch.float64))) if self.joined else number
 
     def count(self, number: int) -> int:
         """The sum of a whole number over all learners."""
-        return int(number if self.size == 1 else self._reduce(torch.tensor([int(number)]), "SUM"))
+        return int(self._reduce(torch.tensor([int(number)]), "SUM") if self.joined else number)
 
     def all(self, condition: bool) -> bool:
         return self.count(condition) == self.size
 
     def meet(self) -> None:
         """Wait for the others, however long they take."""
-        if self.size > 1:
+        if self.joined:
             with self._contact():
                 dist.all_reduce(torch.zeros(1), group=self.patient_group)
 
     def gather(self, value: T) -> list[T]:
         """Every learner's value, by rank."""
         values = [value] * self.size
-        if self.size > 1:
+        if self.joined:
             with self._contact():
                 dist.all_gather_object(values, value, self.group)
         return values
@@ -66,13 +74,13 @@ class Learners:
     def broadcast(self, value: T) -> T:
         """The first learner's value."""
         values = [value]
-        if self.size > 1:
+        if self.joined:
             with self._contact():
                 dist.broadcast_object_list(values, 0, self.group)
         return values[0]
 
     def broadcast_weights(self, module: nn.Module) -> None:
-        if self.size > 1:
+        if self.joined:
             weights = {name: tensor.cpu() for name, tensor in module.state_dict().items()}
             module.load_state_dict(self.broadcast(weights))
 

@@ -28,6 +28,7 @@ from minirl.core.encoders import (
     initialize,
     is_large_image,
 )
+from minirl.core.shortcuts import Dense, shortcuts
 from minirl.core.spaces import Spec
 from minirl.core.user_modules import UserEncoder
 from minirl.errors import SettingsError
@@ -84,6 +85,7 @@ class Architecture:
         return [f"{k} is {mine[k]}, not {theirs[k]}" for k in mine if mine[k] != theirs[k]]
 
 
+@shortcuts("encoder", "hidden", "core")
 class Torso(nn.Module):
     """Encoder, hidden layers and, if there is one, the recurrent core."""
 
@@ -100,7 +102,7 @@ class Torso(nn.Module):
         weights = sum(a * b for a, b in pairwise(sizes)) + 4 * memory * (sizes[-1] + memory)
         # In float32, with a gradient and Adam's two moments for each.
         require_memory(16 * weights, "the network", "lower hidden_sizes or recurrent_size")
-        self.hidden = nn.ModuleList(initialize(nn.Linear(*pair)) for pair in pairwise(sizes))
+        self.hidden = nn.ModuleList(initialize(Dense(*pair)) for pair in pairwise(sizes))
         self.core = None
         if shape.recurrent_cell:
             self.core = RecurrentCore(shape.recurrent_cell, sizes[-1], memory)
@@ -115,10 +117,11 @@ class Torso(nn.Module):
     def advance(self, leaves: list[Tensor], first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """-> the last row's features [B, size], and the state after it."""
         features = self._encode(leaves)
+        length, columns = first.shape
         if self.core is None:
-            return features[-first.shape[1] :], state
-        for row, starts in zip(features.split(first.shape[1]), first, strict=True):
-            features, state = self.core.step(row, starts, state)
+            return features if length == 1 else features[-columns:], state
+        for t, row in enumerate([features] if length == 1 else features.split(columns)):
+            features, state = self.core.step(row, first[t], state)
         return features, state
 
     def _encode(self, leaves: list[Tensor]) -> Tensor:
@@ -129,6 +132,7 @@ class Torso(nn.Module):
         return features
 
 
+@shortcuts("preprocess", "torso", "head")
 class Network(nn.Module):
     """What acting, saving and loading need of any network."""
 
@@ -151,11 +155,16 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def read(self, inputs: Inputs) -> list[Tensor]:
+        """The observation's leaves as the torso takes them, each [T * B, ...]."""
+        return self.preprocess.forward(inputs.obs, keep_bytes=not self.architecture.own_encoder)
+
     def advance(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
         """Read the rows one by one. -> how to act on the last, [B], and the state after it."""
         raise NotImplementedError
 
 
+@shortcuts("value_torso", "policy_head", "value_head", "log_std")
 class ActorCritic(Network):
     kind, default_activation = "actor_critic", "tanh"
     bootstraps_with_mask, needs_log_probs = False, True
@@ -168,13 +177,13 @@ class ActorCritic(Network):
             self.state_size *= 2  # the actor's state, then the critic's
         outputs = sum(spec.action_sizes) or spec.action_shape[0]
         # A small gain makes the first policy nearly uniform.
-        self.policy_head = initialize(nn.Linear(self.torso.size, outputs), gain=0.01)
-        self.value_head = initialize(nn.Linear(self.torso.size, 1), gain=1.0)
+        self.policy_head = initialize(Dense(self.torso.size, outputs), gain=0.01)
+        self.value_head = initialize(Dense(self.torso.size, 1), gain=1.0)
         self.log_std = None if spec.action_sizes else nn.Parameter(torch.zeros(outputs))
 
     def forward(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
         """-> the policy and the values, [T, B]."""
-        leaves, first = self.preprocess.forward(inputs.obs), inputs.first
+        leaves, first = self.read(inputs), inputs.first
         size = self.torso.state_size
         features = value_features = self.torso.forward(leaves, first, state[:, :size])
         if self.value_torso is not None:
@@ -185,12 +194,12 @@ class ActorCritic(Network):
 
     def policy(self, inputs: Inputs, state: Tensor) -> Distribution:
         """The first half of `forward`."""
-        leaves, first = self.preprocess.forward(inputs.obs), inputs.first
+        leaves, first = self.read(inputs), inputs.first
         outputs = self.policy_head(self.torso(leaves, first, state[:, : self.torso.state_size]))
         return self._distribution(outputs.view(*first.shape, -1), inputs.mask)
 
     def advance(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
-        leaves, first = self.preprocess.forward(inputs.obs), inputs.first
+        leaves, first = self.read(inputs), inputs.first
         size = self.torso.state_size
         features, next_state = self.torso.advance(leaves, first, state[:, :size] if size else state)
         if size and self.value_torso is not None:  # its memory must see every row too

@@ -1,6 +1,6 @@
 """One gradient step on the mean loss over the valid rows of all learners."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,16 @@ from minirl.core.config import Config
 from minirl.core.learners import Learners
 from minirl.core.user_modules import UserModule
 from minirl.system.watchdog import WATCHDOG
+
+Losses = dict[str, Tensor]
+
+BETA1, BETA2 = 0.9, 0.999
+ADAM = dict(beta1=BETA1, beta2=BETA2, weight_decay=0.0, amsgrad=False, maximize=False)
+
+
+def valid_sums(tensors: list[Tensor], valid: Tensor) -> Tensor:
+    """Each [T, B] -> [len(tensors)]. An invalid row may hold anything, even a NaN."""
+    return torch.where(valid, torch.stack(tensors), 0).flatten(1).sum(1)
 
 
 class Optimizer:
@@ -27,66 +37,74 @@ class Optimizer:
             parameter.grad = self.gradient.as_strided(parameter.shape, parameter.stride(), offset)
             self.gradients.append(parameter.grad)
             offset += parameter.numel()
-        # Adam's function is used without its class, which costs more than a small network's step.
+        # Adam is used without its class, which costs more than a small network's step.
         self.fused = learners.device.type in ("cpu", "cuda")
         self.means = [torch.zeros_like(parameter) for parameter in self.parameters]
         self.mean_squares = [torch.zeros_like(parameter) for parameter in self.parameters]
-        counter_device = learners.device if self.fused else "cpu"
-        self.counters = [torch.zeros((), device=counter_device) for _ in self.parameters]
+        self.counts = torch.zeros(len(self.means), device=learners.device if self.fused else "cpu")
+        self.counters = list(self.counts)  # of updates, one for each parameter
         # A user's batch norm gathers statistics from this learner's data alone.
         own = [module for module in network.modules() if isinstance(module, UserModule)]
         self.statistics = [b for module in own for b in module.buffers() if b.is_floating_point()]
         self.updates = 0
-        self.history: list[dict[str, Tensor]] = []  # what `step` returned, until the run reads it
+        self.history: list[Losses] = []  # what `step` returned, until the run reads it
 
-    def step(self, losses: dict[str, Tensor], valid: Tensor) -> dict[str, Tensor]:
+    def minimize(
+        self, loss: Callable[..., Losses], arguments: Sequence[Any], valid: Tensor
+    ) -> tuple[Losses, Losses]:
+        """`step` on `loss(*arguments)`, in a form that `compile` can turn into one graph.
+
+        -> the means, and the numbers for each row that they were taken from.
+        """
+        losses = loss(*arguments)
+        return self.step(losses, valid), losses
+
+    def step(self, losses: Losses, valid: Tensor) -> Losses:
         """Minimise `losses["loss"]`. The other entries are only reported.
 
         Each entry holds one number for each row, [T, B]. Returns their means.
         """
-        means = self.backward(losses, valid)
-        means["grad_norm"] = torch.linalg.vector_norm(self.gradient)
-        if self.config.max_grad_norm is not None:
-            self.gradient /= (means["grad_norm"] / self.config.max_grad_norm).clamp_(min=1)
+        return self._note(self._descend(self.backward(losses, valid)))
+
+    def backward(self, losses: Losses, valid: Tensor) -> Losses:
+        """Leave in `gradient` what one learner would get from the rows of all."""
+        check_shapes(valid, *losses.values())
+        self.gradient.zero_()
+        weights = valid.to(losses["loss"].dtype)
+        losses["loss"].backward(weights)
         with torch.no_grad():
-            adam(
-                self.parameters,
-                self.gradients,
-                self.means,
-                self.mean_squares,
-                [],
-                self.counters,
-                fused=self.fused,
-                lr=self.lr(),
-                eps=self.config.adam_eps,
-                beta1=0.9,
-                beta2=0.999,
-                weight_decay=0.0,
-                amsgrad=False,
-                maximize=False,
-            )
+            return self._average(losses, valid_sums([weights, *losses.values()], valid))
+
+    def _average(self, names: Iterable[str], sums: Tensor) -> Losses:
+        """Sums are reduced and then divided by the count of all valid rows, `sums[0]`. A mean of
+        the learners' means would weigh rows unequally, and is undefined for one that has none."""
+        self.learners.sum(self.gradient, sums, *self.statistics)
+        for statistic in self.statistics:
+            statistic /= self.learners.size
+        count = sums[0].clamp(min=1)
+        self.gradient /= count
+        return dict(zip(names, (sums / count).unbind()[1:], strict=True))
+
+    def _descend(self, means: Losses) -> Losses:
+        """Clip the gradient, and take Adam's step."""
+        norm = torch.linalg.vector_norm(self.gradient)
+        if self.config.max_grad_norm is not None:
+            self.gradient /= (norm / self.config.max_grad_norm).clamp_(min=1)
+        tensors = self.parameters, self.gradients, self.means, self.mean_squares
+        options: dict[str, Any] = dict(lr=self.lr(), eps=self.config.adam_eps, **ADAM)
+        with torch.no_grad():
+            if self.fused:  # torch's wrapper around this kernel takes three times as long as it
+                self.counts += 1
+                torch._fused_adam_(*tensors, [], self.counters, **options)
+            else:
+                adam(*tensors, [], self.counters, **options)
+        return means | {"grad_norm": norm}
+
+    def _note(self, means: Losses) -> Losses:
         self.updates += 1
         WATCHDOG.beat()
         self.history.append(means)
         return means
-
-    def backward(self, losses: dict[str, Tensor], valid: Tensor) -> dict[str, Tensor]:
-        """Leave in `gradient` what one learner would get from the rows of all.
-
-        Sums are reduced and then divided by the count of all valid rows. A mean of the learners'
-        means would weigh rows unequally, and is undefined for a learner that has none.
-        """
-        check_shapes(valid, *losses.values())
-        self.gradient.zero_()
-        losses["loss"].backward(valid.to(losses["loss"].dtype))
-        with torch.no_grad():
-            sums = torch.where(valid, torch.stack([valid, *losses.values()]), 0).flatten(1).sum(1)
-            self.learners.sum(self.gradient, sums, *self.statistics)
-            for statistic in self.statistics:
-                statistic /= self.learners.size
-            count = sums[0].clamp(min=1)
-            self.gradient /= count
-            return dict(zip(losses, (sums[1:] / count).unbind(), strict=True))
 
     def state_dict(self) -> dict[str, Any]:
         moments = {"means": self.means, "mean_squares": self.mean_squares}
@@ -95,7 +113,7 @@ class Optimizer:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.updates = saved["updates"]
-        for index, counter in enumerate(self.counters):
-            counter.fill_(self.updates)
+        self.counts.fill_(self.updates)
+        for index in range(len(self.parameters)):
             self.means[index].copy_(saved["means"][index])
             self.mean_squares[index].copy_(saved["mean_squares"][index])

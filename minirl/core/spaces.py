@@ -62,7 +62,8 @@ class Leaf:
                 f"{batch + self.env_shape}. Correct the observation or observation_space"
             )
         outside = self.dtype != np.float32 and array is not given and (array != given).any()
-        if isinstance(self.space, Discrete | MultiDiscrete):
+        if self.categories:
+            assert isinstance(self.space, Discrete | MultiDiscrete)
             array = (array - self.space.start).reshape(*batch, -1)
             outside = outside or (array < 0).any() or (array >= self.categories).any()
         if outside:
@@ -129,8 +130,9 @@ class Spec:
     def env_actions(self, actions: NDArray[Any]) -> NDArray[Any]:
         """Drawn actions [B, ...] as the env wants them, in a new array."""
         space: Any = self.action_space
-        actions = actions.reshape(len(actions), *space.shape)
-        if isinstance(space, Box):  # the stored action and its log-probability stay unclipped
+        if self.action_shape:
+            actions = actions.reshape(len(actions), *space.shape)
+        if not self.action_sizes:  # the stored action and its log-probability stay unclipped
             return np.asarray(actions.astype(space.dtype).clip(space.low, space.high))
         return np.asarray(actions + space.start, space.dtype)
 

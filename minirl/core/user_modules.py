@@ -21,6 +21,7 @@ class UserModule(nn.Module):
         # Layers that the user has put in eval mode, such as a frozen backbone, stay in it.
         self.frozen = [layer for layer in module.modules() if module.training > layer.training]
         self.spec, self.module = spec, module.cpu().eval()
+        self.structure = spec.nest(spec.leaves.index)  # the observation's, with the leaves' numbers
 
     def call(self, leaves: list[Tensor], *state: Any) -> Any:
         # Dropout and batch norm are in training mode exactly while a loss is being computed.
@@ -60,7 +61,15 @@ class UserModule(nn.Module):
         return f"It is given float32 of shape {self._nest(shapes)}"
 
     def _nest(self, values: list[Any]) -> Any:
-        return self.spec.nest(lambda leaf: values[self.spec.leaves.index(leaf)])
+        return _fill(self.structure, values)
+
+
+def _fill(structure: Any, values: list[Any]) -> Any:
+    if isinstance(structure, dict):
+        return {key: _fill(part, values) for key, part in structure.items()}
+    if isinstance(structure, tuple):
+        return tuple(_fill(part, values) for part in structure)
+    return values[structure]
 
 
 class UserEncoder(UserModule):

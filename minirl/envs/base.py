@@ -44,11 +44,10 @@ class Envs(ABC):
     def step(self, row: Rows, next_row: Rows) -> Rows | None:
         """Take the actions in `row`, note there what they earn, and fill the zeroed `next_row`."""
         self.episode_steps += 1
-        self.episode_steps *= row["valid"]
+        self.episode_steps[~row["valid"]] = 0
         final = self._step(self.spec.env_actions(row["action"]), row, next_row)
         WATCHDOG.beat()
-        if not (finite := np.isfinite(row["reward"])).all():
-            raise self._first_error(~finite, "the reward is NaN or infinite")
+        self._check_finite(row["reward"], "the reward")
         if final is not None:
             self._check_observations(final, row)
             self.episode_steps *= ~next_row["first"]
@@ -97,14 +96,19 @@ class Envs(ABC):
         """What the first copy's `render()` gives."""
         raise NotImplementedError
 
+    def _check_finite(self, numbers: NDArray[Any], name: str) -> None:
+        """At every step, so that no action made from a NaN reaches the user's simulator."""
+        finite = np.isfinite(numbers)
+        if np.count_nonzero(finite) < finite.size:  # several times as quick as `all`
+            raise self._first_error(~finite, f"{name} is NaN or infinite")
+
     def _check_observations(self, row: Rows, before: Rows) -> None:
         for name in self._floats:
-            if not (finite := np.isfinite(row[name])).all():
-                raise self._first_error(~finite, f"{name} is NaN or infinite")
+            self._check_finite(row[name], name)
         if not self.spec.masked:
             return
         empty = ~has_legal_action(row["mask"], self.spec.action_sizes)
-        if not empty.any():
+        if not np.count_nonzero(empty):
             return
         if (empty & row["valid"]).any():
             raise self._first_error(

@@ -37,6 +37,20 @@ class CueRecall(gymnasium.Env[NDArray[np.float32], np.int64]):
         return obs, float(answered and action == self.cue), answered, False, {}
 
 
+class MaskedCueRecall(CueRecall):
+    """The same with a third action, which is masked. Taking it raises an error."""
+
+    action_space = Discrete(3)
+
+    def action_masks(self) -> NDArray[np.bool_]:
+        return np.array([True, True, False])
+
+    def step(self, action: np.int64) -> Step:
+        if action == 2:
+            raise ValueError("the masked action was taken")
+        return super().step(action)
+
+
 class SparseChain(gymnasium.Env[NDArray[np.float32], np.int64]):
     """The "blind cliffwalk" of Schaul et al. (2016). In each state one action leads on and the
     other ends the episode. Only the last step pays, so random play succeeds once in 2 ** length."""

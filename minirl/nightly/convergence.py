@@ -6,6 +6,7 @@ import json
 import math
 import os
 import platform
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -53,6 +54,7 @@ class Outcome:
     hardware: str
     training_score: float | None  # the mean of recent episodes at the end, if there were enough
     score: float  # of the saved policy
+    finished: bool = True  # or else it was paused, and will go on
 
     def __str__(self) -> str:
         training = "too few episodes" if self.training_score is None else f"{self.training_score:g}"
@@ -66,8 +68,13 @@ class Outcome:
         return self.score >= job.threshold and (trained or not job.stop_early)
 
 
-def run_seed(job: NightlyJob, seed: int, out: Path) -> Outcome:
-    """Whatever an earlier call left under `out` is continued, or reused if it is complete."""
+def run_seed(
+    job: NightlyJob, seed: int, out: Path, pause: Callable[[Run], bool] | None = None
+) -> Outcome:
+    """Whatever an earlier call left under `out` is continued, or reused if it is complete.
+
+    Once `pause(run)` is true on any learner, the training is left for a later call.
+    """
     folder = out / job.name / f"seed-{seed}"
     if (folder / OUTCOME).exists():
         outcome = Outcome(**json.loads((folder / OUTCOME).read_text(encoding="utf-8")))
@@ -76,7 +83,7 @@ def run_seed(job: NightlyJob, seed: int, out: Path) -> Outcome:
         return outcome
 
     config, options = _split(job.settings)
-    resume, callback = (folder / CHECKPOINT).exists(), partial(_watch, job)
+    resume, callback = (folder / CHECKPOINT).exists(), partial(_watch, job, pause)
     train(config, **options, seed=seed, out=folder, resume=resume, callback=callback)
     played = evaluate(
         load(folder, device=options["device"]),
@@ -97,10 +104,17 @@ def run_seed(job: NightlyJob, seed: int, out: Path) -> Outcome:
         hardware(job.gpus),
         last.get("recent_return"),
         played.mean_return,
+        finished=not last.get("paused"),
     )
-    text = json.dumps(dataclasses.asdict(outcome), indent=1)
-    write_atomically(folder / OUTCOME, lambda file: file.write(text.encode()))
+    if outcome.finished:
+        text = json.dumps(dataclasses.asdict(outcome), indent=1)
+        write_atomically(folder / OUTCOME, lambda file: file.write(text.encode()))
     return outcome
+
+
+def is_halfway(run: Run) -> bool:
+    """True in one iteration only, so a run that is paused by it then goes on to its end."""
+    return run.now.step < run.now.total / 2 <= run.steps
 
 
 def as_smoke_test(job: NightlyJob) -> NightlyJob:
@@ -139,7 +153,7 @@ def _split(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return kind(**fields), options
 
 
-def _watch(job: NightlyJob, run: Run) -> None:
+def _watch(job: NightlyJob, pause: Callable[[Run], bool] | None, run: Run) -> None:
     """Runs on every learner. They all see the same recent episodes, and so stop together."""
     returns = [episode[0] for episode in run.metrics.recent][-job.recent_episodes :]
     reached = False
@@ -151,6 +165,9 @@ def _watch(job: NightlyJob, run: Run) -> None:
     if reached or hopeless or run.steps >= job.settings["steps"]:
         run.stop()
         _compare_replicas(run)
+    elif pause and run.learners.count(pause(run)):
+        run.metrics.latest["paused"] = 1
+        run.stop()
 
 
 def _compare_replicas(run: Run) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from minirl.errors import SettingsError
 from minirl.testing.suites import suite_path
 
-PROFILES = ("cpu", "gpu", "multi-gpu")
+PROFILES = ("cpu", "gpu-quick", "gpu", "multi-gpu")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,8 @@ class NightlyJob:
 
     @property
     def gpus(self) -> int:
-        return 0 if self.profile == "cpu" else self.learners
+        shares_one = self.settings.get("device", "").startswith("cuda:")
+        return 0 if self.profile == "cpu" else 1 if shares_one else self.learners
 
 
 def nightly_jobs() -> dict[str, NightlyJob]:

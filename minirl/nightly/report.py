@@ -1,6 +1,7 @@
-"""A nightly run's results.json and report.html. Later runs in the same folder add to both."""
+"""A nightly run's results.json, results.md and report.html. Later runs there add to them."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ import jinja2
 import numpy as np
 
 from minirl.errors import CheckpointError
+from minirl.nightly.convergence import Outcome
 from minirl.store.checkpoint import write_atomically
 from minirl.store.folder import VERSIONS
 from minirl.store.runfiles import read_metrics
 
 WIDTH, HEIGHT, MAX_POINTS = 420, 160, 300  # of a chart
+NO_FIGURES = "verdict", "minutes", "hardware", "message", "job", "outcomes"
 
 
 def write_report(out: Path, smoke: bool, new_results: dict[str, Any]) -> None:
@@ -29,6 +32,7 @@ def write_report(out: Path, smoke: bool, new_results: dict[str, Any]) -> None:
             content, charts=charts, width=WIDTH, height=HEIGHT
         )
         _write(out / "results.json", json.dumps(content, indent=1))
+        _write(out / "results.md", _as_markdown(results, smoke))
         _write(out / "report.html", page)
 
 
@@ -42,6 +46,21 @@ def read_report(out: Path) -> dict[str, Any]:
 
 def _write(path: Path, text: str) -> None:
     write_atomically(path, lambda file: file.write(text.encode()))
+
+
+def _as_markdown(results: dict[str, Any], smoke: bool) -> str:
+    """One table, to be pasted into the docs."""
+    lines = ["**A smoke run, on the CPU. It proves no convergence.**", ""] if smoke else []
+    lines += [", ".join(f"{name} {version}" for name, version in VERSIONS.items()), ""]
+    lines += ["| Job | Verdict | Minutes | Ran on | Figures |", "|---|---|---|---|---|"]
+    for name, result in results.items():
+        figures = [str(Outcome(**outcome)) for outcome in result.get("outcomes", [])]
+        figures += [f"{k.replace('_', ' ')}: {x}" for k, x in result.items() if k not in NO_FIGURES]
+        figures += result.get("message", "").splitlines()[:1]
+        texts = result["verdict"], f"{result.get('minutes', 0):.1f}", result.get("hardware", "")
+        cells = [re.sub(r"([\\|<*`])", r"\\\1", text) for text in (*texts, "; ".join(figures))]
+        lines.append(f"| `{name.removeprefix('test_')}` | {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
 
 
 def _add_scaling(results: dict[str, Any]) -> None:

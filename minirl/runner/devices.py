@@ -65,7 +65,7 @@ def describe_devices(learners: Learners) -> str:
     names = ", ".join(dict.fromkeys(learners.gather(str(name))))
     backend = "NCCL" if learners.nccl else "gloo"
     if learners.size == 1:
-        return f"Training with one learner on {names}"
+        return f"Training with one learner on {names}" + f", over {backend}" * learners.joined
     return f"Training with {learners.size} learners on {names}, over {backend}"
 
 

@@ -1,6 +1,7 @@
 """Playing a network in envs, and recording the rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from minirl.core.batch import Inputs, Rows, row_dtype
 from minirl.core.networks import Network
 from minirl.core.transfers import fetch
 from minirl.envs.base import Envs
+from minirl.runner.drawing import Draws
 
 
 class Collector:
@@ -30,44 +32,58 @@ class Collector:
     def collect(self, length: int) -> Rows:
         """-> [length + 1, B]. The last row comes again as the first of the next rollout."""
         rows = np.zeros((length + 1, self.envs.columns), self.dtype)
+        draws = Draws(length, self.greedy, self.network.needs_log_probs)
         if self.envs.resets_in_same_step:
-            return self._collect_with_backlog(rows)
+            return self._collect_with_backlog(rows, draws)
         rows[0] = self.pending
-        for t in range(length):
-            self.play(rows[t], rows[t + 1])
+        for row, next_row in pairwise(rows):
+            self._step(row, next_row, draws)
+        self._note_log_probs(rows[:-1], draws)
         self.pending = rows[-1].copy()
         return rows
 
     def play(self, row: Rows, next_row: Rows) -> Rows | None:
         """Act on `row` [B], and fill the zeroed `next_row`."""
+        draws = Draws(1, self.greedy, self.network.needs_log_probs)
+        final = self._step(row, next_row, draws)
+        self._note_log_probs([row], draws)
+        return final
+
+    def _step(self, row: Rows, next_row: Rows, draws: Draws) -> Rows | None:
         inputs = Inputs.from_rows(row[None], self.device)
         with self.no_gradients():
             policy, self.state = self.network.advance(inputs, self.state)
-            action = policy.mode() if self.greedy else policy.sample()
-            results = [(row["action"], action)]
-            if self.network.needs_log_probs:
-                results.append((row["log_prob"], policy.log_prob(action)))
+            results = [(row["action"], draws.draw(policy))]
         if self.network.state_size:
             results.append((next_row["state"], self.state))
         fetch(results)
         return self.envs.step(row, next_row)
 
-    def _collect_with_backlog(self, rows: Rows) -> Rows:
+    def _note_log_probs(self, played: Iterable[Rows], draws: Draws) -> None:
+        if draws.keeps_log_probs and draws.actions:
+            with self.no_gradients():
+                log_probs = draws.log_probs().cpu().numpy()
+            for row, numbers in zip(played, log_probs, strict=True):
+                row["log_prob"] = numbers
+
+    def _collect_with_backlog(self, rows: Rows, draws: Draws) -> Rows:
         """Insert the final rows of envs that reset within the step that ends an episode.
 
         Each such row puts its column one further ahead of the others, and what does not fit waits
         for the next rollout. A column that has fallen behind catches up between two episodes,
         where more invalid rows do no harm. So the backlog stays short.
         """
-        length = len(rows) - 1
+        length, played = len(rows) - 1, []
         while min(map(len, self.backlog)) < length:
             row, self.pending = self.pending, np.zeros(self.envs.columns, self.dtype)
-            final = self.play(row, self.pending)
+            final = self._step(row, self.pending, draws)
+            played.append(row)
             lead = max(map(len, self.backlog)) + 1
             for index, column in enumerate(self.backlog):
-                column.append(row[index])
+                column.append(row[index])  # a view, which will get its log-probability
                 if final is not None and self.pending["first"][index]:
                     column += [final[index]] * max(1, lead - len(column))
+        self._note_log_probs(played, draws)
         for index, column in enumerate(self.backlog):
             rows[:, index] = [*column, self.pending[index]][: length + 1]
             del column[:length]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from minirl.core.batch import Batch, Rows, row_dtype
+from minirl.core.compiling import CompiledOptimizer
 from minirl.core.learners import Learners
 from minirl.core.networks import Architecture, Network
 from minirl.core.optimizer import Optimizer
@@ -103,7 +104,7 @@ class Run:
     def batch(self, rows: Rows) -> Batch:
         """Rows as tensors on the learner's device, with the rewards clipped or scaled if asked."""
         batch = Batch.from_rows(rows, self.device)
-        batch.reward = self.tally.reward_scaler(batch.reward)
+        batch.reward = self.tally.reward_scaler.forward(batch.reward)
         return batch
 
     def log(self, **numbers: Any) -> None:
@@ -143,9 +144,10 @@ class Run:
         return network
 
     def build_optimizer(self) -> Optimizer:
-        """Adam for that network. Its `step(losses, valid)` takes a loss for each row."""
+        """Adam for that network. Its `minimize` and `step` take a loss for each row."""
         lr = partial(self.now, self.config.lr)
-        self.optimizer = Optimizer(self.network, self.config, self.learners, lr)
+        kind = CompiledOptimizer if self.config.compile else Optimizer
+        self.optimizer = kind(self.network, self.config, self.learners, lr)
         return self.keep("optimizer", self.optimizer)
 
     def start_actors(self, count: int, minibatch_size: int, max_lag: int | None) -> ActorPool:

@@ -24,6 +24,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "eval_greedy": True,
     "eval_max_steps": 200_000,
     "keep_checkpoints": "none",
+    "compile": False,
 }
 
 

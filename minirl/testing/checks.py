@@ -164,3 +164,5 @@ def _attempt(declared: Check, case: Case, bench: Bench, seed: int, result: Resul
             assert lab.findings, f"{declared.name} judged nothing"
             result.record(lab.findings[-1])
             return
+        finally:
+            result.device = lab.device

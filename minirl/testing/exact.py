@@ -93,6 +93,7 @@ def _report(lab: Lab) -> Report:
         )
     report = bench.audits[case]
     outcome = report.outcome
+    lab.device = " and ".join(outcome.devices) or bench.device
     if refusal := re.search(r"\bUnsupported: (.*)", outcome.output):
         raise Unsupported(refusal[1])
     if outcome.trouble and outcome.steps and not outcome.updates and not outcome.exit_code:

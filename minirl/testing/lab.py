@@ -37,6 +37,7 @@ class Lab:
     attempt: int  # from 0; each has another seed and twice the steps of the last
     faults: tuple[Fault, ...]  # those that the check may name
     findings: list[Finding] = field(default_factory=list)
+    device: str = "cpu"  # that it has trained on
 
     @property
     def adapter(self) -> Remote:
@@ -52,6 +53,7 @@ class Lab:
         `effort` scales the steps, unless `steps` fixes them. `watch` names states. Checks that ask
         for the same training share one agent; another `take` is a separate run of the same task.
         """
+        self.device = self.bench.device
         steps = round(STEPS * effort) * 2**self.attempt
         settings = {"case": self.case, "seed": self.seed, "steps": steps} | settings
 

@@ -99,6 +99,7 @@ class Result:
     attempts: int = 0
     seconds: float = 0.0
     rerun: str | None = None
+    device: str | None = None  # the one that the task named, or in an audit the one that was seen
 
     def record(self, finding: Finding) -> None:
         self.expected, self.observed = finding.expected, finding.observed

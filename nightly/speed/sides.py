@@ -1,4 +1,4 @@
-"""One side of a comparison, in a process of its own: `python -m nightly.speed.sides SIDE WORKLOAD`.
+"""One side of a comparison, in a process of its own: `python -m nightly.speed.sides SIDE JSON`.
 
 It runs the workload once for each line that it is sent, and answers with a line of JSON.
 """
@@ -10,6 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, closing
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from statistics import median
@@ -17,15 +19,16 @@ from statistics import median
 import numpy as np
 import psutil
 
-from nightly.speed.workloads import WORKLOADS
+from nightly.speed.workloads import Workload
 
 ROOT = Path(__file__).parents[2]
-OWN_ENVIRONMENT = ("rllib", "tianshou")  # these need other versions of the shared libraries
+OWN_ENVIRONMENT = ("rllib", "tianshou", "sbx")  # these need other libraries, or other versions
 
 
 class Side:
     def __init__(self, name, workload):
         self.name, self.workload, self.runs = name, workload, []
+        self.scratch = tempfile.TemporaryDirectory()
 
     @cached_property
     def process(self):  # starts with the first run, so that two start-ups never overlap
@@ -34,8 +37,10 @@ class Side:
             python = Path(os.environ.get("MINIRL_PEERS", ".venv-peers"), self.name, "bin", "python")
             assert python.exists(), f"{python} is missing: `make bench` builds it"
         changes = {"OMP_NUM_THREADS": str(self.workload.threads), "PYTHONPATH": str(ROOT)}
+        if self.workload.compile:  # so that start-up is that of a first run, with nothing cached
+            changes |= dict.fromkeys(["TMPDIR", "TORCHINDUCTOR_CACHE_DIR"], self.scratch.name)
         return subprocess.Popen(
-            [python, "-m", "nightly.speed.sides", self.name, self.workload.name],
+            [python, "-m", "nightly.speed.sides", self.name, json.dumps(asdict(self.workload))],
             env=os.environ | changes,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -62,6 +67,24 @@ class Side:
     def close(self):
         if "process" in vars(self):
             self.process.communicate()
+        self.scratch.cleanup()
+
+
+def by_turns(sides, rounds):
+    """Run them one after the other, so that a slow spell of the machine meets them all."""
+    with ExitStack() as cleanup:
+        for side in sides:
+            cleanup.enter_context(closing(side))
+        for _ in range(rounds):
+            for side in sides:
+                side.run()
+
+
+def ratios(ours, theirs):
+    """Of the speeds in each round. It is fair only if our side does at least as much work."""
+    assert median(ours.each("updates_per_step")) >= 0.98 * median(theirs.each("updates_per_step"))
+    speeds = zip(ours.each("steps_per_second"), theirs.each("steps_per_second"), strict=True)
+    return [round(mine / other, 2) for mine, other in speeds]
 
 
 def measure(run, workload):
@@ -94,12 +117,12 @@ def peak_bytes():
     return getattr(memory, "peak_wset", memory.rss)
 
 
-def serve(side, name):
+def serve(side, fields):
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints stays out of the answers
     module = "workloads" if side == "minirl" else f"with_{side}"
     run = importlib.import_module(f"nightly.speed.{module}").run
-    workload = next(workload for workload in WORKLOADS if workload.name == name)
+    workload = Workload(**json.loads(fields))
     for _ in sys.stdin:
         print(json.dumps(measure(run, workload)), file=answers, flush=True)
 

@@ -4,16 +4,14 @@ import ale_py
 import gymnasium
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack
 from torch import nn
 
+from nightly.speed.sb3_family import DQN_SETTINGS, PPO_SETTINGS, time_rounds
 from nightly.speed.workloads import MaskedCartPole
-
-PPO_SETTINGS = {"n_steps": 128, "n_epochs": 4, "batch_size": 256, "ent_coef": 0.01}
 
 
 class TwoLayers(BaseFeaturesExtractor):
@@ -27,30 +25,14 @@ class TwoLayers(BaseFeaturesExtractor):
         return self.layers(observations)
 
 
-class Rounds(BaseCallback):
-    """Calls `function(model)` after each round of updates."""
-
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def _on_step(self):
-        return True
-
-    def _on_rollout_start(self):
-        self.function(self.model)
-
-    _on_training_end = _on_rollout_start
-
-
-def build(name, folder, seed=0):
-    model = _model(name, seed)
+def build(name, folder, seed=0, device="cpu"):
+    model = _model(name, seed, device)
     model.set_logger(configure(str(folder), ["json", "tensorboard"]))
     return model
 
 
-def _model(name, seed):
-    shared = {"learning_rate": 3e-4, "device": "cpu", "seed": seed}
+def _model(name, seed, device):
+    shared = {"learning_rate": 3e-4, "device": device, "seed": seed}
     if name == "ppo-pong":
         gymnasium.register_envs(ale_py)
         env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", 8), 4)
@@ -64,22 +46,8 @@ def _model(name, seed):
         network = {"features_extractor_class": TwoLayers, "share_features_extractor": False}
         network |= {"lstm_hidden_size": 64, "net_arch": []}
         return RecurrentPPO("MlpLstmPolicy", env, policy_kwargs=network, **PPO_SETTINGS, **shared)
-    return DQN(
-        "MlpPolicy",
-        env,
-        buffer_size=100_000,
-        learning_starts=100,
-        batch_size=64,
-        train_freq=4,
-        gradient_steps=8,
-        target_update_interval=1_000,
-        **shared,
-    )
+    return DQN("MlpPolicy", env, **DQN_SETTINGS, **shared)
 
 
 def run(workload, folder, tick):
-    model = build(workload.name, folder)
-    is_dqn = isinstance(model, DQN)
-    steps_per_count = 1 if is_dqn else 4  # PPO counts epochs, of four minibatches each
-    rounds = Rounds(lambda model: tick(model.num_timesteps, model._n_updates * steps_per_count))
-    model.learn(workload.steps, rounds, log_interval=40 if is_dqn else 1)  # DQN counts episodes
+    time_rounds(build(workload.name, folder, device=workload.device), workload, tick)

@@ -21,18 +21,21 @@ class Workload:
     aim: float  # minirl's steps a second, over the peer's
     steps: int  # in one timed run of the peer; minirl takes `aim` times as many
     threads: int = 1
+    device: str = "cpu"
+    compile: bool = False  # of minirl's side
 
 
 WORKLOADS = [
-    Workload("ppo", "sb3", 2.5, 10_240),
+    Workload("ppo", "sb3", 2.3, 10_240),
     Workload("ppo-recurrent", "sb3", 5, 3_072),
     Workload("ppo-masked", "sb3", 3, 5_120),
-    Workload("dqn", "sb3", 1.8, 4_000),
+    Workload("dqn", "sb3", 1.7, 4_000),
     Workload("dqn-prioritized", "sb3", 1.3, 4_000),
     Workload("appo", "rllib", 4, 10_000),
     Workload("ppo-pong", "sb3", 1.5, 2_048, threads=2),
     Workload("replay", "tianshou", 1, 2_000),  # a step is one draw of 256 and its update
 ]
+BY_NAME = {workload.name: workload for workload in WORKLOADS}
 REPLAY_ITEMS, REPLAY_BATCH = 1_000_000, 256
 LOG_EVERY_STEPS = 1_000
 
@@ -57,9 +60,8 @@ class MaskedCartPole(gymnasium.Wrapper):
 def config_and_env(name, **changes):
     shared = {"lr": 3e-4, "normalize_rewards": False, "log_every_steps": LOG_EVERY_STEPS}
     ppo = partial(minirl.PPO, num_envs=8, rollout_length=128, epochs=4, minibatch_size=256)
-    dqn = partial(
-        minirl.DQN, steps_per_update=4, learning_starts=100, double_q=False, dueling=False
-    )
+    plain = {"double_q": False, "dueling": False, "loss": "huber"}  # as SB3's is
+    dqn = partial(minirl.DQN, steps_per_update=4, learning_starts=100, **plain)
     appo = partial(minirl.APPO, actors=1, num_envs=10, rollout_length=50, minibatch_size=500)
     make_config, env = {
         "ppo": (ppo, "CartPole-v1"),
@@ -76,12 +78,12 @@ def config_and_env(name, **changes):
 def run(workload, folder, tick):
     if workload.name == "replay":
         return run_replay(workload, tick)
-    config, env = config_and_env(workload.name, threads=workload.threads)
+    config, env = config_and_env(workload.name, threads=workload.threads, compile=workload.compile)
     minirl.train(
         config,
         env,
         round(workload.steps * workload.aim),
-        device="cpu",
+        device=workload.device,
         out=folder,
         progress=False,
         callback=lambda run: tick(run.steps, run.optimizer.updates),

@@ -154,6 +154,7 @@ class Parameter(NamedTuple):
     trainable: bool
     feeds: frozenset[int]  # the layers that it comes before, its own included; none if it is bare
     site: Site  # of its first use
+    device: str = "cpu"
 
 
 class Use(NamedTuple):

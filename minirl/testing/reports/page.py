@@ -55,6 +55,7 @@ def render(results: Sequence[Result], options: Options) -> str:
     return template.render(
         options=options,
         tally=summary.tally(results),
+        devices=summary.devices(results),
         versions=summary.versions(),
         problems=summary.problems(results),
         unsupported=summary.unsupported(results),

@@ -79,6 +79,12 @@ def tally(results: Sequence[Result]) -> str:
     return line if counts["pass"] else f"{line}. Nothing passed, so nothing is shown to work."
 
 
+def devices(results: Sequence[Result]) -> str:
+    """A check of a formula or of a buffer trains nothing, and so stays on the CPU."""
+    ran = Counter(r.device for r in results if r.device and r.verdict != "unsupported")
+    return ", ".join(f"{count} on {device}" for device, count in ran.most_common())
+
+
 def problems(results: Sequence[Result]) -> list[tuple[Result, list[Result]]]:
     """Each distinct failure, with the other cells that failed in the same way."""
     groups: dict[object, list[Result]] = {}

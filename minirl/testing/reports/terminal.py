@@ -35,6 +35,8 @@ def render(results: Sequence[Result], width: int, colour: bool) -> str:
     shown = {word for case in summary.matrix(results)[0] for word in case.split("-")}
     if legend := [f"{short} = {word}" for word, short in SHORT.items() if word in shown]:
         console.print(", ".join(legend), style="dim")
+    if devices := summary.devices(results):
+        console.print(f"cells: {devices}", style="dim")
     for reason, count in summary.unsupported(results).items():
         console.print(f"unsupported ({count}): {reason}", style="dim")
     for result in results:

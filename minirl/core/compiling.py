@@ -1,0 +1,158 @@
+"""`compile=True`: the loss, its gradient, the clipping and Adam as one graph.
+
+Only the update is compiled. Acting is a handful of operations, which torch's checks before a
+compiled call would outweigh. With several learners the graph ends at the gradient, for them to sum.
+"""
+
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from minirl.core.batch import check_shapes
+from minirl.core.config import Config
+from minirl.core.learners import Learners
+from minirl.core.optimizer import BETA1, BETA2, Losses, Optimizer, valid_sums
+from minirl.core.schedules import Clock, Schedule
+from minirl.errors import SettingsError, warn
+from minirl.system.watchdog import WATCHDOG
+
+
+class TensorClock:
+    """Stands in for a `Clock`. A number that changes would make a new graph each time."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.names = [name for name, value in vars(config).items() if isinstance(value, Schedule)]
+        self.config, self.values = config, torch.zeros(len(self.names), device=device)
+        self.read_at: tuple[int, int] | None = None
+
+    def follow(self, clock: Clock) -> "TensorClock":
+        if self.read_at != (clock.step, clock.total):
+            self.read_at = clock.step, clock.total
+            values = [clock(getattr(self.config, name)) for name in self.names]
+            self.values.copy_(torch.tensor(values), non_blocking=True)
+        return self
+
+    def __call__(self, setting: float | Schedule) -> float | Tensor:
+        if isinstance(setting, int | float):
+            return setting
+        for index, name in enumerate(self.names):
+            if getattr(self.config, name) is setting:
+                return self.values[index]
+        raise LookupError("a schedule that is not one of the config's settings")
+
+
+class CompiledOptimizer(Optimizer):
+    def __init__(
+        self, network: nn.Module, config: Config, learners: Learners, lr: Callable[[], float]
+    ) -> None:
+        super().__init__(network, config, learners, lr)
+        self.clock = TensorClock(config, learners.device)
+        self.current_lr = torch.zeros((), device=learners.device)
+        self.shapes: set[torch.Size] = set()  # of the minibatches so far
+        self.graph: Callable[..., Any] | None = None
+        if config.recurrent:
+            self._stay_eager("a memory is run episode by episode, so its shapes keep changing")
+        else:
+            require_compiler(learners.device)
+            self.graph = _compile(_update, learners.device)
+
+    def minimize(
+        self, loss: Callable[..., Losses], arguments: Sequence[Any], valid: Tensor
+    ) -> tuple[Losses, Losses]:
+        if valid.shape in self.shapes:
+            result = self._call(loss, arguments, valid)
+        else:  # this call compiles, which is no stall
+            self.shapes.add(valid.shape)
+            with WATCHDOG.excused():
+                result = self._call(loss, arguments, valid)
+            self.learners.meet()
+        if result is None:
+            losses = loss(*arguments)
+            return super().step(losses, valid), losses
+        numbers, losses = result
+        if self.learners.joined:
+            numbers = self._descend(self._average(losses, numbers))
+        return self._note(numbers), losses
+
+    def step(self, losses: Losses, valid: Tensor) -> Losses:
+        raise SettingsError(
+            "compile needs the loss as a function: call optimizer.minimize(loss, arguments, valid) "
+            "in place of optimizer.step, as minirl/ppo.py does, or leave compile out"
+        )
+
+    def _call(self, loss: Callable[..., Losses], arguments: Sequence[Any], valid: Tensor) -> Any:
+        """-> what `_update` does, or None if there is no graph. Then nothing has been changed."""
+        if self.graph is None:
+            return None
+        self.current_lr.fill_(self.lr())
+        given = [self.clock.follow(x) if isinstance(x, Clock) else x for x in arguments]
+        errors = torch._dynamo.exc
+        try:
+            return self.graph(self, loss, given, valid)
+        except (errors.TorchDynamoException, errors.FailOnRecompileLimitHit) as error:
+            self._stay_eager(f"torch could not make it one graph ({str(error).splitlines()[0]})")
+            return None
+
+    def _stay_eager(self, reason: str) -> None:
+        self.graph = None
+        if self.learners.rank == 0:
+            warn(f"the update is not compiled, and runs as it would without compile: {reason}")
+
+
+def _update(
+    optimizer: CompiledOptimizer, loss: Callable[..., Losses], arguments: list[Any], valid: Tensor
+) -> tuple[Any, Losses]:
+    """-> the means, or for several learners their sums; and the numbers for each row."""
+    losses = loss(*arguments)
+    check_shapes(valid, *losses.values())
+    weights, parameters = valid.to(losses["loss"].dtype), optimizer.parameters
+    gradients = torch.autograd.grad(losses["loss"], parameters, weights, materialize_grads=True)
+    losses = {name: rows.detach() for name, rows in losses.items()}
+    with torch.no_grad():
+        sums = valid_sums([weights, *losses.values()], valid)
+        if optimizer.learners.joined:
+            for kept, gradient in zip(optimizer.gradients, gradients, strict=True):
+                kept.copy_(gradient)
+            return sums, losses
+        count = sums[0].clamp(min=1)
+        norm = _clipped_adam(optimizer, [gradient / count for gradient in gradients])
+        return dict(zip(losses, sums[1:] / count, strict=True)) | {"grad_norm": norm}, losses
+
+
+def _clipped_adam(optimizer: CompiledOptimizer, gradients: list[Tensor]) -> Tensor:
+    """Kingma and Ba's algorithm 1, written out so that it fuses. -> the norm before clipping."""
+    config = optimizer.config
+    norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
+    excess = 1.0 if config.max_grad_norm is None else (norm / config.max_grad_norm).clamp(min=1)
+    t = optimizer.counts.add_(1)[0].double()
+    step_size, correction = optimizer.current_lr / (1 - BETA1**t), (1 - BETA2**t).sqrt()
+    tensors = optimizer.parameters, gradients, optimizer.means, optimizer.mean_squares
+    for parameter, gradient, mean, mean_square in zip(*tensors, strict=True):
+        mean.lerp_(gradient / excess, 1 - BETA1)
+        mean_square.lerp_((gradient / excess).square(), 1 - BETA2)
+        parameter.sub_(step_size * mean / (mean_square.sqrt() / correction + config.adam_eps))
+    return norm
+
+
+def _compile(function: Any, device: torch.device) -> Callable[..., Any]:
+    # Torch allows a function's code only a few graphs, so each run gets a copy of it.
+    copy = FunctionType(function.__code__.replace(), function.__globals__)
+    options: dict[str, Any] = {"cpp_wrapper": device.type == "cpu", "compile_threads": 1}
+    options["cpp.use_decompose_tanh"] = True  # from one exp, which saves a fifth of PPO's update
+    graph = torch.compile(copy, fullgraph=True, dynamic=False, options=options)
+    return cast(Callable[..., Any], torch._dynamo.config.patch(trace_autograd_ops=True)(graph))
+
+
+def require_compiler(device: torch.device) -> None:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        raise SettingsError(
+            "compile needs a C++ compiler, and none was found. Install one, such as g++, or name "
+            "it in the environment variable CXX, or leave compile out"
+        ) from None
