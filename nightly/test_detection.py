@@ -60,6 +60,13 @@ def test_blind_faults(smoke, note):
     assert set(missed) <= STILL_MISSED
 
 
+def test_the_learned_checks_with_compile(out, smoke):
+    """The quick subset, since each probe has a graph of its own to compile."""
+    selection = "test_gae_formula" if smoke else "not audit_ and not recurrent"
+    command = [sys.executable, "-m", "minirl", "check", planted.HERE / "compiled.py", "--quick"]
+    assert subprocess.call([*command, "-k", selection, f"--json={out / 'compiled.json'}"]) == 0
+
+
 @pytest.mark.parametrize(
     ("adapter", "seed"),
     [(name, seed) for name, runs in {"reference": 10, "sb3": 5}.items() for seed in range(runs)],

@@ -81,7 +81,8 @@ def run_on_the_pretend_device(algorithm):
 
 
 def check_traffic(algorithm, device):
-    """A step is one copy each way. An update waits only to find where a memory's episodes start."""
+    """A step is one copy each way, and a rollout's log-probabilities are one more. An update waits
+    only to find where a memory's episodes start."""
     from tests.pretend_device import TRAFFIC
 
     for recurrent in (False, True):
@@ -91,7 +92,7 @@ def check_traffic(algorithm, device):
             data = experience(learner)
             TRAFFIC.clear()
             learner.run.collector.collect(5)
-            assert TRAFFIC == {"sent": 5, "waits": 5}
+            assert (TRAFFIC["sent"], TRAFFIC["waits"]) == (5, 5 + (algorithm != "dqn"))
 
             TRAFFIC.clear()
             real = RecurrentCore.forward

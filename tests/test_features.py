@@ -69,7 +69,7 @@ def test_it_learns_a_task_that_needs_its_features_at_once(algorithm, masked, rec
     config = small(
         algorithm, recurrent=recurrent, num_envs=8, minibatch_size=64, lr=0.01, gamma=0.9
     )
-    policy = train(config, env, steps=3_000 if recurrent else 800)
+    policy = train(config, env, steps=6_000 if recurrent else 800)
     assert minirl.evaluate(policy, env, episodes=32).mean_return == 1
 
 

@@ -44,7 +44,11 @@ def test_every_job_runs_in_smoke_and_is_labelled_so(profile, tmp_path):
     jobs = [job for job in nightly_jobs().values() if job.profile == profile]
     assert all(convergence.as_smoke_test(job).settings.get("learners", 1) <= 2 for job in jobs)
     jobs = [job for job in jobs if job.gpus < 4]
-    assert {f"test_job[{job.name}]" for job in jobs} <= results.keys()
+    assert {job.name for job in jobs} <= {r["job"]["name"] for r in results.values() if "job" in r}
+    assert all("cores of" in result["hardware"] for result in results.values())
+    table = (tmp_path / "results.md").read_text()
+    assert "proves no convergence" in table
+    assert all(f"`{name.removeprefix('test_')}`" in table for name in results)
     assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//testcase")) == len(results)
     assert all("scaling" in results[f"test_job[{job.name}]"] for job in jobs if job.scales)
 
@@ -102,6 +106,17 @@ def test_an_interrupted_job_continues_and_a_finished_one_is_kept(tmp_path, monke
         convergence.run_seed(dataclasses.replace(job, settings=SETTINGS), 0, tmp_path)
 
 
+def test_a_paused_job_is_no_outcome_yet_and_goes_on(tmp_path, capsys):
+    job = dataclasses.replace(JOB, stop_early=False)
+    half = convergence.run_seed(job, 0, tmp_path, pause=convergence.is_halfway)
+    assert not half.finished
+    assert 300 <= half.steps < 600
+    whole = convergence.run_seed(job, 0, tmp_path, pause=convergence.is_halfway)
+    assert f"resuming at step {half.steps}" in capsys.readouterr().err
+    assert whole.finished
+    assert whole.steps >= 600
+
+
 def test_replicas_that_differ_fail_a_job(tmp_path, monkeypatch):
     def gather(_, mine):
         return [mine, b"another digest" if isinstance(mine, bytes) else mine]
@@ -121,3 +136,4 @@ def test_the_report_draws_each_seed_and_keeps_text_as_text(tmp_path):
     assert "1 of 2 passed" in page
     assert "&lt;script&gt;" in page
     assert "<b>" not in page
+    assert "\\<script>" in (tmp_path / "results.md").read_text()

@@ -66,7 +66,7 @@ CHANGES = {
     "epsilon": 0.1,
     "n_step": 1,
     "double_q": (False, {"lr": 0.03}),
-    "loss": "squared",
+    "loss": "huber",
     "target_every_steps": 20,
     "target_tau": 0.5,
     "capacity": 100,
@@ -77,8 +77,8 @@ CHANGES = {
     "stored_state": (False, RECURRENT),
     "priority_mix": (0.0, RECURRENT),
 }
-# See test_actors.py, test_evaluation.py, and the last test here.
-TESTED_ELSEWHERE = {"info_keys", "actors", "env_workers", "timeout_seconds", "threads"}
+# See test_actors.py, test_compiling.py, test_evaluation.py, and the last test here.
+TESTED_ELSEWHERE = {"info_keys", "actors", "env_workers", "timeout_seconds", "threads", "compile"}
 
 
 @pytest.fixture(scope="module")
