@@ -3,6 +3,8 @@
 A library may refuse a space at set-up, with a message. The case is then unsupported.
 """
 
+from functools import partial
+
 import numpy as np
 from gymnasium import spaces
 
@@ -22,16 +24,18 @@ def bandit(space, actions, best):
     return Mdp({"A": moves}, starts=["A"], actions=actions, action_space=space)
 
 
-def require_in_space(lab, agent, fault):
-    """Both while training and afterwards."""
+def require_in_space(lab, agent, fault, shows_it):
+    """Both while training and afterwards. The fault is named if `shows_it(the stray action)`."""
     space = agent.action_space
     strays = [step.action for step in agent.journal.steps if step.offence]
     observed = f"{len(strays)} of {len(agent.journal.steps)} in training were not: {strays[:3]}"
-    lab.require(not strays, f"actions in {space}", observed, fault)
+    named = fault if strays and shows_it(strays[0]) else None
+    lab.require(not strays, f"actions in {space}", observed, named)
     for greedy in [True] + [False] * 30:
         action = agent.act(greedy=greedy)
         observed = f"{action!r} from act(greedy={greedy})"
-        lab.require(contains(space, action), f"actions in {space}", observed, fault)
+        named = fault if shows_it(action) else None
+        lab.require(contains(space, action), f"actions in {space}", observed, named)
 
 
 START_IGNORED = Fault(
@@ -45,7 +49,7 @@ SHIFTED = bandit(spaces.Discrete(3, start=5), actions=3, best=1)
 def test_shifted_discrete_actions(lab):
     """Actions in Discrete(3, start=5) are 5, 6 and 7, and the one that pays is learned."""
     agent = lab.train_unless_refused(SHIFTED, effort=0.5, epsilon=0.5)
-    require_in_space(lab, agent, START_IGNORED)
+    require_in_space(lab, agent, START_IGNORED, partial(contains, spaces.Discrete(3)))
     lab.expect({"greedy action": agent.act()}, {"greedy action": 6}, 0)
 
 
@@ -62,14 +66,21 @@ WRONG_MODE = Fault(
     "Take each component's most probable choice, or a Gaussian's mean, and draw nothing.",
 )
 GRID = bandit(spaces.MultiDiscrete([2, 3]), actions=6, best=5)
+UNDIVIDED = bandit(spaces.Discrete(6), actions=6, best=5)
 
 
 def require_components_learned(lab, probe, best):
     agent = lab.train_unless_refused(probe)
-    require_in_space(lab, agent, ILLEGAL_COMPONENT if lab.case.masked else None)
-    share = np.mean([step.reward for step in agent.journal.last(1 / 4)])
-    expected, observed = f"{best}, which alone pays", f"it was taken {share:.0%} of the time"
-    lab.require(share > 0.85, expected, observed, COMPONENT_LOST, final=False)
+    is_only_illegal = partial(contains, agent.action_space)
+    require_in_space(lab, agent, ILLEGAL_COMPONENT, is_only_illegal)
+    expected = f"{best}, which alone pays"
+
+    def require_mostly_paid(agent):
+        share = np.mean([step.reward for step in agent.journal.last(1 / 4)])
+        lab.require(share > 0.85, expected, f"it was taken {share:.0%} of the time", final=False)
+
+    with lab.blaming(COMPONENT_LOST, lambda: require_mostly_paid(lab.train(UNDIVIDED))):
+        require_mostly_paid(agent)
     greedy = np.asarray(agent.act()).tolist()
     lab.require(greedy == best, expected, f"{greedy} as the greedy action", WRONG_MODE)
 
@@ -107,23 +118,18 @@ def test_box_bounds(lab):
     """
     untrained = lab.train_unless_refused(Aim, steps=64, lr=0.0)  # it still aims out of bounds
     for agent in (untrained, train_to_aim(lab)):
-        require_in_space(lab, agent, UNBOUNDED)
+        require_in_space(
+            lab, agent, UNBOUNDED, lambda action: np.shape(action) == np.shape(Aim.LOW)
+        )
 
 
-WRONG_ACTION_SCORED = Fault(
-    "the loss does not score the action that was drawn",
-    "Store the unclipped action with its own log-probability, summed over every dimension. Only "
-    "the env gets the clipped one.",
-)
-
-
-@check(CONTINUOUS, WRONG_ACTION_SCORED, quick=PPO)
+@check(CONTINUOUS, quick=PPO)
 def test_box_actions(lab):
     """A continuous policy finds the best action in every dimension, from a start out of bounds."""
     action = np.ravel(train_to_aim(lab).act())
     holds = np.abs(action - Aim.TARGET).max() < 0.25
     expected, observed = f"{list(Aim.TARGET)}, within 0.25", f"{action.round(2)}"
-    lab.require(holds, expected, observed, WRONG_ACTION_SCORED, final=False)
+    lab.require(holds, expected, observed, final=False)
 
 
 @check(CONTINUOUS, WRONG_MODE)
@@ -150,4 +156,6 @@ def test_box_entropy(lab):
 
     wider = late_spread(1.0) / late_spread(0.0)
     observed = f"{wider.round(2)} times as wide"
-    lab.require(wider.min() > 1.4, "over 1.4 times as wide", observed, SPREAD_FIXED, final=False)
+    # The measured ratio is the fact: at 1, within its error, that dimension ignores the bonus.
+    lab.require(abs(wider.min() - 1) > 0.1, "over 1.4 times as wide", observed, SPREAD_FIXED)
+    lab.require(wider.min() > 1.4, "over 1.4 times as wide", observed, final=False)

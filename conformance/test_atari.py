@@ -129,6 +129,8 @@ def test_atari_stack_reset(lab):
         old = game.numbers("first_layer_input", shape=None)
         if game.call("step", NOOP).terminated:
             break
+    else:
+        lab.require(False, "a game that ends", "it still goes on")
     game.call("step", NOOP)  # by now the new game has begun, however the library resets
     new = game.numbers("first_layer_input", shape=None)
     kept = sum(any(np.array_equal(frame, other) for other in old) for frame in new)

@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from minirl.testing.cases import APPO, DQN, EACH_FEATURE, MASKED_RECURRENT, PLAIN, PPO, RECURRENT
 from minirl.testing.checks import check
+from minirl.testing.controls import require_repeatable
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import END, Mdp, finish, go
 
@@ -27,18 +28,22 @@ STATISTICS_LOST = Fault(
 )
 
 
-def require_same_after_reload(lab, agent, fault):
+def require_same_after_reload(lab, agent, fault=None):
     loaded = lab.reload(agent)
     for state in "AB":
         saved, got = (np.append(a.outputs(state), a.act(state)) for a in (agent, loaded))
         lab.require(np.allclose(saved, got, atol=1e-5), f"{saved}", f"{got}", fault)
 
 
+def require_plain_reload(lab):
+    require_same_after_reload(lab, lab.train(TWO_STEPS, steps=384), WEIGHTS_LOST)
+
+
 @check(EACH_FEATURE + MASKED_RECURRENT, WEIGHTS_LOST, quick=PLAIN + RECURRENT)
 def test_save_and_load(lab):
     """Saving and loading keeps every output and the greedy action."""
     lab.needs("load")
-    require_same_after_reload(lab, lab.train(TWO_STEPS, steps=384), WEIGHTS_LOST)
+    require_plain_reload(lab)
 
 
 @check(PPO, STATISTICS_LOST, quick=PPO)
@@ -46,7 +51,8 @@ def test_save_keeps_normalizer(lab):
     """Saving and loading keeps the statistics of normalised observations, here near 100."""
     lab.needs("load")
     agent = lab.train(FAR_FROM_ZERO, steps=384, normalize_observations=True)
-    require_same_after_reload(lab, agent, STATISTICS_LOST)
+    with lab.blaming(STATISTICS_LOST, lambda: require_plain_reload(lab)):
+        require_same_after_reload(lab, agent)
 
 
 SCALE_LOST = Fault(
@@ -61,7 +67,8 @@ def test_save_keeps_reward_scale(lab):
     """Saving and loading keeps the scale of normalised rewards, here far from 1."""
     lab.needs("load")
     agent = lab.train(HIGH_STAKES, steps=384, normalize_rewards=True)
-    require_same_after_reload(lab, agent, SCALE_LOST)
+    with lab.blaming(SCALE_LOST, lambda: require_plain_reload(lab)):
+        require_same_after_reload(lab, agent)
 
 
 # With one state, one action and one reward, every batch is the same: a run is then a function of
@@ -74,7 +81,7 @@ STOP, FINISH = 22 * ROLLOUT, 25 * ROLLOUT
 def train_steadily(lab, steps, **settings):
     lab.needs("resume")
     steady = {"lr": 0.01, "final_lr": 0.01, "epochs": 1, "gradient_steps": 1, "target_period": 16}
-    return lab.train(SALARY, steps=steps, **steady, **settings)
+    return lab.train(SALARY, steps=steps, num_envs=8, rollout_length=8, **steady, **settings)
 
 
 COUNTER_LOST = Fault(
@@ -105,10 +112,11 @@ def test_resume_continues(lab):
 
     Every batch of this probe is the same, so nothing random stands between the two runs.
     """
-    resumed = lab.resume(train_steadily(lab, STOP), FINISH).value()
-    unbroken = train_steadily(lab, FINISH).value()
-    holds = abs(resumed - unbroken) < 1e-3
-    lab.require(holds, f"V = {unbroken:.4f}", f"V = {resumed:.4f}", STATE_LOST)
+    stopped = train_steadily(lab, STOP)
+    resumed, unbroken = lab.resume(stopped, FINISH).value(), train_steadily(lab, FINISH).value()
+    lab.require(unbroken != stopped.value(), "an agent that learns", "no change at all")
+    with lab.blaming(STATE_LOST, lambda: require_repeatable(lab)):
+        lab.require(abs(resumed - unbroken) < 1e-3, f"V = {unbroken:.4f}", f"V = {resumed:.4f}")
 
 
 SCHEDULE_RESTARTS = Fault(
@@ -132,7 +140,8 @@ def test_resume_keeps_schedule(lab):
     stopped = lab.train(FAR_OFF, lr=1e-4, **settings)
     first_part, second_part = np.diff([start, stopped.value(), lab.resume(stopped, 1024).value()])
     share = second_part / max(first_part, 1e-9)
-    wrong = {SCHEDULE_RESTARTS: {"share": max(share, 1.0)}}
+    # It starts anew over the steps that are left, or over all of them.
+    wrong = {SCHEDULE_RESTARTS: [{"share": 1.0}, {"share": 1.5}]}
     lab.expect({"share": share}, {"share": 0.5}, 0.15, wrong)
 
 
@@ -151,6 +160,7 @@ def test_resume_keeps_target(lab):
     """
     lab.needs("resume")
     settings = {"epochs": 1, "gradient_steps": 1, "target_period": 16, "watch": ("A",)}
+    settings |= {"num_envs": 8, "rollout_length": 8}
     stopped = lab.train(LEVER, steps=STOP, lr=0.005, final_lr=0.005, **settings)
     saved = stopped.snapshots()[0][-1].target
     restored = lab.resume(stopped, FINISH).snapshots()[0][0].target

@@ -7,6 +7,7 @@ import numpy as np
 
 from minirl.testing.cases import EACH_FEATURE, MASKED, PPO, only
 from minirl.testing.checks import check
+from minirl.testing.controls import require_repeatable
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, go, in_a_dict
 from minirl.testing.probes import Push
@@ -65,8 +66,9 @@ def test_ratio_clipping(lab):
     """
     before, after = many_small_steps(lab, clip=0.3)
     limit = max(1.3 * before, 1 - 0.7 * (1 - before))
-    # Without clipping there is no resting point: the policy is wherever the last epoch left it.
-    wrong = {UNCLIPPED: {"p": max(after, 0.88)}, NO_REUSE: {"p": before}}
+    wrong = {NO_REUSE: {"p": before}}
+    if after > limit + 0.05:  # unclipped, it ends where a range that is too wide to matter does
+        wrong[UNCLIPPED] = {"p": many_small_steps(lab, clip=0.95)[1]}
     if lab.case.masked:
         # Unmasked, the never-legal action takes as much probability as the bad one.
         wrong[UNMASKED_LOSS] = {"p": limit / (limit + (1 - limit) / 2)}
@@ -96,7 +98,7 @@ def test_pessimistic_bound(lab):
     """
     rollout = {"steps": 512, "num_envs": 64, "minibatch_size": 512, "gamma": 0.01}
     before, after = many_small_steps(lab, GAMBLE, rollout, paced_on=LEVER, clip=0.5)
-    wrong = {NOT_PESSIMISTIC: {"p": max(after, 1 - 0.5 * (1 - before))}}
+    wrong = {NOT_PESSIMISTIC: {"p": 1 - 0.5 * (1 - before)}}
     lab.expect({"p": after}, {"p": 1.5 * before}, 0.07, wrong)
 
 
@@ -115,8 +117,13 @@ NARROW_OR_WIDE = Mdp(
 
 
 def expect_held_still(lab, probe):
-    before, after = many_small_steps(lab, probe, {"steps": 64, "gamma": 0.1}, clip=0.05)
-    lab.expect({"p": after}, {"p": 1.05 * before}, 0.1, {WRONG_MASK: {"p": max(after, 0.8)}})
+    def expect_still(probe):
+        before, after = many_small_steps(lab, probe, {"steps": 64, "gamma": 0.1}, clip=0.05)
+        lab.expect({"p": after}, {"p": 1.05 * before}, 0.1)
+        lab.require(after != before, "a policy that learns", "no change at all")
+
+    with lab.blaming(WRONG_MASK, lambda: expect_still(LEVER)):  # whose mask never changes
+        expect_still(probe)
 
 
 @check(only(MASKED, "ppo"), WRONG_MASK)
@@ -163,7 +170,8 @@ def test_box_ratio_clipping(lab):
     copies = lab.train_unless_refused(Push, **settings).journal.copies
     first, second = np.hsplit(np.array([[s.reward for s in steps[:256]] for steps in copies]), 2)
     shift = (second.mean() - first.mean()) / first.std()
-    wrong = {RATIO_OF_A_PART: {"shift": max(shift, 1.2)}, NO_REUSE: {"shift": 0}}
+    # If each of the 16 dimensions moves that far, their sum moves four times as many deviations.
+    wrong = {RATIO_OF_A_PART: {"shift": 4 * best_shift(0.1)}, NO_REUSE: {"shift": 0}}
     lab.expect({"shift": shift}, {"shift": best_shift(0.1)}, 0.25, wrong)
 
 
@@ -183,10 +191,17 @@ def test_kl_stop(lab):
     The clip range is too wide to matter. Libraries stop at between 1 and 1.5 times the target.
     """
     lab.needs_extras("target_kl")
-    old, new = (np.array([p, 1 - p]) for p in many_small_steps(lab, clip=0.95, target_kl=0.05))
-    kl = old @ np.log(old / new)
-    fault = NO_KL_STOP if kl > 0.05 else EARLY_KL_STOP
-    lab.require(0.03 < kl < 0.12, "KL from 0.05 to 0.075", f"KL {kl:.3f}", fault, final=False)
+
+    def distance(**target):
+        old, new = (np.array([p, 1 - p]) for p in many_small_steps(lab, clip=0.95, **target))
+        return old @ np.log(old / new)
+
+    def control():
+        lab.require(distance() > 0.12, "without a target, a larger KL", "a smaller one")
+
+    kl = distance(target_kl=0.05)
+    with lab.blaming(NO_KL_STOP if kl > 0.05 else EARLY_KL_STOP, control):
+        lab.require(0.03 < kl < 0.12, "KL from 0.05 to 0.075", f"KL {kl:.3f}", final=False)
 
 
 VALUE_UNCLIPPED = Fault(
@@ -210,5 +225,11 @@ def test_value_clipping(lab):
     brisk = slowest_rate(lambda lr: value(lr, epochs=10, value_clip=100) > before + 0.8)
     epochs = 150 * 2**lab.attempt
     moved = value(brisk * 10 / epochs, epochs, rollouts=2) - before
-    holds = 0.9 < moved < 1.4
-    lab.require(holds, "V moves by 1", f"V moved by {moved:.2f}", VALUE_UNCLIPPED, final=False)
+
+    def control():
+        require_repeatable(lab)
+        free = value(0.01, epochs, rollouts=2, value_clip=None) - before
+        lab.require(free > 1.4, "without the clip, V moves further", f"V moved by {free:.2f}")
+
+    with lab.blaming(VALUE_UNCLIPPED, control):
+        lab.require(0.9 < moved < 1.4, "V moves by 1", f"V moved by {moved:.2f}", final=False)

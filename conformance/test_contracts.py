@@ -1,9 +1,11 @@
 """Contracts: seeds, step counts, scores, and good manners towards the env and the caller."""
 
 from collections import Counter
+from statistics import fmean
 
 import numpy as np
 
+from minirl.testing import fidelity
 from minirl.testing.cases import (
     ACTORS,
     EACH_FEATURE,
@@ -33,7 +35,7 @@ STEPS = 640
 
 
 def train_briefly(lab, **settings):
-    return lab.train(CORRIDOR, **{"steps": STEPS, "epochs": 2, "epsilon": 0.5} | settings)
+    return lab.train(CORRIDOR, steps=STEPS, **lab.if_possible(epochs=2, epsilon=0.5), **settings)
 
 
 MALFORMED_ACTION = Fault(
@@ -45,6 +47,7 @@ MALFORMED_ACTION = Fault(
 @check(EACH_FEATURE, MALFORMED_ACTION, quick=PLAIN)
 def test_action_in_space(lab):
     """A Discrete action is one integer in range, greedy or not."""
+    lab.needs_discrete()
     agent = train_briefly(lab)
     for greedy in [True] + [False] * 10:
         action = agent.act("S2", greedy=greedy)
@@ -98,19 +101,21 @@ def test_env_is_reset(lab):
     lab.require(count == 0, "no step without a reset", f"{count} such steps", NOT_RESET)
 
 
-MISCOUNTED = Fault(
-    "steps are miscounted",
-    "Count one step for each env that really steps, over all learners.",
-)
+@check(EACH_FEATURE + ACTORS + TWO_LEARNERS, fidelity.ENVS_DROPPED, quick=PLAIN)
+def test_envs_made(lab):
+    """Training steps as many copies of the env as were asked for."""
+    agent = train_briefly(lab)
+    asked, used = fidelity.envs_asked(agent.task), fidelity.envs_used(agent.journal)
+    lab.require(used == asked, f"{asked} envs", f"{used} took steps", fidelity.ENVS_DROPPED)
 
 
-@check(EACH_FEATURE + TWO_LEARNERS, MISCOUNTED, quick=PLAIN)
+@check(EACH_FEATURE + TWO_LEARNERS, fidelity.MISCOUNTED, fidelity.STEPS_DROPPED, quick=PLAIN)
 def test_step_budget(lab):
     """Training takes as many env steps as were asked for, give or take two rollouts."""
     agent = train_briefly(lab)
     taken = len(agent.journal.steps)
-    slack = 2 * agent.task.rollout_steps * lab.case.learners
-    lab.require(abs(taken - STEPS) <= slack, f"{STEPS} steps", f"{taken} steps", MISCOUNTED)
+    holds = abs(taken - STEPS) <= fidelity.step_slack(agent.task)
+    lab.require(holds, f"{STEPS} steps", f"{taken} steps", None if holds else lab.step_fault())
 
 
 SAME_SEED = Fault(
@@ -123,16 +128,22 @@ RESEEDED = Fault(
 )
 
 
+def finished_episodes(lab, agent):
+    copies = [draws for draws in agent.journal.episodes() if draws]
+    lab.require(len(copies) > 0, "some finished episodes", "none")
+    return copies
+
+
 @check(PLAIN + ACTORS + TWO_LEARNERS, SAME_SEED, RESEEDED, quick=PLAIN)
 def test_episodes_differ(lab):
     """No two episodes get the same random numbers: not in one env, nor across envs or learners.
 
     Each env notes a draw from its own generator at every reset.
     """
-    copies = train_briefly(lab).journal.episodes()
+    copies = finished_episodes(lab, train_briefly(lab))
     repeats = sum(len(draws) - len(set(draws)) for draws in copies)
     lab.require(repeats == 0, "no repeated episode", f"{repeats} repeats within an env", RESEEDED)
-    firsts = Counter(draws[0] for draws in copies if draws)
+    firsts = Counter(draws[0] for draws in copies)
     observed = f"{len(firsts)} different streams in {firsts.total()} envs"
     lab.require(len(firsts) == firsts.total(), "a stream for each env", observed, SAME_SEED)
 
@@ -146,15 +157,24 @@ SAME_NOISE = Fault(
 @check(EACH_FEATURE + ACTORS + TWO_LEARNERS, SAME_NOISE)
 def test_envs_explore_apart(lab):
     """No two envs get the same random actions: not in one batch, nor across actors or learners."""
-    copies = [steps for steps in train_briefly(lab).journal.copies if len(steps) >= 32]
+    agent = train_briefly(lab)
+    lab.needs_envs(agent, 2)
+    copies = [steps for steps in agent.journal.copies if len(steps) >= 32]
     different = {tuple(step.action for step in steps[16:]) for steps in copies}  # after warm-up
     observed = f"{len(different)} different series of actions in {len(copies)} envs"
-    holds = len(different) == len(copies)
-    lab.require(holds, "a series for each env", observed, SAME_NOISE, final=False)
+
+    def control():
+        """An actor that does not explore would repeat its action whenever a state comes again."""
+        switches = fmean(one[t] != one[t - 5] for one in different for t in range(5, len(one)))
+        lab.require(switches > 0.2, "actions that look random", f"{switches:.0%} change")
+
+    with lab.blaming(SAME_NOISE, control):
+        holds = len(different) == len(copies) > 1
+        lab.require(holds, "a series for each env", observed, final=False)
 
 
-def first_episodes(agent):
-    return {draws[0] for draws in agent.journal.episodes() if draws}
+def first_episodes(lab, agent):
+    return {draws[0] for draws in finished_episodes(lab, agent)}
 
 
 SEED_IGNORED = Fault(
@@ -167,7 +187,7 @@ SEED_IGNORED = Fault(
 def test_seed_matters(lab):
     """Another seed gives other episodes."""
     other = train_briefly(lab, seed=lab.seed + 500)
-    shared = first_episodes(train_briefly(lab)) & first_episodes(other)
+    shared = first_episodes(lab, train_briefly(lab)) & first_episodes(lab, other)
     lab.require(not shared, "no stream in common", f"{len(shared)} in common", SEED_IGNORED)
 
 
@@ -184,8 +204,9 @@ def test_same_seed_same_result(lab):
 
     APPO is asynchronous by design, so only its episodes must repeat.
     """
-    first, second = (train_briefly(lab, minibatch_size=32, take=take) for take in (1, 2))
-    differing = len(first_episodes(first) - first_episodes(second))
+    shuffled = lab.if_possible(minibatch_size=32)
+    first, second = (train_briefly(lab, take=take, **shuffled) for take in (1, 2))
+    differing = len(first_episodes(lab, first) - first_episodes(lab, second))
     lab.require(differing == 0, "the same episodes", f"{differing} envs differ", ENVS_UNSEEDED)
     if lab.case.algorithm != "appo" and first.task.device == "cpu":
         apart = np.abs(first.outputs("S2") - second.outputs("S2")).max()
@@ -204,7 +225,7 @@ SCORE_CARRIED = Fault(
 
 
 def expect_score(lab, score):
-    wrong = {FIRST_STEP_LOST: 4 * PAY, SCORE_CLIPPED: 5, SCORE_CARRIED: max(score, 6 * PAY)}
+    wrong = {FIRST_STEP_LOST: 4 * PAY, SCORE_CLIPPED: 5, SCORE_CARRIED: 10 * PAY}
     readings = {fault: {"return": number} for fault, number in wrong.items()}
     lab.expect({"return": score}, {"return": 5 * PAY}, 0.4, readings, final=True)
 
@@ -223,7 +244,7 @@ def test_reported_return(lab):
 @check(only(EACH_FEATURE, "ppo", "dqn"), FIRST_STEP_LOST, SCORE_CLIPPED, SCORE_CARRIED, quick=PPO)
 def test_evaluated_return(lab):
     """The library's own evaluation loop gives the mean of whole episodes' raw rewards."""
-    expect_score(lab, train_briefly(lab).numbers("evaluate", lab.witnessed(CORRIDOR), 20, shape=[]))
+    expect_score(lab, lab.score(train_briefly(lab), CORRIDOR, 20))
 
 
 SHORT_EPISODES_FAVOURED = Fault(
@@ -239,5 +260,5 @@ def test_evaluation_waits(lab):
     The first episode is long, and the only one that pays. Other envs finish many in that time.
     """
     agent = lab.train(OneLongEpisode, steps=64)
-    score = agent.numbers("evaluate", lab.witnessed(OneLongEpisode), 10, shape=[])
+    score = lab.score(agent, OneLongEpisode, 10)
     lab.require(score > 0, "a mean return above 0", f"{score:g}", SHORT_EPISODES_FAVOURED)

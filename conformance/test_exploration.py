@@ -21,8 +21,7 @@ from minirl.testing.cases import (
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, finish, go
-from minirl.testing.probes import ENTROPY_COEF, FAVOURITE, GAP, Bullseye
-from minirl.testing.witness import Journal
+from minirl.testing.probes import ENTROPY_COEF, FAVOURITE, GAP, Bullseye, NarrowBullseye
 
 POLICY_GRADIENT = only(EACH_FEATURE, "ppo", "appo")
 
@@ -52,6 +51,13 @@ RESET_ROWS_NORMALIZED = Fault(
 ENDLESS_COIN = Mdp({"A": [go("A", GAP / 2, action=0), go("A", -GAP / 2, action=1)]}, starts=["A"])
 
 
+def expect_endless_coin(lab, **settings):
+    """The control of this file: one choice, rewards of the plain size, and no ending."""
+    settings = LONG_ROLLOUTS | {"entropy_coef": ENTROPY_COEF} | settings
+    best = lab.train(ENDLESS_COIN, **settings).probabilities()[0]
+    lab.expect({"p(best)": best}, {"p(best)": FAVOURITE}, 0.05)
+
+
 @check(
     POLICY_GRADIENT, NO_ENTROPY_BONUS, ENTROPY_DOMINATES, RESET_ROWS_NORMALIZED, quick=PPO + APPO
 )
@@ -64,12 +70,9 @@ def test_entropy_bonus(lab):
     """
     observed = {"p(best)": train_on_coin(lab).probabilities()[0]}
     wrong = {NO_ENTROPY_BONUS: {"p(best)": 1.0}, ENTROPY_DOMINATES: {"p(best)": 0.5}}
-    if abs(observed["p(best)"] - FAVOURITE) > 0.05:
-        settings = {"gamma": 0.01, "num_envs": 2, "rollout_length": 64, "minibatch_size": 128}
-        endless = lab.train(ENDLESS_COIN, entropy_coef=ENTROPY_COEF, effort=2, **settings)
-        if abs(endless.probabilities()[0] - FAVOURITE) <= 0.05:
-            wrong = {RESET_ROWS_NORMALIZED: observed}
-    lab.expect(observed, {"p(best)": FAVOURITE}, 0.05, wrong)
+    few_envs = {"num_envs": 2, "rollout_length": 64}
+    with lab.blaming(RESET_ROWS_NORMALIZED, lambda: expect_endless_coin(lab, **few_envs)):
+        lab.expect(observed, {"p(best)": FAVOURITE}, 0.05, wrong)
 
 
 ADVANTAGES_MISSCALED = Fault(
@@ -86,12 +89,13 @@ def test_advantage_scale(lab):
     The rewards of `entropy_bonus` are divided by four. Standardised advantages hide that, and the
     policy stays at 0.8. Raw ones give softmax(rewards / entropy_coef), which is 0.59.
     """
+    lab.needs_discrete()
     late = lab.train(PENNY, entropy_coef=ENTROPY_COEF, **LONG_ROLLOUTS).journal.last(1 / 4)
     best = fmean(step.action == 0 for step in late)
     raw = 1 / (1 + math.exp(-GAP / 4 / ENTROPY_COEF))
     nearer = min(FAVOURITE, raw, key=lambda right: abs(right - best))
-    wrong = {ADVANTAGES_MISSCALED: {"p(best)": max(best, 0.95)}}
-    lab.expect({"p(best)": best}, {"p(best)": nearer}, 0.06, wrong)
+    with lab.blaming(ADVANTAGES_MISSCALED, lambda: expect_endless_coin(lab)):
+        lab.expect({"p(best)": best}, {"p(best)": nearer}, 0.06)
 
 
 PADDING_IN_MEAN = Fault(
@@ -117,10 +121,12 @@ def test_entropy_with_padding(lab):
 
     The coin of `entropy_bonus` is tossed in episodes of random length. The env counts late actions.
     """
-    settings = LARGE_BATCHES | {"gamma": 0.01, "num_envs": 8, "rollout_length": 16}
-    agent = lab.train(COIN_TOSSES, entropy_coef=ENTROPY_COEF, sequence_length=16, **settings)
+    lab.needs_discrete()
+    settings = LONG_ROLLOUTS | {"num_envs": 8, "rollout_length": 16, "sequence_length": 16}
+    agent = lab.train(COIN_TOSSES, entropy_coef=ENTROPY_COEF, **settings)
     share = {"share": fmean(step.action == 0 for step in agent.journal.last(1 / 4))}
-    lab.expect(share, {"share": FAVOURITE}, 0.06, {PADDING_IN_MEAN: share})
+    with lab.blaming(PADDING_IN_MEAN, lambda: expect_endless_coin(lab, **settings)):
+        lab.expect(share, {"share": FAVOURITE}, 0.06)
 
 
 BLANK_POLICY_START = Fault(
@@ -146,11 +152,15 @@ def test_stored_policy_state(lab):
     Sequences are two steps long, so many begin at the later X, and from a blank state would pull
     the first X their way.
     """
-    settings = {"rollout_length": 2, "num_envs": 64, "sequence_length": 2, "minibatch_size": 128}
-    settings |= {"gae_lambda": 0.0, "entropy_coef": ENTROPY_COEF * math.sqrt(9 / 5)}
-    first = lab.train(OPPOSITE_COINS, effort=2, **settings).probabilities("X/first")[1]
-    pulled = {BLANK_POLICY_START: {"p(best)": min(first, 0.55)}}
-    lab.expect({"p(best)": first}, {"p(best)": FAVOURITE}, 0.1, pulled)
+
+    def expect_own_bias(length):
+        settings = {"rollout_length": length, "sequence_length": length, "num_envs": 128 // length}
+        settings |= {"gae_lambda": 0.0, "entropy_coef": ENTROPY_COEF * math.sqrt(9 / 5)}
+        agent = lab.train(OPPOSITE_COINS, effort=2, minibatch_size=128, **settings)
+        lab.expect({"p(best)": agent.probabilities("X/first")[1]}, {"p(best)": FAVOURITE}, 0.1)
+
+    with lab.blaming(BLANK_POLICY_START, lambda: expect_own_bias(length=32)):
+        expect_own_bias(length=2)
 
 
 COMPONENT_ENTROPY = Fault(
@@ -170,7 +180,8 @@ def expect_two_coins(lab, probe):
     late = lab.train_unless_refused(probe, **settings).journal.last(1 / 4)
     shares = np.mean([np.equal(step.action, 0) for step in late], axis=0)
     observed = dict(zip(["first", "second"], shares, strict=True))
-    lab.expect(observed, dict.fromkeys(observed, FAVOURITE), 0.07, {COMPONENT_ENTROPY: observed})
+    with lab.blaming(COMPONENT_ENTROPY, lambda: expect_endless_coin(lab)):
+        lab.expect(observed, dict.fromkeys(observed, FAVOURITE), 0.07)
 
 
 @check(only(PLAIN + MASKED, "ppo", "appo"), COMPONENT_ENTROPY)
@@ -197,13 +208,17 @@ def test_box_spread(lab):
 
     Noise in the reward brings the advantages' deviation to 1 there, as in `entropy_bonus`.
     """
-    coefficient = math.sqrt(2 * (1 - Bullseye.NOISE**2) / Bullseye.DIMENSIONS)
-    # The clip would hold back the reward's pull but not the bonus's, while the policy moves fast.
-    settings = LONG_ROLLOUTS | {"entropy_coef": coefficient, "clip": 0.95, "effort": 4}
-    late = lab.train_unless_refused(Bullseye, **settings).journal.last(1 / 4)
-    observed = {"deviation": np.std([step.action for step in late], axis=0).mean()}
-    expected = {"deviation": math.sqrt(coefficient / (2 * Bullseye.STEEPNESS))}
-    lab.expect(observed, expected, 0.1, {COMPONENT_ENTROPY: observed})
+
+    def expect_spread(probe):
+        coefficient = math.sqrt(2 * (1 - probe.NOISE**2) / probe.DIMENSIONS)
+        # The clip would hold back the reward's pull but not the bonus's, while the policy moves.
+        settings = LONG_ROLLOUTS | {"entropy_coef": coefficient, "clip": 0.95, "effort": 4}
+        late = lab.train_unless_refused(probe, **settings).journal.last(1 / 4)
+        observed = {"deviation": np.std([step.action for step in late], axis=0).mean()}
+        lab.expect(observed, {"deviation": math.sqrt(coefficient / (2 * probe.STEEPNESS))}, 0.1)
+
+    with lab.blaming(COMPONENT_ENTROPY, lambda: expect_spread(NarrowBullseye)):
+        expect_spread(Bullseye)
 
 
 GREEDY_WHILE_TRAINING = Fault(
@@ -268,12 +283,7 @@ def train_on_doors(lab):
     return lab.train(ONE_GOOD_DOOR, epsilon=0.3, num_envs=2, rollout_length=32)
 
 
-@check(only(EACH_FEATURE, "dqn"), GREEDY_WHILE_TRAINING, EPSILON_INVERTED, STALE_ACTOR, quick=DQN)
-def test_epsilon_greedy(lab):
-    """With probability epsilon the actor picks any legal action, and otherwise the best.
-
-    One of four actions pays. The env counts it over the second half of training, at epsilon 0.3.
-    """
+def expect_constant_epsilon(lab):
     share = fmean(step.reward for step in train_on_doors(lab).journal.last(1 / 2))
 
     def share_at(epsilon):
@@ -287,13 +297,21 @@ def test_epsilon_greedy(lab):
     lab.expect({"share of the best action": share}, share_at(0.3), 0.05, wrong)
 
 
+@check(only(EACH_FEATURE, "dqn"), GREEDY_WHILE_TRAINING, EPSILON_INVERTED, STALE_ACTOR, quick=DQN)
+def test_epsilon_greedy(lab):
+    """With probability epsilon the actor picks any legal action, and otherwise the best.
+
+    One of four actions pays. The env counts it over the second half of training, at epsilon 0.3.
+    """
+    expect_constant_epsilon(lab)
+
+
 @check(EACH_FEATURE, GREEDY_IS_RANDOM)
 def test_evaluation_is_greedy(lab):
     """The library's own evaluation loop takes the greedy action, and does not explore."""
     agent = train_on_doors(lab) if lab.case.algorithm == "dqn" else train_on_coin(lab)
-    make_env = lab.witnessed(agent.witnessed.probe)
-    agent.call("evaluate", make_env, 60)
-    taken = sorted({step.action for step in Journal.read(make_env.folder).steps})
+    _, journal = lab.evaluate(agent, agent.witnessed.probe, 60)
+    taken = sorted({step.action for step in journal.steps})
     best, fault = [int(agent.act())], GREEDY_IS_RANDOM if len(taken) > 1 else None
     lab.require(taken == best, f"actions {best}", f"actions {taken}", fault)
 
@@ -316,4 +334,5 @@ def test_epsilon_schedule(lab):
     shares = np.mean([[quarter.mean() for quarter in copy] for copy in quarters], axis=0)
     observed = {"epsilon at 3/8": (1 - shares[1]) / 0.75, "epsilon at 7/8": (1 - shares[3]) / 0.75}
     expected = {"epsilon at 3/8": 1 - 0.7 * 3 / 4, "epsilon at 7/8": 0.3}
-    lab.expect(observed, expected, 0.08, {EPSILON_OFF_SCHEDULE: observed})
+    with lab.blaming(EPSILON_OFF_SCHEDULE, lambda: expect_constant_epsilon(lab)):
+        lab.expect(observed, expected, 0.08)

@@ -30,12 +30,12 @@ ONE_LEARNERS_DATA = Fault(
 )
 
 
-def require_agreement(lab, agent, fault):
+def require_agreement(lab, agent, fault=DRIFT):
     learners = agent.snapshots()
     count = lab.case.learners
-    lab.require(len(learners) == count, f"{count} learners", f"{len(learners)} learners", None)
+    lab.require(len(learners) == count, f"{count} learners", f"{len(learners)} learners")
     first, *others = (snapshots[-1] for snapshots in learners)
-    lab.require(first.updates > 0, "some updates", "none", None)
+    lab.require(first.updates > 0, "some updates", "none")
     for other in others:
         expected, observed = f"{first.updates} updates each", f"{other.updates} on another learner"
         lab.require(first.updates == other.updates, expected, observed, DRIFT)
@@ -54,7 +54,7 @@ def train_on_wages(lab):
 @check(TWO_LEARNERS, DRIFT, quick=only(TWO_LEARNERS, "ppo"))
 def test_replicas_agree(lab):
     """All learners end with the same online and target networks, though their data differ."""
-    require_agreement(lab, train_on_wages(lab), DRIFT)
+    require_agreement(lab, train_on_wages(lab))
 
 
 @check(TWO_LEARNERS, ONE_LEARNERS_DATA, quick=only(TWO_LEARNERS, "ppo"))
@@ -64,10 +64,10 @@ def test_every_learner_counts(lab):
     Each learner has one env. The two look the same, but pay 1.1 and 1.9. The value is the mean.
     """
     agent = train_on_wages(lab)
-    value = agent.value()
-    nearest_wage = min(Wages.LOW, Wages.HIGH, key=lambda wage: abs(wage - value))
+    lab.needs_envs(agent, 2)
     mean_wage = fmean(step.reward for step in agent.journal.steps)
-    lab.expect({"V": value}, {"V": mean_wage}, 0.1, {ONE_LEARNERS_DATA: {"V": nearest_wage}})
+    wrong = {ONE_LEARNERS_DATA: [{"V": Wages.LOW}, {"V": Wages.HIGH}]}
+    lab.expect({"V": agent.value()}, {"V": mean_wage}, 0.1, wrong)
 
 
 @check(only(TWO_LEARNERS, "ppo"), DRIFT, PRIVATE_STATISTICS)
@@ -76,8 +76,14 @@ def test_normalizers_agree(lab):
 
     One learner's env shows observations near 0, and the other's near 10. The weights are frozen.
     """
-    settings = {"steps": 256, "lr": 0.0, "normalize_observations": True, "watch": (START,)}
-    require_agreement(lab, lab.train(Offset, **ONE_ENV_EACH, **settings), PRIVATE_STATISTICS)
+    settings = ONE_ENV_EACH | {"steps": 256, "lr": 0.0, "watch": (START,)}
+    agent = lab.train(Offset, normalize_observations=True, **settings)
+
+    def control():
+        require_agreement(lab, lab.train(Offset, **settings))
+
+    with lab.blaming(PRIVATE_STATISTICS, control):
+        require_agreement(lab, agent)
 
 
 @check(having(TWO_LEARNERS, recurrent=True), DRIFT)
@@ -87,7 +93,7 @@ def test_uneven_episodes(lab):
     One learner's env ends an episode at every step, and the other's never does. A learner that
     skips a collective call, or makes one more, leaves the rest waiting: the verdict is `timeout`.
     """
-    require_agreement(lab, lab.train(Uneven, **ONE_ENV_EACH, steps=512, watch=(START,)), DRIFT)
+    require_agreement(lab, lab.train(Uneven, **ONE_ENV_EACH, steps=512, watch=(START,)))
 
 
 SLOWER = Fault(
@@ -117,4 +123,10 @@ def test_learners_learn_as_well(lab):
 
     two = successes(num_envs=4, minibatch_size=32)
     one = successes(case=having([lab.case], learners=1)[0])
-    lab.require(two > one - 0.15, f"{one:.0%} opened", f"{two:.0%} opened", SLOWER, final=False)
+
+    def control():
+        lab.require(one > 0.5, "one learner mostly opens it", f"{one:.0%} opened", final=False)
+
+    with lab.blaming(SLOWER, control):
+        lab.require(two > one - 0.15, f"{one:.0%} opened", f"{two:.0%} opened", final=False)
+    control()  # two that fail alike would prove nothing

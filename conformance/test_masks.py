@@ -5,7 +5,7 @@ from minirl.testing.cases import ACTORS, MASKED, MASKED_RECURRENT, PRIORITIZED, 
 from minirl.testing.checks import check, value_check
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, finish, go
-from minirl.testing.witness import Journal
+from minirl.testing.witness import ILLEGAL
 
 EVERY_MASKED = MASKED + MASKED_RECURRENT
 
@@ -22,15 +22,14 @@ SHUTTERS = Mdp(
 
 
 def train_on_shutters(lab):
-    return lab.train(SHUTTERS, epsilon=0.5)
+    return lab.train(SHUTTERS, **lab.if_possible(epsilon=0.5))
 
 
 def require_legal(lab, journal, fault):
-    offences = [step for step in journal.steps if step.offence]
+    offences = [step for step in journal.steps if step.offence == ILLEGAL]
     observed = f"{len(offences)} of {len(journal.steps)} actions"
     if offences:
-        first = offences[0]
-        observed += f"; the first, {first.action} in state {first.state}, was {first.offence}"
+        observed += f"; the first was {offences[0].action}, in state {offences[0].state}"
     lab.require(not offences, "no illegal action", observed, fault)
 
 
@@ -90,9 +89,8 @@ UNMASKED_EVALUATION = Fault(
 @check(EVERY_MASKED, UNMASKED_EVALUATION, quick=MASKED)
 def test_mask_in_evaluation(lab):
     """No illegal action reaches the env in the library's own evaluation loop."""
-    make_env = lab.witnessed(SHUTTERS)
-    train_on_shutters(lab).call("evaluate", make_env, 10)
-    require_legal(lab, Journal.read(make_env.folder), UNMASKED_EVALUATION)
+    _, journal = lab.evaluate(train_on_shutters(lab), SHUTTERS, 10)
+    require_legal(lab, journal, UNMASKED_EVALUATION)
 
 
 @value_check(

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from minirl.testing import Unsupported
 from minirl.testing.cases import DQN, PLAIN, PPO
 from minirl.testing.checks import check
+from minirl.testing.controls import require_repeatable
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import END, Mdp, cut, finish, go, in_a_dict
 
@@ -73,13 +74,20 @@ def test_normalizer_in_evaluation(lab):
     """
     agent = lab.train(CHOICE_FAR_AWAY, normalize_observations=True, effort=0.5)
     actions = [int(agent.act(state)) for state in "AB"]
-    lab.require(actions == [0, 1], "greedy actions [0, 1]", f"{actions}", None, final=False)
-    before = agent.outputs("A")
-    score = agent.numbers("evaluate", lab.witnessed(CHOICE_FAR_AWAY), 40, shape=[])
-    lab.require(score == 1, "a mean return of 1", f"{score:.2f}", EVALUATION_STATISTICS)
-    after = agent.outputs("A")
-    holds = np.allclose(before, after, atol=1e-6)
-    lab.require(holds, f"outputs {before}", f"{after} afterwards", EVALUATION_STATISTICS)
+    lab.require(actions == [0, 1], "greedy actions [0, 1]", f"{actions}", final=False)
+
+    def require_faithful_evaluation(agent):
+        before = agent.outputs("A")
+        score = lab.score(agent, agent.witnessed.probe, 40)
+        lab.require(score == 1, "a mean return of 1", f"{score:.2f}")
+        after = agent.outputs("A")
+        lab.require(np.allclose(before, after, atol=1e-6), f"outputs {before}", f"then {after}")
+
+    def control():
+        require_faithful_evaluation(lab.train(Mdp(CHOICE_FAR_AWAY.states, ["A", "B"]), effort=0.5))
+
+    with lab.blaming(EVALUATION_STATISTICS, control):
+        require_faithful_evaluation(agent)
 
 
 WRONG_STATISTICS = Fault(
@@ -115,7 +123,8 @@ def test_normalizer_statistics(lab):
     normalized, plain = outputs(seesaw(100, 10), normalize_observations=True), outputs(seesaw(0, 1))
     holds = np.abs(normalized - plain).max() < 0.1 * np.ptp(plain, axis=0).max()
     expected, observed = (f"outputs {each.round(3).tolist()}" for each in (plain, normalized))
-    lab.require(holds, expected, observed, WRONG_STATISTICS, final=False)
+    with lab.blaming(WRONG_STATISTICS, lambda: require_repeatable(lab)):
+        lab.require(holds, expected, observed, final=False)
 
 
 WRONG_REWARD_SCALE = Fault(
@@ -146,4 +155,5 @@ def test_reward_scale(lab):
         for name, probe in BETS.items()
     }
     expected = {"one step": 3, "five steps": 3 / np.sqrt(1 - 0.8**2 * 4 / 5)}
-    lab.expect(observed, expected, 0.4, {WRONG_REWARD_SCALE: observed})
+    with lab.blaming(WRONG_REWARD_SCALE, lambda: require_repeatable(lab)):
+        lab.expect(observed, expected, 0.4)

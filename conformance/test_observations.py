@@ -34,13 +34,20 @@ def two_bits(space, encode):
     )
 
 
+ONE_HOT = Mdp({state: [finish(reward)] for state, reward in REWARDS.items()}, list(REWARDS))
+
+
 def require_told_apart(lab, probe, **settings):
-    agent = lab.train_unless_refused(probe, **{"effort": 0.75} | settings)
-    values = {f"V({state})": agent.value(state) for state in REWARDS}
-    # Any two states that are confused end up with one value, halfway between their rewards.
-    confused = min(np.diff(sorted(values.values()))) < 0.1
+    def learned(probe, **settings):
+        agent = lab.train_unless_refused(probe, **{"effort": 0.75} | settings)
+        return {f"V({state})": agent.value(state) for state in REWARDS}
+
+    values = learned(probe, **settings)
     rewards = {f"V({state})": reward for state, reward in REWARDS.items()}
-    lab.expect(values, rewards, 0.1, {PART_LOST: values} if confused else {})
+    if len(set(values.values())) < len(values):  # two of them are equal to the last digit
+        with lab.blaming(PART_LOST, lambda: lab.expect(learned(ONE_HOT), rewards, 0.1)):
+            lab.expect(values, rewards, 0.1)
+    lab.expect(values, rewards, 0.1)
 
 
 def floats(*numbers):
@@ -49,72 +56,73 @@ def floats(*numbers):
 
 UNIT = spaces.Box(0, 1, (1,), np.float32)
 
-MATRIX = two_bits(
-    spaces.Box(-1, 1, (2, 3), np.float64),
-    lambda a, b: np.array([[0, a - 0.5, 0], [0, 0, b - 0.5]]),
-)
-DISCRETE = two_bits(spaces.Discrete(4), lambda a, b: np.int64(2 * a + b))
-SHIFTED = two_bits(spaces.Discrete(4, start=-2), lambda a, b: np.int64(2 * a + b - 2))
-MULTI_DISCRETE = two_bits(spaces.MultiDiscrete([3, 4]), lambda a, b: np.array([1 + a, 2 + b]))
-MULTI_BINARY = two_bits(spaces.MultiBinary(3), lambda a, b: np.array([a, 1, b], np.int8))
-# Keys in an order that is neither the alphabet's nor, in the observations, the space's.
-DICT = two_bits(
-    spaces.Dict([("z", UNIT), ("a", UNIT), ("m", spaces.Discrete(2))]),
-    lambda a, b: {"m": np.int64(1), "a": floats(b), "z": floats(a)},
-)
-NESTED = two_bits(
-    spaces.Dict(outer=spaces.Dict(inner=UNIT), pair=spaces.Tuple([UNIT, spaces.Discrete(2)])),
-    lambda a, b: {"outer": {"inner": floats(a)}, "pair": (floats(1), np.int64(b))},
-)
-TUPLE = two_bits(spaces.Tuple([spaces.Discrete(2), UNIT]), lambda a, b: (np.int64(a), floats(b)))
+# The check `observes_NAME`: its rule, its space, two bits as an observation, and its quick cases.
+SPACES = {
+    "matrix": (
+        "A Box of two dimensions, in float64 and with fractions, is seen whole.",
+        spaces.Box(-1, 1, (2, 3), np.float64),
+        lambda a, b: np.array([[0, a - 0.5, 0], [0, 0, b - 0.5]]),
+        PPO,
+    ),
+    "discrete": (
+        "Each value of a Discrete observation is told from the others.",
+        spaces.Discrete(4),
+        lambda a, b: np.int64(2 * a + b),
+        DQN,
+    ),
+    "shifted_discrete": (
+        "A Discrete observation may start from a number other than 0.",
+        spaces.Discrete(4, start=-2),
+        lambda a, b: np.int64(2 * a + b - 2),
+        (),
+    ),
+    "multi_discrete": (
+        "Every component of a MultiDiscrete observation is seen.",
+        spaces.MultiDiscrete([3, 4]),
+        lambda a, b: np.array([1 + a, 2 + b]),
+        (),
+    ),
+    "multi_binary": (
+        "Every bit of a MultiBinary observation is seen.",
+        spaces.MultiBinary(3),
+        lambda a, b: np.array([a, 1, b], np.int8),
+        (),
+    ),
+    "dict": (  # its keys' order is neither the alphabet's nor, in the observations, the space's
+        "Every entry of a Dict observation is seen, whatever the order of its keys.",
+        spaces.Dict([("z", UNIT), ("a", UNIT), ("m", spaces.Discrete(2))]),
+        lambda a, b: {"m": np.int64(1), "a": floats(b), "z": floats(a)},
+        PPO + DQN,
+    ),
+    "tuple": (
+        "Every entry of a Tuple observation is seen.",
+        spaces.Tuple([spaces.Discrete(2), UNIT]),
+        lambda a, b: (np.int64(a), floats(b)),
+        (),
+    ),
+    "nested": (
+        "Every leaf of Dicts and Tuples inside a Dict is seen.",
+        spaces.Dict(outer=spaces.Dict(inner=UNIT), pair=spaces.Tuple([UNIT, spaces.Discrete(2)])),
+        lambda a, b: {"outer": {"inner": floats(a)}, "pair": (floats(1), np.int64(b))},
+        (),
+    ),
+}
 
 
-@check(PLAIN, PART_LOST, quick=PPO)
-def test_observes_matrix(lab):
-    """A Box of two dimensions, in float64 and with fractions, is seen whole."""
-    require_told_apart(lab, MATRIX)
+def space_check(name, rule, space, encode, quick):
+    probe = two_bits(space, encode)
+
+    def body(lab):
+        require_told_apart(lab, probe)
+
+    body.__name__, body.__doc__ = f"test_observes_{name}", rule
+    # Libraries keep buffers of their own for Dicts, and one more for each feature.
+    cases = PLAIN + (only(MASKED + RECURRENT, "ppo") if name == "dict" else ())
+    return check(cases, PART_LOST, quick=quick)(body)
 
 
-@check(PLAIN, PART_LOST, quick=DQN)
-def test_observes_discrete(lab):
-    """Each value of a Discrete observation is told from the others."""
-    require_told_apart(lab, DISCRETE)
-
-
-@check(PLAIN, PART_LOST)
-def test_observes_shifted_discrete(lab):
-    """A Discrete observation may start from a number other than 0."""
-    require_told_apart(lab, SHIFTED)
-
-
-@check(PLAIN, PART_LOST)
-def test_observes_multi_discrete(lab):
-    """Every component of a MultiDiscrete observation is seen."""
-    require_told_apart(lab, MULTI_DISCRETE)
-
-
-@check(PLAIN, PART_LOST)
-def test_observes_multi_binary(lab):
-    """Every bit of a MultiBinary observation is seen."""
-    require_told_apart(lab, MULTI_BINARY)
-
-
-@check(PLAIN + only(MASKED + RECURRENT, "ppo"), PART_LOST, quick=PPO + DQN)
-def test_observes_dict(lab):
-    """Every entry of a Dict observation is seen, whatever the order of its keys."""
-    require_told_apart(lab, DICT)
-
-
-@check(PLAIN, PART_LOST)
-def test_observes_tuple(lab):
-    """Every entry of a Tuple observation is seen."""
-    require_told_apart(lab, TUPLE)
-
-
-@check(PLAIN, PART_LOST)
-def test_observes_nested(lab):
-    """Every leaf of Dicts and Tuples inside a Dict is seen."""
-    require_told_apart(lab, NESTED)
+for name, row in SPACES.items():
+    globals()[f"test_observes_{name}"] = space_check(name, *row)
 
 
 # The same endings twice: plainly, and inside a Dict.
@@ -180,7 +188,7 @@ def first_layer_inputs(lab, layouts=LAYOUTS):
             refusals.append(refusal)
         else:
             yield layout, agent.numbers("first_layer_input", agent.history("D")[-1], shape=None)
-    if len(refusals) == 2:
+    if len(refusals) == len(layouts):
         raise refusals[0]
 
 

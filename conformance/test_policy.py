@@ -23,11 +23,6 @@ WORST_ACTION = Fault(
     "the policy prefers the worst action",
     "Check the sign of the policy loss and of the advantage, and that greedy means argmax.",
 )
-ACTION_MISPLACED = Fault(
-    "the policy does not follow the rewards",
-    "Check that each action stays beside its own observation and advantage, and that the policy's "
-    "parameters get gradients and are in the optimizer.",
-)
 THREE_DOORS = Mdp(
     {
         state: [finish((1, 0, -1)[(action - best) % 3], action=action) for action in range(3)]
@@ -39,22 +34,18 @@ THREE_DOORS = Mdp(
 
 
 def require_best_actions(lab, agent):
-    paid = [THREE_DOORS.moves(state, agent.act(state))[0].reward for state in "ABC"]
-    fault = WORST_ACTION if paid == [-1, -1, -1] else ACTION_MISPLACED
-    lab.require(paid == [1, 1, 1], "rewards [1, 1, 1]", f"rewards {paid}", fault, final=False)
+    paid = {f"reward in {s}": THREE_DOORS.moves(s, agent.act(s))[0].reward for s in "ABC"}
+    lab.expect(paid, dict.fromkeys(paid, 1), 0, {WORST_ACTION: dict.fromkeys(paid, -1)})
+    if agent.witnessed.boxed:
+        return
     # An agent that has learned next to nothing may be right by luck.
     least = min(agent.outputs(state)[best] for best, state in enumerate("ABC"))
     measure = "Q-value" if lab.case.algorithm == "dqn" else "probability"
     expected, observed = f"each best action's {measure} near 1", f"one is {least:.2f}"
-    lab.require(least > 0.6, expected, observed, fault, final=False)
+    lab.require(least > 0.6, expected, observed, final=False)
 
 
-@check(
-    EACH_FEATURE + MASKED_RECURRENT + PRIORITIZED + ACTORS,
-    WORST_ACTION,
-    ACTION_MISPLACED,
-    quick=PLAIN,
-)
+@check(EACH_FEATURE + MASKED_RECURRENT + PRIORITIZED + ACTORS, WORST_ACTION, quick=PLAIN)
 def test_best_action(lab):
     """The greedy action is the one that pays most.
 
@@ -63,7 +54,7 @@ def test_best_action(lab):
     require_best_actions(lab, lab.train(THREE_DOORS))
 
 
-@check(only(EACH_FEATURE, "ppo") + DQN, WORST_ACTION, ACTION_MISPLACED)
+@check(only(EACH_FEATURE, "ppo") + DQN, WORST_ACTION)
 def test_dict_best_action(lab):
     """The rule of `best_action` holds with Dict observations too."""
     require_best_actions(lab, lab.train_unless_refused(in_a_dict(THREE_DOORS)))
@@ -112,7 +103,7 @@ def test_every_env_counts(lab):
     Two copies look the same, but pay 1.1 and 1.9. The value learned is the mean.
     """
     agent = lab.train(Wages, num_envs=2, rollout_length=32, minibatch_size=32, effort=0.75)
-    value = agent.value()
-    nearest_wage = min(Wages.LOW, Wages.HIGH, key=lambda wage: abs(wage - value))
+    lab.needs_envs(agent, 2)
     mean_wage = fmean(step.reward for step in agent.journal.steps)
-    lab.expect({"V": value}, {"V": mean_wage}, 0.1, {ONE_ENV_ONLY: {"V": nearest_wage}})
+    wrong = {ONE_ENV_ONLY: [{"V": Wages.LOW}, {"V": Wages.HIGH}]}
+    lab.expect({"V": agent.value()}, {"V": mean_wage}, 0.1, wrong)

@@ -10,11 +10,13 @@ from itertools import pairwise
 import numpy as np
 
 from minirl.testing import ReplaySpec, Step
-from minirl.testing.cases import DQN, PRIORITIZED, RECURRENT, only
+from minirl.testing.cases import DQN, PRIORITIZED, RECURRENT, having, only
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
+from minirl.testing.verdicts import Crash
 
-SEQUENCES = only(RECURRENT, "dqn")
+PLAIN_SEQUENCES = only(RECURRENT, "dqn")
+SEQUENCES = PLAIN_SEQUENCES + having(PRIORITIZED, recurrent=True)
 
 
 def episode(number, length):
@@ -52,7 +54,10 @@ class Buffer:
         self.added |= {step.observation: step for step in steps}
 
     def draws(self, count, batch=50):
-        return [draw for _ in range(count // batch) for draw in self.remote.call("sample", batch)]
+        batches = [self.remote.call("sample", batch) for _ in range(count // batch)]
+        if not all(drawn and all(draw.steps for draw in drawn) for drawn in batches):
+            raise Crash("The adapter is at fault: sample() gave no steps, from a buffer with some.")
+        return [draw for drawn in batches for draw in drawn]
 
     def shares(self, count=3000):
         """How often each step is drawn, in the order of adding."""
@@ -225,10 +230,14 @@ def test_late_priority_update(lab):
     stale = buffer.draws(2, batch=2)
     for _ in range(16):
         buffer.add(4)
+
+    def require_even(fault):
+        top = max(buffer.shares().values())
+        lab.require(top < 0.15, "equal shares of about 4%", f"one step takes {top:.0%}", fault)
+
+    require_even(None)
     buffer.remote.call("set_priorities", stale, [1000.0] * len(stale))
-    top = max(buffer.shares().values())
-    observed = f"one step takes {top:.0%} of the draws"
-    lab.require(top < 0.15, "equal shares of about 4%", observed, LATE_UPDATE)
+    require_even(LATE_UPDATE)
 
 
 SPLICED = Fault(
@@ -237,7 +246,7 @@ SPLICED = Fault(
 )
 
 
-@check(SEQUENCES, SPLICED, ALTERED, CUT_STORED_AS_END, quick=SEQUENCES)
+@check(SEQUENCES, SPLICED, ALTERED, CUT_STORED_AS_END, quick=PLAIN_SEQUENCES)
 def test_sequence_boundaries(lab):
     """A sequence runs forward in time, and enters another episode only by resetting its state.
 
@@ -266,7 +275,7 @@ STEPS_DROPPED = Fault(
 )
 
 
-@check(SEQUENCES, STEPS_DROPPED, quick=SEQUENCES)
+@check(SEQUENCES, STEPS_DROPPED, quick=PLAIN_SEQUENCES)
 def test_sequence_coverage(lab):
     """Every step is trained on, in episodes shorter or longer than a sequence.
 
@@ -285,7 +294,7 @@ WRONG_STATE = Fault(
 )
 
 
-@check(SEQUENCES, WRONG_STATE, quick=SEQUENCES)
+@check(SEQUENCES, WRONG_STATE, quick=PLAIN_SEQUENCES)
 def test_sequence_state(lab):
     """A sequence comes with the state that the actor had before its first step.
 

@@ -49,6 +49,7 @@ def watch_learners(lab, **settings):
         LEVER,
         watch=("A",),
         steps=40 * 64 * lab.case.learners,
+        rollout_length=8,
         target_period=PERIOD,
         epochs=1,
         gradient_steps=1,
@@ -62,7 +63,7 @@ def watch_learners(lab, **settings):
     lab.require(having == lab.case.learners, expected, f"on {having} of {len(learners)}", MISSING)
     first, *_, last = learners[0]
     observed = f"no change in {last.updates} updates"
-    lab.require(gap(first.online, last.online) > 0, "an online network that learns", observed, None)
+    lab.require(gap(first.online, last.online) > 0, "an online network that learns", observed)
     return learners
 
 
@@ -98,7 +99,7 @@ def test_target_period(lab):
     for snapshots in watch_learners(lab):
         times = [new.updates for _, new in refreshes(snapshots)]
         observed = f"refreshes at updates {times}, of {snapshots[-1].updates}"
-        lab.require(len(times) > 0, expected, observed, NEVER_REFRESHED, final=False)
+        lab.require(len(times) > 0, expected, observed, NEVER_REFRESHED)
         # A refresh is seen only at the next snapshot.
         blur = max(new.updates - old.updates for old, new in pairwise(snapshots))
         gaps = np.diff(times)
@@ -111,7 +112,7 @@ def test_target_period(lab):
 def require_caught_up(lab, learners):
     for snapshots in learners:
         seen = refreshes(snapshots)
-        lab.require(len(seen) > 0, "some refresh", "none", NEVER_REFRESHED, final=False)
+        lab.require(len(seen) > 0, "some refresh", "none", NEVER_REFRESHED)
         for old, new in seen:
             # The copy was made somewhere between the two snapshots.
             behind, allowed = gap(new.target, new.online), 1.5 * gap(old.online, new.online) + 1e-5
@@ -148,13 +149,7 @@ def test_target_starts_equal(lab):
     lab.require(apart < 1e-6, "equal outputs", f"outputs {apart:.2g} apart", UNSYNCED_START)
 
 
-@check(only(EACH_FEATURE, "dqn"), UNUSED, NEVER_REFRESHED, quick=DQN)
-def test_target_paces_values(lab):
-    """A value travels one step for each refresh of the target network.
-
-    Every step pays 1 and leads back to the same state, with gamma 0.8. Training stops just before
-    the third refresh, when Q has been through Q = 1 + gamma * Q three times.
-    """
+def expect_hard_copies_pace(lab):
     period = 64 * 2**lab.attempt  # updates: enough to fit each new target
     settings = {"gamma": 0.8, "target_period": period, "sequence_length": 1}
     probe = SALARY_WITH_CUTS if lab.case.recurrent else SALARY
@@ -167,6 +162,16 @@ def test_target_paces_values(lab):
 
     wrong = {NEVER_REFRESHED: after(1), UNUSED: after(np.inf)}
     lab.expect({"Q": agent.value()}, after(3), 0.15, wrong)
+
+
+@check(only(EACH_FEATURE, "dqn"), UNUSED, NEVER_REFRESHED, quick=DQN)
+def test_target_paces_values(lab):
+    """A value travels one step for each refresh of the target network.
+
+    Every step pays 1 and leads back to the same state, with gamma 0.8. Training stops just before
+    the third refresh, when Q has been through Q = 1 + gamma * Q three times.
+    """
+    expect_hard_copies_pace(lab)
 
 
 WRONG_TAU = Fault(
@@ -187,7 +192,8 @@ def test_soft_target(lab):
     start = lab.train(SALARY, steps=128, lr=0.0, **settings).value()
     value = lab.train(SALARY, steps=16 * updates, lr=0.01, final_lr=0.01, **settings).value()
     expected = 5 + 0.8 * (start - 5) * (1 - 0.2 * tau) ** updates
-    lab.expect({"Q": value}, {"Q": expected}, 0.4, {WRONG_TAU: {"Q": value}})
+    with lab.blaming(WRONG_TAU, lambda: expect_hard_copies_pace(lab)):
+        lab.expect({"Q": value}, {"Q": expected}, 0.4)
 
 
 @check(only(EACH_FEATURE, "appo"), UNUSED, quick=APPO)

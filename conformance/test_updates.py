@@ -20,9 +20,10 @@ from minirl.testing.cases import (
     only,
 )
 from minirl.testing.checks import check
+from minirl.testing.controls import require_repeatable
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, finish, go
-from minirl.testing.probes import Payday, PayRise
+from minirl.testing.probes import Payday, PayRise, TopPay
 
 # These never end, so a rollout holds the same number of steps under every kind of autoreset.
 LEVER = Mdp({"A": [go("A", 1, action=0), go("A", -1, action=1)]}, starts=["A"])
@@ -75,9 +76,9 @@ def test_gradient_clipping(lab):
 
     start = outputs(0.0, 100)
     tight, loose = (np.abs(outputs(0.003, limit) - start).max() for limit in (1e-12, 100))
-    share = tight / max(loose, 1e-9)
-    wrong = {GRADIENT_UNCLIPPED: {"share of the way": max(share, 0.1)}}
-    lab.expect({"share of the way": share}, {"share of the way": 0}, 0.02, wrong)
+    lab.require(loose > 0, "under a wide limit, an agent that learns", "no change at all")
+    with lab.blaming(GRADIENT_UNCLIPPED, lambda: require_repeatable(lab)):
+        lab.expect({"share of the way": tight / loose}, {"share of the way": 0}, 0.02)
 
 
 UPDATES_MISCOUNTED = Fault(
@@ -99,9 +100,13 @@ def test_update_count(lab):
         return lab.train(SALARY, **constant(lr), **settings).value()
 
     start = value(0.0, 1)
-    times = (value(2e-5, 2) - start) / max(value(2e-5, 1) - start, 1e-9)
-    wrong = {UPDATES_MISCOUNTED: {"times as far": times}}
-    lab.expect({"times as far": times}, {"times as far": 4}, 0.6, wrong)
+
+    def expect_four_times_as_far(lr, factor):
+        times = (value(lr, factor) - start) / max(value(2e-5, 1) - start, 1e-9)
+        lab.expect({"times as far": times}, {"times as far": 4}, 0.6)
+
+    with lab.blaming(UPDATES_MISCOUNTED, lambda: expect_four_times_as_far(8e-5, factor=1)):
+        expect_four_times_as_far(2e-5, factor=2)
 
 
 WARM_UP_MISCOUNTED = Fault(
@@ -115,12 +120,19 @@ def test_warm_up(lab):
     """Nothing is learned during the warm-up, and learning starts after it."""
 
     def value(steps, lr):
-        return lab.train(SALARY, steps=steps, warmup_steps=512, **constant(lr)).value()
+        settings = {"warmup_steps": 512, "num_envs": 8, "rollout_length": 8, **constant(lr)}
+        return lab.train(SALARY, steps=steps, **settings).value()
 
     start = value(64, 0.0)
     learns = {f"learns in {steps} steps": value(steps, 0.01) != start for steps in (384, 640)}
     expected = dict(zip(learns, [False, True], strict=True))
-    lab.expect(learns, expected, 0, {WARM_UP_MISCOUNTED: learns}, final=True)
+
+    def control():
+        require_repeatable(lab)
+        lab.require(lab.train(SALARY).value() != start, "an agent that learns", "no change at all")
+
+    with lab.blaming(WARM_UP_MISCOUNTED, control):
+        lab.expect(learns, expected, 0, final=True)
 
 
 STEP_DROPPED = Fault(
@@ -136,8 +148,7 @@ def test_every_step_counts(lab):
     A rollout has two steps that look the same, and the second pays 1.
     """
     agent = lab.train(Payday, rollout_length=2, num_envs=32, gae_lambda=0.0, effort=1.5)
-    value = agent.value()
-    lab.expect({"V": value}, {"V": 1}, 0.1, {STEP_DROPPED: {"V": 2 * (value > 1)}})
+    lab.expect({"V": agent.value()}, {"V": 1}, 0.1, {STEP_DROPPED: [{"V": 0}, {"V": 2}]})
 
 
 MEDIAN = Fault(
@@ -179,10 +190,13 @@ def test_old_data_expires(lab):
 
     The reward rises from 0.1 to 0.9 after 1,024 steps, and the buffer holds 256.
     """
-    agent = lab.train(PayRise, replay_capacity=256, effort=1.25)
-    value = agent.value()
-    anywhere_short = float(np.clip(value, PayRise.BEFORE, PayRise.AFTER - 0.25))
-    lab.expect({"V": value}, {"V": PayRise.AFTER}, 0.08, {OLD_DATA_KEPT: {"V": anywhere_short}})
+
+    def expect_latest_pay(probe):
+        value = lab.train(probe, replay_capacity=256, effort=1.25).value()
+        lab.expect({"V": value}, {"V": PayRise.AFTER}, 0.08)
+
+    with lab.blaming(OLD_DATA_KEPT, lambda: expect_latest_pay(TopPay)):
+        expect_latest_pay(PayRise)
 
 
 UNCORRECTED = Fault(

@@ -4,6 +4,8 @@ An import hook gives each moved module its old name too. It also hands back to a
 loaded, the names and methods that it has lost.
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module

@@ -1,5 +1,7 @@
 """The errors and warnings that minirl raises on purpose. Each names its cause and the fix."""
 
+from __future__ import annotations
+
 import sys
 import warnings
 

@@ -1,5 +1,7 @@
 """The env factory that an audited function is given."""
 
+from __future__ import annotations
+
 import sys
 from copy import deepcopy
 from dataclasses import dataclass
@@ -8,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import SyncVectorEnv
 
 from minirl.errors import MinirlError
 
@@ -31,7 +33,7 @@ class EnvFactory:
     def batched(self, copies: int) -> SyncVectorEnv:
         """Arrays [copies, ...] in and out. A copy that ends starts anew within the same step, and
         leaves its final observation in `info["final_obs"]`."""
-        return SyncVectorEnv([self] * copies, autoreset_mode=AutoresetMode.SAME_STEP)
+        return SyncVectorEnv([self] * copies, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
 
 
 class Env(gym.Env[Any, Any]):

@@ -12,12 +12,13 @@ from typing import Any
 import pytest
 
 from minirl.testing.faults import Fault
+from minirl.testing.fidelity import ENVS_DROPPED
 from minirl.testing.host.bench import Bench, BrokenAdapter
 from minirl.testing.lab import TOLERANCE, Lab
 from minirl.testing.mdp import Mdp
 from minirl.testing.protocol import Case, Unsupported
 from minirl.testing.suites import suite_path
-from minirl.testing.verdicts import Crash, Miss, Result, Timeout, weigh
+from minirl.testing.verdicts import Crash, Finding, Miss, Result, Timeout, Verdict, weigh
 
 ATTEMPTS = 3
 
@@ -135,9 +136,9 @@ def run(declared: Check, case: Case, bench: Bench, seed: int) -> Result:
     except Crash as crash:
         result.verdict = "timeout" if isinstance(crash, Timeout) else "crash"
         result.diagnosis, result.details = str(crash), crash.details or None
-    except (TypeError, ValueError, LookupError) as error:  # such as actions of another shape
+    except Exception as error:  # such as actions of another shape; no cell may be lost
         result.verdict, result.details = "crash", traceback.format_exc()
-        result.diagnosis = f"The check could not read what the adapter gave it: {error}"
+        result.diagnosis = f"The check could not read what the adapter gave it: {error!r}"
     result.seconds = round(time.monotonic() - started, 2)
     return result
 
@@ -157,8 +158,8 @@ def _attempt(declared: Check, case: Case, bench: Bench, seed: int, result: Resul
             )
             misses.append(miss)
             if verdict := weigh(misses, ATTEMPTS):
-                result.verdict = verdict
-                result.record(miss.finding)
+                result.verdict, finding = _to_blame(declared, lab, miss, verdict)
+                result.record(finding)
                 return
         else:
             assert lab.findings, f"{declared.name} judged nothing"
@@ -166,3 +167,17 @@ def _attempt(declared: Check, case: Case, bench: Bench, seed: int, result: Resul
             return
         finally:
             result.device = lab.device
+
+
+def _to_blame(declared: Check, lab: Lab, miss: Miss, verdict: Verdict) -> tuple[Verdict, Finding]:
+    """The trainer is not blamed for a miss on another task than the check had in mind."""
+    finding = miss.finding
+    if lab.lacks_its_envs or (lab.has_other_envs and not finding.faults):
+        return "fail", replace(finding, faults=[ENVS_DROPPED], lookalikes=[])
+    if lab.has_other_steps and finding.faults != [ENVS_DROPPED]:
+        return "fail", replace(finding, faults=[lab.step_fault()], lookalikes=[])
+    # The solver works with the trainer's own values. Other checks were tuned for the suite's.
+    if lab.replaced and not miss.final and not (declared.values and finding.faults):
+        names = " and ".join(sorted(lab.replaced))
+        raise Unsupported(f"it cannot be judged with the trainer's own {names}")
+    return verdict, finding

@@ -31,6 +31,8 @@ def main(argv: list[str]) -> int:
         parser.error(str(error))
     if given.workers is not None and given.workers < 1:
         parser.error(f"--workers must be 1 or more, not {given.workers}.")
+    if given.junitxml:  # pytest writes it at the end, and this run may not get there
+        user_path(given.junitxml).unlink(missing_ok=True)
     status = pytest.main(_pytest_arguments(given))
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
         print(f"No check matches -k {given.k!r}. See `minirl check --list`.", file=sys.stderr)
@@ -40,7 +42,8 @@ def main(argv: list[str]) -> int:
 def _list(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
     for name, value in vars(given).items():
         if name not in ("list", "quick", "k") and value != parser.get_default(name):
-            flag = "--" + name.removesuffix("_results").removeprefix("checked_").replace("_", "-")
+            renamed = {spec.get("dest"): flag for flag, spec in OPTIONS.items()}
+            flag = renamed.get(name, "--" + name.replace("_", "-"))
             parser.error(
                 f"With --list, {'ADAPTER' if name == 'adapter' else flag} would do nothing."
             )
@@ -86,6 +89,7 @@ def _pytest_arguments(given: argparse.Namespace) -> list[str]:
     # The suite's own settings and root keep the user's project and its conftest.py out of the run.
     arguments = [str(suite), f"--config-file={suite / 'pytest.ini'}", f"--confcutdir={suite}"]
     arguments += ["--quiet", "--tb=no", "-rN", "--no-header"]
+    arguments += ["-o", "conformance_progress=true", "-o", "console_output_style=classic"]
     arguments += ["--quick"] if given.quick else []
     arguments += ["-k", _whole_algorithm_names(given.k)] if given.k else []
     workers = given.workers or _default_workers(given.k)
@@ -95,6 +99,8 @@ def _pytest_arguments(given: argparse.Namespace) -> list[str]:
         "--seed": given.seed,
         "--device": given.device,
         "--model": given.checked_model,
+        "--python": given.trainers_python,
+        "--require": given.require,
         "--known": given.known,
         "--case-timeout": given.case_timeout,
         "--json": given.json_results,

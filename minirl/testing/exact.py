@@ -1,18 +1,21 @@
 """The audit's rules as checks. All of a case's cells share one audit of the adapter's `train`."""
 
-import importlib
 import re
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
+
+from gymnasium.spaces import Box, Discrete, Space
 
 from minirl.audit import findings
 from minirl.audit.envs import EnvFactory
-from minirl.audit.function import audit
+from minirl.audit.expectations import parse_expectation
 from minirl.audit.report import Report, where
 from minirl.audit.rules import RULES, rules_of
+from minirl.audit.script import Script
+from minirl.audit.session import Session
 from minirl.testing.checks import Check, Test, as_test
 from minirl.testing.faults import Fault
+from minirl.testing.host.messages import pack
 from minirl.testing.lab import Lab
 from minirl.testing.protocol import Case, Task, Unsupported
 from minirl.testing.verdicts import Crash
@@ -78,19 +81,9 @@ def _judge(lab: Lab, results: list[findings.Result]) -> None:
 def _report(lab: Lab) -> Report:
     bench, case = lab.bench, lab.case
     if case not in bench.audits:
-        settings = SHARED | SETTINGS[case.algorithm] | _extras(case, bench.extras())
-        settings |= dict(
-            case=case, steps=STEPS, seed=lab.seed, device=bench.device, model=bench.model
-        )
-        bench.audits[case] = audit(
-            partial(_train, bench.adapter_name, settings),
-            masked=case.masked,
-            algorithm=case.algorithm,
-            expect=_expectations(Task(make_env=EnvFactory, **settings)),  # type: ignore[arg-type]
-            seed=lab.seed,
-            max_seconds=bench.timeout,
-            max_warm_up=MAX_WARM_UP,
-        )
+        bench.audits[case] = _audit(lab, Discrete(4))
+        if not bench.audits[case].outcome.steps and lab.takes_only_box():
+            bench.audits[case] = _audit(lab, Box(-1, 1, (2,)))
     report = bench.audits[case]
     outcome = report.outcome
     lab.device = " and ".join(outcome.devices) or bench.device
@@ -105,10 +98,18 @@ def _report(lab: Lab) -> Report:
     return report
 
 
-def _train(adapter: str, settings: dict[str, Any], make_env: EnvFactory) -> None:
-    """Runs in the audited process. By name, since the kit itself depends on no adapter."""
-    library = importlib.import_module("minirl.adapters").load(adapter)
-    library.train(Task(make_env=make_env, **settings))
+def _audit(lab: Lab, actions: Space[Any]) -> Report:
+    """Of the adapter's `train`, in a host of its own."""
+    bench, case = lab.bench, lab.case
+    settings: dict[str, Any] = SHARED | SETTINGS[case.algorithm]
+    settings |= _extras(case, bench.extras()) | bench.fixed()
+    settings |= dict(case=case, steps=STEPS, seed=lab.seed, device=bench.device, model=bench.model)
+    task = Task(make_env=EnvFactory(Box(-1, 1, (8,)), actions, case.masked), **settings)
+    (file := bench.new_folder() / "task.pickle").write_bytes(pack(task))
+    with Script([*bench.host, bench.adapter_name, str(file)], None, lab.seed) as script:
+        outcome = Session(script, case.algorithm, bench.timeout, MAX_WARM_UP).run(lambda _: None)
+    expected = [parse_expectation(f"{name}={x}") for name, x in _expectations(task).items()]
+    return Report.of(["train"], outcome, expected)
 
 
 def _extras(case: Case, offered: set[str]) -> dict[str, Any]:

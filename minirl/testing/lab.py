@@ -1,34 +1,38 @@
 """What a check is given: a way to train the adapter's library, and ways to judge the outcome."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
+from minirl.testing import fidelity
 from minirl.testing.faults import (
     MODELS,
     Fault,
-    Readings,
-    distance,
     labels,
     right_values,
     signatures,
 )
 from minirl.testing.host.bench import Bench
-from minirl.testing.host.remote import Remote, Trained, history
-from minirl.testing.mdp import Mdp
+from minirl.testing.host.remote import NEEDS_DISCRETE, Remote, Trained, as_array, finite, history
+from minirl.testing.judge import Judge, matching
+from minirl.testing.mdp import Mdp, finish
 from minirl.testing.protocol import EXTRAS, Case, Task, Unsupported
 from minirl.testing.verdicts import Crash, Finding, Miss
 from minirl.testing.witness import Journal, Probe, Witnessed
 
 STEPS = 2048  # in one unit of effort, on the first attempt
 TOLERANCE = 0.08  # of a learned value
+MAX_SLOWNESS = 8  # a trainer whose rate is fixed and low gets up to this many times the steps
+PLAINEST = Mdp({"A": [finish(0)]}, starts=["A"])
 REFUSALS = {"ValueError", "TypeError", "NotImplementedError", "AssertionError"}
 
 
 @dataclass
-class Lab:
+class Lab(Judge):
     """One attempt at one check, for one case."""
 
     bench: Bench
@@ -38,6 +42,11 @@ class Lab:
     faults: tuple[Fault, ...]  # those that the check may name
     findings: list[Finding] = field(default_factory=list)
     device: str = "cpu"  # that it has trained on
+    replaced: set[str] = field(default_factory=set)  # settings that have the trainer's own value
+    # How its trainings have differed from their tasks:
+    has_other_steps: bool = False
+    has_other_envs: bool = False
+    lacks_its_envs: bool = False  # where the check itself has chosen their number
 
     @property
     def adapter(self) -> Remote:
@@ -53,29 +62,78 @@ class Lab:
         `effort` scales the steps, unless `steps` fixes them. `watch` names states. Checks that ask
         for the same training share one agent; another `take` is a separate run of the same task.
         """
-        self.device = self.bench.device
-        steps = round(STEPS * effort) * 2**self.attempt
-        settings = {"case": self.case, "seed": self.seed, "steps": steps} | settings
-
-        def train() -> Trained:
-            task = self._task(probe, settings)
-            try:
-                return Trained(self.adapter.make("train", task), task)
-            except Crash as crash:
-                assert isinstance(task.make_env, Witnessed)
-                crash.before_first_step = not Journal.read(task.make_env.folder).copies
+        self.device, fixed = self.bench.device, self.fixed(settings)
+        slowness = min(max(1, Task.lr / (fixed.get("lr") or Task.lr)), MAX_SLOWNESS)
+        steps = round(STEPS * effort * slowness) * 2**self.attempt
+        chosen = {"case": self.case, "seed": self.seed, "steps": steps} | settings | fixed
+        has_choices = _has_plain_choices(probe)
+        boxed = has_choices and self.bench.only_box.get(self.case, False)
+        try:
+            agent = self._train(probe, take, chosen, boxed)
+        except (Unsupported, Crash) as error:
+            if boxed or not (has_choices and _is_refusal(error) and self.takes_only_box()):
                 raise
-
-        return self.bench.shared((probe, take, *sorted(settings.items())), train)
+            agent = self._train(probe, take, chosen, boxed=True)
+        self._note_deviations(agent, needs_its_envs="num_envs" in settings)
+        return agent
 
     def train_unless_refused(self, probe: Probe, **settings: Any) -> Trained:
         """As `train`, for a space that a library may turn down, with a message, at set-up."""
         try:
             return self.train(probe, **settings)
         except Crash as crash:
-            if crash.before_first_step and REFUSALS.intersection(crash.kinds):
+            if _is_refusal(crash):
                 raise Unsupported(f"refused at set-up ({crash})") from None
             raise
+
+    def fixed(self, needed: Mapping[str, Any]) -> dict[str, Any]:
+        """The trainer's own values. A check that needs another one is unsupported."""
+        fixed = self.bench.fixed()
+        for name in sorted(fixed.keys() & needed.keys()):
+            if needed[name] != fixed[name]:
+                raise Unsupported(f"the trainer's {name} is fixed")
+        self.replaced |= {name for name in fixed if fixed[name] != getattr(Task, name)}
+        return fixed
+
+    def if_possible(self, **settings: Any) -> dict[str, Any]:
+        """Settings that only save time, without those that the trainer cannot take."""
+        return {name: x for name, x in settings.items() if name not in self.bench.fixed()}
+
+    def takes_only_box(self) -> bool:
+        """Whether the trainer refuses the plainest Discrete probe, and takes it with a Box."""
+
+        def accepts(boxed: bool) -> bool:
+            settings = {"case": self.case, "seed": 0, "steps": 64} | self.bench.fixed()
+            try:
+                self._train(PLAINEST, 0, settings, boxed)
+            except (Unsupported, Crash) as error:
+                return not _is_refusal(error)
+            return True
+
+        if self.case not in self.bench.only_box:
+            can_be = self.case.algorithm != "dqn" and not self.case.masked
+            self.bench.only_box[self.case] = can_be and not accepts(False) and accepts(True)
+        return self.bench.only_box[self.case]
+
+    def needs_discrete(self) -> None:
+        if self.takes_only_box():
+            raise Unsupported(NEEDS_DISCRETE)
+
+    def needs_envs(self, agent: Trained, least: int) -> None:
+        """A rule about several envs has no evidence in fewer."""
+        if fidelity.envs_used(agent.journal) < least:
+            raise Unsupported(f"the trainer stepped fewer than {least} envs")
+
+    def evaluate(self, agent: Trained, probe: Probe, episodes: int) -> tuple[Any, Journal]:
+        """What the library's own evaluation loop returns, and what the env saw of it."""
+        make_env = self.witnessed(probe, agent.witnessed.boxed)
+        score = agent.call("evaluate", make_env, episodes)
+        return score, _journal_with_steps(make_env, "evaluate")
+
+    def score(self, agent: Trained, probe: Probe, episodes: int) -> float:
+        """The same loop's mean return."""
+        answer, _ = self.evaluate(agent, probe, episodes)
+        return float(finite(as_array(answer, [], "evaluate"), "evaluate"))
 
     def reload(self, agent: Trained) -> Trained:
         """Save the agent and load it again."""
@@ -85,7 +143,7 @@ class Lab:
     def resume(self, agent: Trained, steps: int, probe: Probe | None = None) -> Trained:
         """Save the agent and continue from the save to `steps` in all, with a new journal."""
         folder = agent.save(self.bench.new_folder())
-        make_env = self.witnessed(probe or agent.witnessed.probe)
+        make_env = self.witnessed(probe or agent.witnessed.probe, agent.witnessed.boxed)
         task = replace(agent.task, steps=steps, make_env=make_env)
         return Trained(self.adapter.make("resume", task, folder), task)
 
@@ -98,9 +156,9 @@ class Lab:
         if missing := set(names) - self.bench.extras():
             raise Unsupported(f"the adapter's `extras` lacks {', '.join(sorted(missing))}")
 
-    def witnessed(self, probe: Probe) -> Witnessed:
+    def witnessed(self, probe: Probe, boxed: bool = False) -> Witnessed:
         """A factory of the probe's envs, with a journal of its own."""
-        return Witnessed(probe, self.bench.new_folder(), self.case.masked)
+        return Witnessed(probe, self.bench.new_folder(), self.case.masked, boxed)
 
     def expect_values(self, agent: Trained, within: float = TOLERANCE) -> None:
         """The agent's values must be the solver's, for the probe and task that it trained on."""
@@ -120,65 +178,67 @@ class Lab:
             finding = replace(
                 self.findings[-1],
                 signatures=own,
-                faults=_matching(observed, own, within),
-                lookalikes=_matching(observed, others, within),
+                faults=matching(observed, own, within),
+                lookalikes=matching(observed, others, within),
             )
             raise Miss(finding, final=False) from None
 
     def expect_values_or_blame(self, agent: Trained, control: Mdp, fault: Fault) -> None:
         """As `expect_values`. A miss gets this fault if the plainer `control` probe is learned."""
-        try:
+        with self.blaming(fault, lambda: self.expect_values(self.train(control))):
             self.expect_values(agent)
-        except Miss as miss:
-            self.expect_values(self.train(control))
-            raise Miss(replace(miss.finding, faults=[fault], lookalikes=[]), final=False) from None
 
-    def expect(
-        self,
-        observed: Readings,
-        expected: Readings,
-        within: float,
-        wrong: dict[Fault, Readings] | None = None,
-        *,
-        final: bool = False,
-    ) -> None:
-        """Each reading must be within a tolerance. `wrong` has the readings of known faults.
+    def _train(self, probe: Probe, take: int, settings: dict[str, Any], boxed: bool) -> Trained:
+        def train() -> Trained:
+            self.needs_extras(*(name for name in EXTRAS if settings.get(name)))
+            make_env = self.witnessed(probe, boxed)
+            watch = tuple(history(make_env, state) for state in settings.get("watch", ()))
+            given: dict[str, Any] = settings | {"watch": watch, "device": self.bench.device}
+            task = Task(make_env=make_env, model=self.bench.model, **given)
+            try:
+                agent = self.adapter.make("train", task)
+            except Crash as crash:
+                crash.before_first_step = not Journal.read(make_env.folder).copies
+                raise
+            _journal_with_steps(make_env, "train")
+            return Trained(agent, task)
 
-        A miss earns another attempt, unless it is `final`: no luck and no training could mend it.
-        """
-        observed, expected = _plain(observed), _plain(expected)
-        known = {fault: _plain(readings) for fault, readings in (wrong or {}).items()}
-        finding = Finding(expected, observed, within, known)
-        self.findings.append(finding)
-        if not distance(observed, expected) <= within:
-            raise Miss(replace(finding, faults=_matching(observed, known, within)), final)
+        return self.bench.shared((probe, take, boxed, *sorted(settings.items())), train)
 
-    def require(
-        self, holds: bool, expected: str, observed: str, fault: Fault | None, *, final: bool = True
-    ) -> None:
-        """A condition whose breach is a fault by itself."""
-        self.findings.append(Finding(expected, observed))
-        if not holds:
-            raise Miss(Finding(expected, observed, faults=[fault] if fault else []), final)
+    def _note_deviations(self, agent: Trained, needs_its_envs: bool) -> None:
+        self.has_other_steps |= fidelity.is_far_off(agent.journal, agent.task)
+        if fidelity.envs_used(agent.journal) != fidelity.envs_asked(agent.task):
+            self.has_other_envs = True
+            self.lacks_its_envs |= needs_its_envs
 
-    def _task(self, probe: Probe, settings: dict[str, Any]) -> Task:
-        self.needs_extras(*(name for name in EXTRAS if settings.get(name)))
-        make_env = self.witnessed(probe)
-        watch = tuple(history(make_env, state) for state in settings.get("watch", ()))
-        settings = settings | {"watch": watch}
-        return Task(make_env=make_env, device=self.bench.device, model=self.bench.model, **settings)
+    def step_fault(self) -> Fault:
+        """Why trainings have the wrong length. A miscount still answers to what is asked."""
+        short, long = (len(self.train(PLAINEST, steps=n).journal.steps) for n in (256, 4096))
+        return fidelity.STEPS_DROPPED if short == long else fidelity.MISCOUNTED
+
+
+def _has_plain_choices(probe: Probe) -> bool:
+    space = probe().action_space
+    return isinstance(space, Discrete) and not space.start
+
+
+def _is_refusal(error: Unsupported | Crash) -> bool:
+    if isinstance(error, Unsupported):
+        return True
+    return error.before_first_step and not REFUSALS.isdisjoint(error.kinds)
+
+
+def _journal_with_steps(make_env: Witnessed, call: str) -> Journal:
+    journal = Journal.read(make_env.folder)
+    if not journal.steps:
+        raise Crash(
+            f"The adapter is at fault: {call}() took no step in an env from the make_env that it "
+            "was given, so there is nothing to judge."
+        )
+    return journal
 
 
 def planned_task(case: Case, probe: Probe, **settings: Any) -> Task:
     """A task for the solver alone."""
     make_env = Witnessed(probe, Path(), case.masked)
     return Task(case=case, make_env=make_env, steps=STEPS, seed=0, **settings)
-
-
-def _plain(readings: Readings) -> Readings:
-    return {name: float(number) for name, number in readings.items()}
-
-
-def _matching(observed: Readings, known: dict[Fault, Readings], within: float) -> list[Fault]:
-    """A faulty learner's targets are often noisier than a right one's, so it gets more room."""
-    return [fault for fault, wrong in known.items() if distance(observed, wrong) <= 1.5 * within]

@@ -1,5 +1,7 @@
 """Tabular probes: tiny MDPs that are both an env to train on and a problem to solve exactly."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -66,7 +68,7 @@ class Mdp:
     observations: Mapping[str, Any] | None = None
     action_space: gym.Space[Any] | None = None  # any finite one, of `actions` elements
 
-    def __call__(self) -> "MdpEnv":
+    def __call__(self) -> MdpEnv:
         return MdpEnv(self)
 
     def moves(self, state: str, action: int) -> list[Move]:
@@ -130,9 +132,7 @@ class MdpEnv(gym.Env[Any, Any]):
         self.state = END
         self.restart: str | None = None
         self.legal = {state: mdp.legal(state) for state in (*mdp.states, END)}
-        self.one_hots = dict(
-            zip(self.looks, np.eye(len(self.looks), dtype=np.float32), strict=True)
-        )
+        self.one_hots = dict(zip(self.looks, np.eye(len(self.looks), dtype=np.float32)))
 
     def observe(self, state: str) -> Any:
         return (self.mdp.observations or self.one_hots)[look_of(state)]

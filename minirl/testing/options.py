@@ -1,12 +1,14 @@
 """The options that `minirl check` and the pytest plugin share."""
 
 import pkgutil
+import shutil
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from minirl.system.paths import require_writable, user_path
+from minirl.testing.host.pythons import versions_in
 from minirl.testing.known import Known, read_known
 
 MAX_SEED = 500_000  # a task's seed is a few thousand times this, and must stay below 2**31
@@ -19,6 +21,17 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "dest": "checked_model",
         "metavar": "FILE.py:NAME",
         "help": "for the reference: a function that builds your own model from the two spaces",
+    },
+    "--python": {
+        "dest": "trainers_python",
+        "metavar": "PATH",
+        "help": "run the adapter in this Python, such as that of the trainer's own environment",
+    },
+    "--require": {
+        "type": int,
+        "default": 0,
+        "metavar": "N",
+        "help": "fail unless at least this many cells pass",
     },
     "--known": {
         "metavar": "FILE",
@@ -47,6 +60,9 @@ class Options:
     json: Path | None
     html: Path | None
     model: str | None = None
+    python: str | None = None  # that hosts the adapter, if it is not this one
+    python_versions: dict[str, str] | None = None  # of that, and of its packages
+    require: int = 0
 
     @classmethod
     def parse(cls, given: Namespace) -> "Options":
@@ -55,6 +71,11 @@ class Options:
             raise ValueError(f"--seed must be from 0 to {MAX_SEED}, not {given.seed}.")
         if not given.case_timeout > 0:
             raise ValueError(f"--case-timeout must be above 0 seconds, not {given.case_timeout}.")
+        if (require := getattr(given, "require", 0)) < 0:
+            raise ValueError(f"--require must be 0 or more, not {require}.")
+        if python := getattr(given, "trainers_python", None):
+            # Its links are not followed: a virtual environment's Python is one.
+            python = str(Path(shutil.which(user_path(python)) or user_path(python)).absolute())
         return cls(
             adapter=given.adapter,
             adapter_location=_locate(given.adapter),
@@ -66,6 +87,9 @@ class Options:
             json=_output_file(given.json_results),
             html=_output_file(given.html_results),
             model=getattr(given, "checked_model", None),
+            python=python,
+            python_versions=versions_in(python) if python else None,
+            require=require,
         )
 
 

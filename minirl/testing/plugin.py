@@ -2,28 +2,26 @@
 
 import json
 import shlex
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from pathlib import Path
 
 import pytest
 
-from minirl.errors import MinirlError
-from minirl.system.paths import writing
 from minirl.testing.checks import Check, run
+from minirl.testing.collector import PROPERTY, Collector
 from minirl.testing.host.bench import Bench, BrokenAdapter
 from minirl.testing.known import Known, reason_for
 from minirl.testing.options import OPTIONS, Options
 from minirl.testing.protocol import Case
-from minirl.testing.reports import page, summary, terminal
-from minirl.testing.verdicts import BAD, Result, succeeded
+from minirl.testing.reports import summary
+from minirl.testing.verdicts import BAD, Result
 
-PROPERTY = "conformance"  # of a test report: its Result as JSON, which xdist and JUnit carry along
+LOST = "The cell gave no result: its pytest process failed, or died."
 OPTIONS_KEY = pytest.StashKey[Options]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("conformance_progress", "show the time left, and no dots", "bool", False)
     group = parser.getgroup("conformance")
     group.addoption(
         "--adapter",
@@ -67,6 +65,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if quick and case not in check.quick:
             config.hook.pytest_deselected(items=[item])
             continue
+        # This stands unless the check replaces it, so no accident can make a cell vanish.
+        _report(item, Result(check.name, str(case), "crash", check.rule, diagnosis=LOST))
         group = f"{check.topic}.{case}"
         groups.setdefault(group, []).append(item)
         if config.pluginmanager.hasplugin("xdist"):
@@ -80,9 +80,8 @@ def conformance_bench(
 ) -> Iterator[Bench]:
     options = pytestconfig.stash[OPTIONS_KEY]
     folder = tmp_path_factory.mktemp("conformance")
-    bench = Bench(
-        options.adapter_location, folder, options.device, options.case_timeout, options.model
-    )
+    settings = options.device, options.case_timeout, options.model, options.python
+    bench = Bench(options.adapter_location, folder, *settings)
     yield bench
     bench.close()
 
@@ -102,7 +101,7 @@ def examine(request: pytest.FixtureRequest, conformance_bench: Bench) -> Callabl
         else:
             _apply_known(result, options.known)
         result.rerun = _rerun_command(options, result)
-        request.node.user_properties.append((PROPERTY, json.dumps(asdict(result))))
+        _report(request.node, result)
         if result.verdict == "unsupported":
             pytest.skip(str(result.diagnosis))
         if result.verdict == "known":
@@ -111,6 +110,11 @@ def examine(request: pytest.FixtureRequest, conformance_bench: Bench) -> Callabl
             pytest.fail(summary.as_text(result), pytrace=False)
 
     return examine
+
+
+def _report(item: pytest.Item, result: Result) -> None:
+    others = [pair for pair in item.user_properties if pair[0] != PROPERTY]
+    item.user_properties[:] = [*others, (PROPERTY, json.dumps(asdict(result)))]
 
 
 def _apply_known(result: Result, known: list[Known]) -> None:
@@ -124,43 +128,6 @@ def _rerun_command(options: Options, result: Result) -> str:
     words += ["--seed", str(options.seed)] if options.seed else []
     words += ["--device", options.device] if options.device != "cpu" else []
     words += ["--model", options.model] if options.model else []
+    words += ["--python", options.python] if options.python else []
     # Double quotes work in every shell, Windows' included.
     return " ".join(word if word == shlex.quote(word) else f'"{word}"' for word in words)
-
-
-class Collector:
-    """Gathers the results from every process, and reports them at the end."""
-
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.results: list[Result] = []
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "call":
-            found = (str(value) for name, value in report.user_properties if name == PROPERTY)
-            self.results += [Result(**json.loads(text)) for text in found]
-
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if not self.results:
-            return
-        if session.exitstatus == pytest.ExitCode.OK and not succeeded(self.results):
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        self.results = summary.in_suite_order(self.results)
-        for path, render in (self.options.json, summary.as_json), (self.options.html, page.render):
-            try:
-                self._write(path, render)
-            except MinirlError as error:  # the terminal still gets the results
-                print(f"\nminirl: error: {error}", file=sys.stderr)
-                session.exitstatus = pytest.ExitCode.USAGE_ERROR
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self.results:
-            writer = terminalreporter.config.get_terminal_writer()
-            terminalreporter.section(f"conformance of {self.options.adapter}")
-            writer.write(terminal.render(self.results, writer.fullwidth, writer.hasmarkup))
-
-    def _write(self, path: Path | None, render: Callable[[list[Result], Options], str]) -> None:
-        if path is not None:
-            with writing(path):
-                path.write_text(render(self.results, self.options), encoding="utf-8")

@@ -1,5 +1,7 @@
 """Probes that are not tabular. They live in the package so that any process can unpickle them."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -75,6 +77,10 @@ class Bullseye(OneState):
 
     def terminates(self) -> bool:
         return False
+
+
+class NarrowBullseye(Bullseye):
+    DIMENSIONS = 1
 
 
 class Push(OneState):
@@ -153,6 +159,13 @@ class Payday(OneState):
 
     def terminates(self) -> bool:
         return False
+
+
+class TopPay(OneState):
+    """Pays from the start what `PayRise` ends with."""
+
+    def reward(self, action: Any) -> float:
+        return PayRise.AFTER
 
 
 class PayRise(OneState):

@@ -5,9 +5,11 @@ lists what else it may offer. An adapter translates: it never repairs its librar
 computes what the library should have computed.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Union
 
 import gymnasium as gym
 from numpy.typing import ArrayLike
@@ -53,7 +55,7 @@ class Case:
         return "-".join([self.algorithm, *(name for name, on in features.items() if on)])
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Task:
     """One training run. Translate every setting that the case's algorithm has.
 
@@ -143,6 +145,12 @@ EXTRAS = (
     "batch_norm",
     "watch",
 )
+# What an adapter may list in its `fixed`, each with the value that its trainer always uses.
+FIXABLE = (
+    *("gamma", "lr", "final_lr", "num_envs", "rollout_length", "minibatch_size", "epochs"),
+    *("gae_lambda", "clip", "entropy_coef", "target_period", "gradient_steps", "epsilon"),
+    *("warmup_steps", "replay_capacity", "priority_alpha", "priority_beta", "sequence_length"),
+)
 # Apart from those, so that an adapter which offers all of `EXTRAS` does not claim these too.
 AUDIT_EXTRAS = ("double_q", "dueling", "burn_in", "kl_penalty")
 
@@ -170,7 +178,7 @@ class QAgent(Protocol):
         """[actions], of the online network, in units of reward. Illegal entries are not read."""
 
 
-Agent = PolicyAgent | QAgent
+Agent = Union[PolicyAgent, QAgent]
 
 
 class Adapter(Protocol):

@@ -100,6 +100,11 @@ class Result:
     seconds: float = 0.0
     rerun: str | None = None
     device: str | None = None  # the one that the task named, or in an audit the one that was seen
+    follows_from: str | None = None  # the failed cell that this one rests on
+
+    @property
+    def cell(self) -> str:
+        return f"{self.check}[{self.case}]"
 
     def record(self, finding: Finding) -> None:
         self.expected, self.observed = finding.expected, finding.observed

@@ -4,6 +4,8 @@ Every method stands alone: offer any subset, and raise `Unsupported` for inputs 
 no way to express. The classes here only describe; nothing inherits from them.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path

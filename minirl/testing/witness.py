@@ -4,6 +4,8 @@ Each copy of an env keeps a file of its own, unbuffered, so the record survives 
 killed processes.
 """
 
+from __future__ import annotations
+
 import itertools
 import json
 from collections.abc import Callable, Mapping
@@ -41,7 +43,7 @@ class Journal:
     copies: list[list[Entry]]
 
     @classmethod
-    def read(cls, folder: Path) -> "Journal":
+    def read(cls, folder: Path) -> Journal:
         copies = []
         for path in sorted(folder.glob("*.jsonl")):
             *lines, _unfinished = path.read_text(encoding="utf-8").split("\n")
@@ -68,9 +70,11 @@ class Witnessed:
     probe: Probe
     folder: Path
     masked: bool
+    boxed: bool = False  # for a trainer that takes only Box actions
 
-    def __call__(self) -> "Witness":
-        return (MaskedWitness if self.masked else Witness)(self.probe(), self.folder)
+    def __call__(self) -> Witness:
+        kind = MaskedWitness if self.masked else BoxedWitness if self.boxed else Witness
+        return kind(self.probe(), self.folder)
 
 
 class Witness(gym.Env[Any, Any]):
@@ -133,8 +137,29 @@ class Witness(gym.Env[Any, Any]):
                 self.file = (self.folder / f"{number:04}.jsonl").open("xb", buffering=0)
             except FileExistsError:
                 number += 1
-        self.env.set_wrapper_attr("copy_number", number)
+        vars(self.env.unwrapped)["copy_number"] = number
         return self.file
+
+
+class BoxedWitness(Witness):
+    """Takes a number for each of the probe's Discrete actions, and plays the one with the largest.
+
+    The journal has that action. Bounds are left to the checks that have a Box of their own.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], folder: Path) -> None:
+        super().__init__(env, folder)
+        assert isinstance(env.action_space, gym.spaces.Discrete)
+        self.action_space = gym.spaces.Box(-3, 3, (int(env.action_space.n),), np.float32)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        return super().step(np.argmax(np.reshape(action, self.action_space.shape or ())))
+
+    def _offence(self, action: Any) -> str | None:
+        return None if self.running else NO_RESET
+
+    def _any_legal_action(self) -> Any:
+        return 0
 
 
 class MaskedWitness(Witness):

@@ -2,12 +2,15 @@
 
 import tempfile
 from collections.abc import Callable, Hashable
+from numbers import Real
 from pathlib import Path
+from typing import Any
 
 from minirl.audit.report import Report
+from minirl.testing.host.pythons import host_command
 from minirl.testing.host.remote import Remote, Trained
 from minirl.testing.host.worker import Worker
-from minirl.testing.protocol import AUDIT_EXTRAS, EXTRAS, Case, Unsupported
+from minirl.testing.protocol import AUDIT_EXTRAS, EXTRAS, FIXABLE, Case, Unsupported
 from minirl.testing.verdicts import Crash
 
 KEPT_AGENTS = 8
@@ -19,11 +22,19 @@ class BrokenAdapter(Crash):
 
 class Bench:
     def __init__(
-        self, adapter_name: str, folder: Path, device: str, timeout: float, model: str | None = None
+        self,
+        adapter_name: str,
+        folder: Path,
+        device: str,
+        timeout: float,
+        model: str | None = None,
+        python: str | None = None,
     ) -> None:
         self.adapter_name, self.folder = adapter_name, folder
         self.device, self.timeout, self.model = device, timeout, model
+        self.host = host_command(python, self.new_folder())
         self.audits: dict[Case, Report] = {}
+        self.only_box: dict[Case, bool] = {}  # of the cases for which that has been tried
         self._adapter: Remote | None = None
         # A crash is kept too: the checks that share a hung training should not each wait for it.
         self._agents: dict[Hashable, Trained | Crash] = {}
@@ -45,6 +56,18 @@ class Bench:
         if unknown := extras - set(offered := EXTRAS + AUDIT_EXTRAS):
             raise Crash(f"The adapter is at fault: `extras` has {unknown}, not among {offered}.")
         return extras
+
+    def fixed(self) -> dict[str, Any]:
+        """The settings that the trainer cannot take, with the values that it uses instead."""
+        try:
+            fixed = self.adapter.read("fixed")
+        except Unsupported:
+            return {}
+        if not isinstance(fixed, dict) or not all(isinstance(x, Real) for x in fixed.values()):
+            raise Crash('The adapter is at fault: `fixed` must be a dict such as {"lr": 3e-4}.')
+        if unknown := fixed.keys() - set(FIXABLE):
+            raise Crash(f"The adapter is at fault: `fixed` has {unknown}, not among {FIXABLE}.")
+        return {"final_lr": fixed["lr"]} | fixed if "lr" in fixed else fixed
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
@@ -72,7 +95,8 @@ class Bench:
             self._adapter = None
 
     def _start(self) -> Remote:
-        adapter = Remote(Worker(self.adapter_name, self.new_folder() / "log.txt", self.timeout))
+        log = self.new_folder() / "log.txt"
+        adapter = Remote(Worker(self.adapter_name, log, self.timeout, self.host))
         try:
             adapter.read("train")
             adapter.read("unsupported")

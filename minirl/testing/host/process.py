@@ -1,23 +1,23 @@
-"""The process in which an adapter runs: `python -P process.py ADAPTER`.
+"""The process in which an adapter runs: `python -P process.py ADAPTER [TASK]`.
 
 It answers pickled calls on stdin with pickled replies on stdout. The library is imported only here,
-so that it can crash or hang without taking pytest along.
+so that it can crash or hang without taking pytest along. Given the file of a task, it only
+trains on that, for the audit to watch.
 """
+
+from __future__ import annotations
 
 import gc
 import importlib
 import os
 import pickle
 import sys
-import threading
 import traceback
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import psutil
 
-from minirl.testing.host.messages import ADAPTER, Call, Reply
+from minirl.testing.host.messages import ADAPTER, Call, Reply, pack
 from minirl.testing.protocol import Unsupported
 
 
@@ -39,9 +39,7 @@ class Host:
 
     def _perform(self, call: Call) -> Reply:
         if ADAPTER not in self.objects:
-            # By name, since the kit itself depends on no adapter.
-            adapters = importlib.import_module("minirl.adapters")
-            self.objects[ADAPTER] = adapters.load(self.adapter_name)
+            self.objects[ADAPTER] = _load(self.adapter_name)
             # A library's imports leave a million objects, which every full collection would visit.
             gc.freeze()
             gc.set_threshold(50_000)
@@ -60,8 +58,13 @@ class Host:
             return Reply("returned")
         if hasattr(result, "__array__"):  # a tensor would drag its library into pytest
             result = np.asarray(result)
-        pickle.dumps(result)  # fail here, where the failure can be reported
+        pack(result)  # fail here, where the failure can be reported
         return Reply("returned", result, changed_args=pickle.dumps(call.args) != before)
+
+
+def _load(adapter: str) -> Any:
+    """By name, since the kit itself depends on no adapter."""
+    return importlib.import_module("minirl.adapters").load(adapter)
 
 
 def _traceback_below_host(error: BaseException) -> str:
@@ -72,24 +75,18 @@ def _traceback_below_host(error: BaseException) -> str:
     return "\n".join(line for line in lines if line.strip(" ^~"))
 
 
-def _exit_with(parent: psutil.Process) -> None:
-    """Leave nothing training if pytest is killed."""
-    parent.wait()
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
-    os._exit(1)
-
-
 def main() -> None:
+    if len(sys.argv) > 2:
+        with open(sys.argv[2], "rb") as file:
+            _load(sys.argv[1]).train(pickle.load(file))
+        return
     # Take the pipes for ourselves: whatever the library prints goes to stderr, which is the log.
     calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    threading.Thread(target=_exit_with, args=[psutil.Process().parent()], daemon=True).start()
     host = Host(sys.argv[1])
     while calls.peek(1):
-        pickle.dump(host.answer(pickle.load(calls)), replies)
+        replies.write(pack(host.answer(pickle.load(calls))))
         replies.flush()
 
 

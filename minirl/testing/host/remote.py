@@ -25,6 +25,7 @@ REQUIRED = {
     "q_values": "an agent with q_values(history)",
 }
 
+NEEDS_DISCRETE = "the trainer takes only Box actions"
 START = "start"  # stands for the state of an episode's first observation, in any probe
 
 _numbers = itertools.count(ADAPTER + 1)
@@ -92,9 +93,16 @@ class Trained(Remote):
         return history(self.witnessed, *states)
 
     def act(self, *states: str, greedy: bool = True) -> Any:
+        if self.witnessed.boxed:
+            return int(self._box_action(states, greedy).argmax())
         return self.call("act", self.history(*states), greedy)
 
+    def _box_action(self, states: Sequence[str], greedy: bool) -> Floats:
+        return self.numbers("act", self.history(*states), greedy, shape=self.action_space.shape)
+
     def probabilities(self, *states: str) -> Floats:
+        if self.witnessed.boxed:
+            raise Unsupported(NEEDS_DISCRETE)
         return self.numbers("probabilities", self.history(*states), shape=[self.action_space.n])
 
     def q_values(self, *states: str) -> Floats:
@@ -115,6 +123,8 @@ class Trained(Remote):
         """Every number that the agent gives for one history."""
         if self.task.case.algorithm == "dqn":
             return np.nan_to_num(self.q_values(*states))
+        if self.witnessed.boxed:
+            return np.append(self._box_action(states, greedy=True), self.value(*states))
         return np.append(self.probabilities(*states), self.value(*states))
 
     def snapshots(self) -> list[list[Snapshot]]:
@@ -169,6 +179,8 @@ def finite(array: Floats, source: str) -> Floats:
 
 
 def _vetted(snapshot: Snapshot) -> Snapshot:
+    if not all(hasattr(snapshot, name) for name in ("updates", "online", "target")):
+        raise Crash(f"The adapter is at fault: snapshots() gave {snapshot!r:.80}, not a Snapshot.")
     online = as_array(snapshot.online, None, "snapshots")
     if snapshot.target is None:
         return Snapshot(snapshot.updates, online, None)

@@ -7,12 +7,16 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from minirl.testing.host.messages import Call, Reply
+from minirl.testing.host import undertaker
+from minirl.testing.host.messages import Call, Reply, pack
+from minirl.testing.host.pythons import host_command
 from minirl.testing.verdicts import Crash, Timeout
 
 GRACE_SECONDS = 5
@@ -21,13 +25,17 @@ GRACE_SECONDS = 5
 class Worker:
     """One host process."""
 
-    def __init__(self, adapter: str, log: Path, timeout: float) -> None:
+    def __init__(self, adapter: str, log: Path, timeout: float, host: Sequence[str] = ()) -> None:
+        """`host` is a `host_command`."""
         self.log, self.timeout = log, timeout
+        mark = uuid.uuid4().hex
+        self.undertaker = subprocess.Popen(
+            [sys.executable, "-P", undertaker.__file__, mark], stdin=subprocess.PIPE
+        )
         # Probes are tiny, and threads that compete for a core make them many times slower.
         environment = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", **os.environ}
-        # As a script, not with -m, whose frames make each of RLlib's inspect.stack() calls crawl.
-        host = str(Path(__file__).with_name("process.py"))
-        command = [sys.executable, "-P", "-X", "faulthandler", host, adapter]
+        environment[undertaker.VARIABLE] = mark
+        command = [*(host or host_command(None, log.parent)), adapter]
         with log.open("wb") as output:
             self.process = subprocess.Popen(
                 command,
@@ -47,7 +55,7 @@ class Worker:
     def ask(self, call: Call) -> Reply:
         assert self.process.stdin is not None
         with suppress(OSError):  # a dead host is reported below, with its last words
-            self.process.stdin.write(pickle.dumps(call))
+            self.process.stdin.write(pack(call))
             self.process.stdin.flush()
         deadline = time.monotonic() + self.timeout
         while self.alive and time.monotonic() < deadline:
@@ -60,6 +68,7 @@ class Worker:
                 "stuck, raise --case-timeout.",
                 self._last_words(),
             )
+        self.kill()
         code = self.process.returncode
         raise Crash(f"The process died in {call.name}() with exit code {code}.", self._last_words())
 
@@ -87,6 +96,8 @@ class Worker:
         for process in family:
             with suppress(psutil.Error):
                 process.kill()
+        if self.undertaker.returncode is None:
+            self.undertaker.communicate()
         self.process.wait()
 
     def _read_replies(self) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jinja2
 
+from minirl.testing.causes import causes
 from minirl.testing.faults import Readings
 from minirl.testing.options import Options
 from minirl.testing.reports import summary
@@ -48,7 +49,7 @@ def known_readings(result: Result) -> list[tuple[str, str, Readings]]:
     ]
 
 
-def render(results: Sequence[Result], options: Options) -> str:
+def render(results: Sequence[Result], options: Options, shortfalls: Sequence[str] = ()) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html")
     cases, rows = summary.matrix(results)
@@ -56,14 +57,16 @@ def render(results: Sequence[Result], options: Options) -> str:
         options=options,
         tally=summary.tally(results),
         devices=summary.devices(results),
-        versions=summary.versions(),
-        problems=summary.problems(results),
+        versions=summary.versions(options),
+        shortfalls=[line for line in shortfalls if line != summary.NOTHING_PASSED],
+        coverage=summary.coverage(results),
+        causes=causes(results),
         unsupported=summary.unsupported(results),
         cases=cases,
         rows=rows,
         bad=BAD,
         marks={verdict: mark for verdict, (mark, _) in summary.STYLES.items()},
-        explain=summary.explain,
+        describe=summary.describe,
         axes_of=axes_of,
         known_readings=known_readings,
     )

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import metadata
 
+from minirl.testing.causes import Cause, causes
 from minirl.testing.checks import all_checks
 from minirl.testing.faults import Readings
 from minirl.testing.options import Options
-from minirl.testing.verdicts import BAD, Result, Verdict, succeeded
+from minirl.testing.verdicts import Result, Verdict, succeeded
 
 STYLES: dict[Verdict, tuple[str, str]] = {  # mark in the table, and its colour
     "pass": ("ok", "green"),
@@ -21,6 +22,7 @@ STYLES: dict[Verdict, tuple[str, str]] = {  # mark in the table, and its colour
     "unsupported": ("-", "dim"),
     "known": ("known", "yellow"),
 }
+NOTHING_PASSED = "Nothing passed, so nothing is shown to work."
 PACKAGES = [
     "minirl-conformance",
     "gymnasium",
@@ -28,6 +30,8 @@ PACKAGES = [
     "torch",
     "stable-baselines3",
     "sb3-contrib",
+    "sbx-rl",
+    "jax",
     "ray",
     "tianshou",
     "torchrl",
@@ -76,7 +80,7 @@ def as_text(result: Result) -> str:
 def tally(results: Sequence[Result]) -> str:
     counts = Counter(result.verdict for result in results)
     line = ", ".join(f"{counts[verdict]} {verdict}" for verdict in STYLES if counts[verdict])
-    return line if counts["pass"] else f"{line}. Nothing passed, so nothing is shown to work."
+    return line if counts["pass"] else f"{line}. {NOTHING_PASSED}".lstrip(". ")
 
 
 def devices(results: Sequence[Result]) -> str:
@@ -86,15 +90,24 @@ def devices(results: Sequence[Result]) -> str:
 
 
 def problems(results: Sequence[Result]) -> list[tuple[Result, list[Result]]]:
-    """Each distinct failure, with the other cells that failed in the same way."""
-    groups: dict[object, list[Result]] = {}
-    for result in results:
-        if result.verdict in BAD:
-            same_check = result.check if result.observed else None
-            groups.setdefault((same_check, result.verdict, result.diagnosis), []).append(result)
-    # A named fault comes first: it often explains the unnamed ones.
-    ordered = sorted(groups.values(), key=lambda group: not group[0].faults)
-    return [(first, rest) for first, *rest in ordered]
+    """Each cause, with the other cells that show it."""
+    return [(cause.first, cause.alike + cause.consequences) for cause in causes(results)]
+
+
+def describe(cause: Cause) -> dict[str, str]:
+    """The labelled lines of its first cell, and which others it accounts for."""
+    others = {"also in": cause.alike, "explains": cause.consequences}
+    listed = {label: " ".join(result.cell for result in cells) for label, cells in others.items()}
+    return explain(cause.first) | {label: text for label, text in listed.items() if text}
+
+
+def coverage(results: Sequence[Result]) -> str:
+    """How much was checked, and what would unlock the most."""
+    reasons = unsupported(results)
+    line = f"{len(results) - reasons.total()} of {len(results)} cells were checked."
+    for reason, count in reasons.most_common(1):
+        line += f" The most, {count}, would be unlocked by dealing with this: {reason}"
+    return line
 
 
 def matrix(results: Sequence[Result]) -> tuple[list[str], dict[str, dict[str, Result]]]:
@@ -113,7 +126,10 @@ def unsupported(results: Sequence[Result]) -> Counter[str]:
     return Counter(str(r.diagnosis) for r in results if r.verdict == "unsupported")
 
 
-def versions() -> dict[str, str]:
+def versions(options: Options | None = None) -> dict[str, str]:
+    """In the Python that hosts the adapter."""
+    if options and (theirs := options.python_versions):
+        return {name: theirs[name] for name in ["python", *PACKAGES] if name in theirs}
     found = {"python": platform.python_version()}
     for package in PACKAGES:
         for distribution in metadata.distributions(name=package):
@@ -121,15 +137,27 @@ def versions() -> dict[str, str]:
     return found
 
 
-def as_json(results: Sequence[Result], options: Options) -> str:
+def as_json(results: Sequence[Result], options: Options, shortfalls: Sequence[str] = ()) -> str:
+    reasons = unsupported(results)
     document = {
+        "causes": [_as_json(cause) for cause in causes(results)],
+        "succeeded": succeeded(results) and not shortfalls,
+        "shortfalls": list(shortfalls),
+        "checked": len(results) - reasons.total(),
+        "unsupported": dict(reasons.most_common()),
         "adapter": options.adapter,
         "model": options.model,
         "seed": options.seed,
         "device": options.device,
         "quick": options.quick,
-        "succeeded": succeeded(results),
-        "versions": versions(),
+        "versions": versions(options),
         "results": [asdict(result) for result in results],
     }
     return json.dumps(document, indent=1) + "\n"
+
+
+def _as_json(cause: Cause) -> dict[str, object]:
+    fields = "diagnosis", "verdict", "faults", "rule", "expected", "observed", "fix", "rerun"
+    consequences = [result.cell for result in cause.consequences]
+    described = {name: getattr(cause.first, name) for name in fields}
+    return described | {"cells": cause.cells, "consequences": consequences}

@@ -1,4 +1,4 @@
-"""The end of a run in the terminal: a table of checks by cases, then each failure's diagnosis."""
+"""The end of a run in the terminal: the causes, and then a table of checks by cases."""
 
 import io
 import textwrap
@@ -10,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from minirl.testing.causes import Cause, causes
 from minirl.testing.reports import summary
 from minirl.testing.verdicts import Result
 
@@ -24,12 +25,17 @@ SHORT = {
 }
 
 
-def render(results: Sequence[Result], width: int, colour: bool) -> str:
+def render(
+    results: Sequence[Result], width: int, colour: bool, shortfalls: Sequence[str] = ()
+) -> str:
     output = io.StringIO()
     # Without markup, so that text from adapters and tracebacks stays text.
     console = Console(
         file=output, width=width, force_terminal=colour, markup=False, emoji=False, highlight=False
     )
+    found = causes(results)
+    for cause in found:
+        _print_cause(console, cause)
     for table in _tables(results, width):
         console.print(table, "")
     shown = {word for case in summary.matrix(results)[0] for word in case.split("-")}
@@ -37,19 +43,19 @@ def render(results: Sequence[Result], width: int, colour: bool) -> str:
         console.print(", ".join(legend), style="dim")
     if devices := summary.devices(results):
         console.print(f"cells: {devices}", style="dim")
-    for reason, count in summary.unsupported(results).items():
+    for reason, count in summary.unsupported(results).most_common():
         console.print(f"unsupported ({count}): {reason}", style="dim")
     for result in results:
         if result.known and result.verdict == "pass":
-            console.print(f"listed as known, but passes: {_name(result)}", style="yellow")
-    for result, alike in summary.problems(results):
-        _print_diagnosis(console, result, alike)
-    console.print(f"\n{summary.tally(results)}", style="bold")
+            console.print(f"listed as known, but passes: {result.cell}", style="yellow")
+    console.print(f"\n{summary.coverage(results)}")
+    for cause in found:  # once more, where a long table leaves the reader
+        console.print(f"cause: {cause.first.diagnosis} ({cause.first.cell})", style="bold red")
+    for shortfall in shortfalls:
+        if shortfall != summary.NOTHING_PASSED:  # which the tally says
+            console.print(shortfall, style="bold red")
+    console.print(summary.tally(results), style="bold")
     return "".join(line.rstrip() + "\n" for line in output.getvalue().splitlines())
-
-
-def _name(result: Result) -> str:
-    return f"{result.check}[{result.case}]"
 
 
 def _tables(results: Sequence[Result], width: int) -> list[Table]:
@@ -78,12 +84,10 @@ def _table(results: Sequence[Result]) -> Table:
     return table
 
 
-def _print_diagnosis(console: Console, result: Result, alike: Sequence[Result]) -> None:
-    console.print(f"\n{result.verdict.upper()} {_name(result)}", style="bold red")
-    lines = summary.explain(result)
+def _print_cause(console: Console, cause: Cause) -> None:
+    console.print(f"{cause.first.verdict.upper()} {cause.first.cell}", style="bold red")
+    lines = summary.describe(cause)
     rerun, details = lines.pop("rerun", None), lines.pop("details", None)
-    if alike:
-        lines["also in"] = " ".join(map(_name, alike))
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim", no_wrap=True)
     grid.add_column(overflow="fold")
@@ -94,3 +98,4 @@ def _print_diagnosis(console: Console, result: Result, alike: Sequence[Result]) 
         console.print(Text.assemble((f"  {'rerun':13}", "dim"), rerun), soft_wrap=True)
     if details:
         console.print(textwrap.indent(details, "    "), style="dim", soft_wrap=True)
+    console.print()
