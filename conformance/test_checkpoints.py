@@ -112,6 +112,7 @@ def test_resume_continues(lab):
 
     Every batch of this probe is the same, so nothing random stands between the two runs.
     """
+    lab.needs_discrete()  # a continuous action is never the same twice
     stopped = train_steadily(lab, STOP)
     resumed, unbroken = lab.resume(stopped, FINISH).value(), train_steadily(lab, FINISH).value()
     lab.require(unbroken != stopped.value(), "an agent that learns", "no change at all")

@@ -182,7 +182,7 @@ def test_n_step_write_position(lab):
     Episodes pay 1 and -1 a step by turns. The buffer holds one episode of each env, so its oldest
     step is always from the other kind than its newest.
     """
-    agent = lab.train(SEASONS, replay_capacity=8 * SEASON, effort=1.5)
+    agent = lab.train(SEASONS, num_envs=8, replay_capacity=8 * SEASON, effort=1.5)
     lab.expect_values_or_blame(agent, SEASONS, WINDOW_WRAPS)
 
 

@@ -192,7 +192,7 @@ def test_old_data_expires(lab):
     """
 
     def expect_latest_pay(probe):
-        value = lab.train(probe, replay_capacity=256, effort=1.25).value()
+        value = lab.train(probe, num_envs=8, replay_capacity=256, effort=1.25).value()
         lab.expect({"V": value}, {"V": PayRise.AFTER}, 0.08)
 
     with lab.blaming(OLD_DATA_KEPT, lambda: expect_latest_pay(TopPay)):

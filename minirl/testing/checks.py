@@ -172,7 +172,7 @@ def _attempt(declared: Check, case: Case, bench: Bench, seed: int, result: Resul
 def _to_blame(declared: Check, lab: Lab, miss: Miss, verdict: Verdict) -> tuple[Verdict, Finding]:
     """The trainer is not blamed for a miss on another task than the check had in mind."""
     finding = miss.finding
-    if lab.lacks_its_envs or (lab.has_other_envs and not finding.faults):
+    if lab.has_other_envs:
         return "fail", replace(finding, faults=[ENVS_DROPPED], lookalikes=[])
     if lab.has_other_steps and finding.faults != [ENVS_DROPPED]:
         return "fail", replace(finding, faults=[lab.step_fault()], lookalikes=[])

@@ -1,6 +1,7 @@
 """Gathers the results from every process, notices those that are lost, and writes the reports."""
 
 import json
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -46,23 +47,24 @@ class Collector:
             self._plan(ids)
 
     def _plan(self, tests: Sequence[str]) -> None:
-        self.waiting = dict.fromkeys(tests)
+        self.waiting = dict.fromkeys(map(_plain_id, tests))
         if self.progress:
             self.progress.plan(tests)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        test = _plain_id(report.nodeid)
         given = [json.loads(str(x)) for name, x in report.user_properties if name == PROPERTY]
         if report.when == "setup" and given:
-            self.started[report.nodeid] = Result(**given[-1])
+            self.started[test] = Result(**given[-1])
         if report.when == "setup" and report.passed:
             return
-        if lost := self.started.pop(report.nodeid, None):
+        if lost := self.started.pop(test, None):
             result = Result(**given[-1]) if given else lost
             if result == lost:
                 result.details = report.longreprtext or None
             self.results.append(result)
-        if self.waiting.pop(report.nodeid, True) is None and self.progress:
-            self.progress.finish(report.nodeid, sum(r.verdict in BAD for r in self.results))
+        if self.waiting.pop(test, True) is None and self.progress:
+            self.progress.finish(test, sum(r.verdict in BAD for r in self.results))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> Any:
@@ -88,7 +90,7 @@ class Collector:
     def _shortfalls(self, session: pytest.Session) -> list[str]:
         passed, found = sum(result.verdict == "pass" for result in self.results), []
         if self.waiting:
-            first = next(iter(self.waiting)).rpartition("::")[2].partition("@")[0]
+            first = next(iter(self.waiting)).rpartition("::")[2]
             found.append(f"The run ended early: {len(self.waiting)} never ran, such as {first}.")
         elif session.exitstatus and not any(result.verdict in BAD for result in self.results):
             found.append(f"pytest ended with exit code {int(session.exitstatus)}.")
@@ -126,3 +128,8 @@ class Collector:
             except MinirlError as error:  # the terminal still gets the results
                 print(f"\nminirl: error: {error}", file=sys.stderr)
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+
+def _plain_id(test: str) -> str:
+    """xdist adds a test's group to its id in some places, and not in others."""
+    return re.sub(r"@[^\]]*$", "", test)

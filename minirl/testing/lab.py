@@ -45,8 +45,7 @@ class Lab(Judge):
     replaced: set[str] = field(default_factory=set)  # settings that have the trainer's own value
     # How its trainings have differed from their tasks:
     has_other_steps: bool = False
-    has_other_envs: bool = False
-    lacks_its_envs: bool = False  # where the check itself has chosen their number
+    has_other_envs: bool = False  # where the check itself has chosen their number
 
     @property
     def adapter(self) -> Remote:
@@ -206,10 +205,10 @@ class Lab(Judge):
         return self.bench.shared((probe, take, boxed, *sorted(settings.items())), train)
 
     def _note_deviations(self, agent: Trained, needs_its_envs: bool) -> None:
-        self.has_other_steps |= fidelity.is_far_off(agent.journal, agent.task)
-        if fidelity.envs_used(agent.journal) != fidelity.envs_asked(agent.task):
-            self.has_other_envs = True
-            self.lacks_its_envs |= needs_its_envs
+        journal, task = agent.journal, agent.task
+        self.has_other_steps |= fidelity.is_far_off(journal, task)
+        if needs_its_envs:
+            self.has_other_envs |= fidelity.envs_used(journal) != fidelity.envs_asked(task)
 
     def step_fault(self) -> Fault:
         """Why trainings have the wrong length. A miscount still answers to what is asked."""

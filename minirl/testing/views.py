@@ -69,7 +69,7 @@ class AgentViews(Protocol):
         """Release processes and the like. The agent is not used again."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ReplaySpec:
     """A replay buffer fed by one env, with observations of one float and Discrete(4) actions."""
 
@@ -82,7 +82,7 @@ class ReplaySpec:
     burn_in: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Step:
     """One env step, going into a replay buffer or coming out."""
 
@@ -96,7 +96,7 @@ class Step:
     state: float = 0.0  # the actor's recurrent state before this step; not read from a draw
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Draw:
     """One sampled transition or sequence, as the learner would use it, without padding."""
 
@@ -123,7 +123,7 @@ class Replay(Protocol):
         """Where the library takes the largest importance weight, by which it divides the rest."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AtariStep:
     """What one step of an Atari game means to the library."""
 

@@ -43,6 +43,8 @@ def test_a_run_with_every_option(tmp_path):
     report = audit(tmp_path, options=(options + "gamma=0.97 clip=0.25 gae_lambda=0.95").split())
     assert [cause["rules"] for cause in report["causes"]] == [["expect_gae_lambda"]]
     assert report["causes"][0]["observed"] == "gae_lambda = 0.9"
+    assert report["devices"] == ["cpu"]
+    assert "updates, on cpu" in report["text"]
     assert "the limit is part of the task" in report["text"]
     assert "gae_lambda is not what you expect" in (tmp_path / "out" / "a.html").read_text()
 

@@ -1,7 +1,6 @@
 """`minirl check` and the pytest plugin from end to end, on a tabular learner and broken copies."""
 
 import shlex
-import textwrap
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,32 +12,21 @@ from minirl.testing.checks import all_checks
 from minirl.testing.suites import suite_path
 from tests.suite.running import minirl_check, python
 
-TABLE = Path(__file__).with_name("table_adapter.py").read_text(encoding="utf-8")
 TWO_CELLS = "-k", "test_discount[dqn] or test_truncation[dqn]"
 MERGES_END_FLAGS = "def is_over(terminated, truncated): return terminated or truncated"
-
-
-@pytest.fixture
-def adapter(tmp_path):
-    """Writes the tabular adapter with some code added, in a folder whose name has a space."""
-
-    def write(addition=""):
-        path = tmp_path / "my work" / "mine.py"
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(f"{TABLE}\n{textwrap.dedent(addition)}\n", encoding="utf-8")
-        return "my work/mine.py"
-
-    return write
 
 
 def test_a_correct_learner_passes_whatever_project_it_is_run_in(tmp_path, adapter):
     (tmp_path / "conftest.py").write_text("raise SystemExit('the wrong conftest')")
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option")
-    outcome = minirl_check(tmp_path, adapter("print('chatter')"), *TWO_CELLS, "--junitxml", "j.xml")
+    outcome = minirl_check(
+        tmp_path, adapter("print('chatter')"), *TWO_CELLS, "--junitxml", "j.xml", "-n2"
+    )
     assert outcome.code == 0, outcome.output
     assert outcome.verdicts == {"discount[dqn]": "pass", "truncation[dqn]": "pass"}
     assert outcome.cells["truncation[dqn]"]["expected"] == pytest.approx({"Q(A)": 1, "Q(B)": 2})
     assert "gymnasium" in outcome.report["versions"]
+    assert "cells: 2 on cpu" in outcome.output
     assert "chatter" not in outcome.output
     assert len(ElementTree.parse(tmp_path / "j.xml").findall(".//testcase")) == 2
 
@@ -53,6 +41,9 @@ def test_a_fault_is_named_and_its_rerun_command_repeats_it(tmp_path, adapter):
     assert (failure["diagnosis"], failure["attempts"]) == ("truncation treated as termination", 2)
     assert failure["diagnosis"] in outcome.output
     assert failure["rerun"] in outcome.output
+    assert outcome.output.index(failure["diagnosis"]) < outcome.output.index("discount")
+    assert next(iter(outcome.report)) == "causes"
+    assert [cause["cells"] for cause in outcome.report["causes"]] == [["truncation[dqn]"]]
     again = minirl_check(tmp_path, *shlex.split(failure["rerun"])[2:])
     assert [cell["observed"] for cell in again.cells.values()] == [failure["observed"]]
 
@@ -88,9 +79,9 @@ FIRST_TRAINING_ONLY = """
             {}
         return learn(task)
 """
-HANG = (
+WITH_A_CHILD = (
     "child = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)']); "
-    "pathlib.Path('pids').write_text(f'{os.getpid()} {child.pid}'); time.sleep(600)"
+    "pathlib.Path('pids').write_text(f'{os.getpid()} {child.pid}'); "
 )
 
 
@@ -99,8 +90,8 @@ HANG = (
     [
         ("raise KeyError('lost')", "crash", "train() raised KeyError: 'lost'"),
         ("sys.exit(3)", "crash", "train() raised SystemExit"),
-        ("print('last words', flush=True); os._exit(9)", "crash", "last words"),
-        (HANG, "timeout", "did not return within 8 s"),
+        (WITH_A_CHILD + "print('last words', flush=True); os._exit(9)", "crash", "last words"),
+        (WITH_A_CHILD + "time.sleep(600)", "timeout", "did not return within 8 s"),
     ],
     ids=["raises", "exits", "dies", "hangs"],
 )
@@ -122,6 +113,8 @@ def test_an_accident_costs_one_case(tmp_path, adapter, accident, verdict, words)
         ("Agent.q_values = lambda *_: None", "returned None, not numbers"),
         ("Agent.q_values = lambda *_: [np.nan, 0]", "not finite numbers"),
         ("extras = {'watching'}", "`extras` has {'watching'}"),
+        ("fixed = {'rate': 1}", "`fixed` has {'rate'}"),
+        ("fixed = ['lr']", "`fixed` must be a dict"),
         ("del train", "it must provide train(task)"),
         ("import no_such_library", "importing it raised ModuleNotFoundError"),
     ],
@@ -216,6 +209,7 @@ def test_the_kit_and_the_checks_import_no_torch(tmp_path):
         ("sb4", "", "no adapter called 'sb4'"),
         ("missing.py", "", "does not exist"),
         ("--seed -1", "", "--seed must be from 0"),
+        ("--require -1", "", "--require must be 0 or more"),
         ("--workers 0", "", "--workers must be 1 or more"),
         ("--case-timeout 0", "", "--case-timeout must be above 0"),
         ("--json .", "", "is a folder, and a file is needed"),
