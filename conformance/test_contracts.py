@@ -218,21 +218,15 @@ FIRST_STEP_LOST = Fault(
     "Add up every reward from the reset to the end. Check which autoreset mode is in use.",
 )
 SCORE_CLIPPED = Fault("the score adds up clipped rewards", "Report the env's raw rewards.")
-SCORE_CARRIED = Fault(
-    "a score is carried into the next episode",
-    "Clear the running score after `terminated or truncated`.",
-)
 
 
 def expect_score(lab, score):
-    wrong = {FIRST_STEP_LOST: 4 * PAY, SCORE_CLIPPED: 5, SCORE_CARRIED: 10 * PAY}
+    wrong = {FIRST_STEP_LOST: 4 * PAY, SCORE_CLIPPED: 5}
     readings = {fault: {"return": number} for fault, number in wrong.items()}
     lab.expect({"return": score}, {"return": 5 * PAY}, 0.4, readings, final=True)
 
 
-@check(
-    EACH_FEATURE + ACTORS + TWO_LEARNERS, FIRST_STEP_LOST, SCORE_CLIPPED, SCORE_CARRIED, quick=PLAIN
-)
+@check(EACH_FEATURE + ACTORS + TWO_LEARNERS, FIRST_STEP_LOST, SCORE_CLIPPED, quick=PLAIN)
 def test_reported_return(lab):
     """The return reported while training is the sum of one episode's raw rewards.
 
@@ -241,7 +235,7 @@ def test_reported_return(lab):
     expect_score(lab, train_briefly(lab).numbers("reported_return", shape=[]))
 
 
-@check(only(EACH_FEATURE, "ppo", "dqn"), FIRST_STEP_LOST, SCORE_CLIPPED, SCORE_CARRIED, quick=PPO)
+@check(only(EACH_FEATURE, "ppo", "dqn"), FIRST_STEP_LOST, SCORE_CLIPPED, quick=PPO)
 def test_evaluated_return(lab):
     """The library's own evaluation loop gives the mean of whole episodes' raw rewards."""
     expect_score(lab, lab.score(train_briefly(lab), CORRIDOR, 20))

@@ -122,11 +122,15 @@ def test_entropy_with_padding(lab):
     The coin of `entropy_bonus` is tossed in episodes of random length. The env counts late actions.
     """
     lab.needs_discrete()
-    settings = LONG_ROLLOUTS | {"num_envs": 8, "rollout_length": 16, "sequence_length": 16}
-    agent = lab.train(COIN_TOSSES, entropy_coef=ENTROPY_COEF, **settings)
-    share = {"share": fmean(step.action == 0 for step in agent.journal.last(1 / 4))}
-    with lab.blaming(PADDING_IN_MEAN, lambda: expect_endless_coin(lab, **settings)):
-        lab.expect(share, {"share": FAVOURITE}, 0.06)
+
+    def expect_share(length):
+        settings = {"num_envs": 128 // length, "rollout_length": length, "sequence_length": length}
+        agent = lab.train(COIN_TOSSES, entropy_coef=ENTROPY_COEF, **LONG_ROLLOUTS | settings)
+        share = fmean(step.action == 0 for step in agent.journal.last(1 / 4))
+        lab.expect({"share": share}, {"share": FAVOURITE}, 0.06)
+
+    with lab.blaming(PADDING_IN_MEAN, lambda: expect_share(length=1)):  # nothing to pad
+        expect_share(length=16)
 
 
 BLANK_POLICY_START = Fault(

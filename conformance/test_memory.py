@@ -37,7 +37,7 @@ ANSWERS = {"Ask/left": 0, "Ask/right": 1, "Ask/none": 2}
 EPSILON = 0.2
 RECALLING = {"epsilon": EPSILON, "effort": 2, "num_envs": 16, "rollout_length": 5}
 RECALLING |= {"minibatch_size": 80}
-# The control: the same questions, each of which shows its own answer.
+# A control: the same questions, each of which shows its own answer.
 PROMPTED = Mdp(
     {state.replace("/", " "): question(answer) for state, answer in ANSWERS.items()},
     starts=[state.replace("/", " ") for state in ANSWERS],
@@ -144,7 +144,8 @@ def test_memory_in_evaluation(lab):
         lab.require(share == 1, "100% right", f"{share:.0%} right")
 
     def control():
-        require_all_right(lab.train(PROMPTED, **RECALLING), PROMPTED)
+        same_question = Mdp({"Ask": question(0)}, starts=["Ask"], actions=3)  # in any memory
+        require_all_right(lab.train(same_question, epsilon=EPSILON), same_question)
 
     agent = train_recall(lab)
     with lab.blaming(EVALUATION_STATE, control):

@@ -44,7 +44,7 @@ def require_told_apart(lab, probe, **settings):
 
     values = learned(probe, **settings)
     rewards = {f"V({state})": reward for state, reward in REWARDS.items()}
-    if len(set(values.values())) < len(values):  # two of them are equal to the last digit
+    if min(np.diff(sorted(values.values()))) < 0.1:  # two states have one value
         with lab.blaming(PART_LOST, lambda: lab.expect(learned(ONE_HOT), rewards, 0.1)):
             lab.expect(values, rewards, 0.1)
     lab.expect(values, rewards, 0.1)

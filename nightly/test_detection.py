@@ -13,7 +13,7 @@ from nightly.suite import planted
 
 needs_sb3 = pytest.mark.skipif(not find_spec("sb3_contrib"), reason="needs the sb3 extra")
 
-CAUGHT, NAMED = 0.95, 0.8  # the least shares of the faults
+NAMED = 0.8  # the least share of the faults
 
 # The blind faults that no check catches. docs/findings.md says why.
 STILL_MISSED = {
@@ -47,7 +47,7 @@ def test_detection_rate(smoke, note):
         elif {cell: result.diagnosis for cell, result in results.items()} != fault.caught:
             misnamed.append(fault.name)
     note(faults=len(faults), missed=missed, misnamed=misnamed)
-    assert len(faults) - len(missed) >= CAUGHT * len(faults)
+    assert missed == []
     assert len(faults) - len(missed) - len(misnamed) >= NAMED * len(faults)
 
 
@@ -58,6 +58,15 @@ def test_blind_faults(smoke, note):
     missed = [fault.name for fault in faults if not in_a_fresh_folder(fault.first_failure)]
     note(faults=len(faults), missed=missed)
     assert set(missed) <= STILL_MISSED
+
+
+@needs_sb3
+def test_reported_faults(smoke, note):
+    """Each bug of nightly/suite/reported.toml that has been caught, against its cell."""
+    faults = [fault for fault in planted.REPORTED_FAULTS[: 0 if smoke else None] if fault.caught]
+    lost = [fault.name for fault in faults if in_a_fresh_folder(fault.result).verdict != "fail"]
+    note(faults=len(faults), lost=lost)
+    assert lost == []
 
 
 def test_the_learned_checks_with_compile(out, smoke):

@@ -92,7 +92,7 @@ def check_traffic(algorithm, device):
             data = experience(learner)
             TRAFFIC.clear()
             learner.run.collector.collect(5)
-            assert (TRAFFIC["sent"], TRAFFIC["waits"]) == (5, 5 + (algorithm != "dqn"))
+            assert (TRAFFIC["sent"], TRAFFIC["waits"]) == (5 + (algorithm != "dqn"),) * 2
 
             TRAFFIC.clear()
             real = RecurrentCore.forward

@@ -34,7 +34,8 @@ def test_noise_that_was_drawn_beforehand_is_fresh_at_each_step():
     draws = Draws(3_000, greedy=False, keeps_log_probs=True)
     actions = torch.cat([draws.draw(policy) for _ in range(3_000)])
     assert_frequencies(actions.bincount(minlength=4).tolist(), [0.1, 0.2, 0.7, 0])
-    torch.testing.assert_close(draws.log_probs()[:, 0], probabilities[actions].log())
+    log_probs = draws.log_probs(actions[:, None].numpy())
+    torch.testing.assert_close(log_probs[:, 0], probabilities[actions].log())
 
 
 def test_the_unluckiest_noise_leaves_the_only_legal_action(monkeypatch):

@@ -5,10 +5,14 @@ drawn beforehand, and the log-probabilities are looked up afterwards, in the dis
 acted. There is no second forward pass.
 """
 
+from typing import Any
+
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from minirl.core.distributions import Categorical, Distribution
+from minirl.core.transfers import send
 from minirl.masking import gumbel_noise
 
 
@@ -17,26 +21,29 @@ class Draws:
 
     def __init__(self, steps: int, greedy: bool, keeps_log_probs: bool) -> None:
         self.steps, self.greedy, self.keeps_log_probs = steps, greedy, keeps_log_probs
-        self.noise: list[Tensor] = []  # for the steps to come, each [B, actions]
-        self.actions: list[Tensor] = []
-        self.tables: list[Tensor] = []  # the log-probabilities of categorical policies
-        self.known_log_probs: list[Tensor] = []  # under any other
+        # [steps, B, actions], used from its end: a step's noise, and then its log-probabilities.
+        # Keeping a small tensor for each step instead would fragment the heap.
+        self.table: Tensor | None = None
+        self.unused: list[Tensor] = []  # its rows
+        self.known_log_probs: list[Tensor] = []  # under any other kind of policy
 
     def draw(self, policy: Distribution) -> Tensor:
-        if type(policy) is Categorical and not self.greedy:  # a subclass may draw in its own way
-            if not self.noise:
-                self.noise = list(gumbel_noise(policy.log_probs.expand(self.steps, -1, -1)))
-            action = (policy.log_probs + self.noise.pop()).argmax(-1)
-            self.tables.append(policy.log_probs)
-        else:
+        if type(policy) is not Categorical or self.greedy:  # a subclass may draw in its own way
             action = policy.mode() if self.greedy else policy.sample()
             if self.keeps_log_probs:
                 self.known_log_probs.append(policy.log_prob(action))
-        self.actions.append(action)
+            return action
+        if self.table is None:
+            self.table = gumbel_noise(policy.log_probs.expand(self.steps, -1, -1))
+            self.unused = list(self.table)
+        row = self.unused.pop()
+        action = (policy.log_probs + row).argmax(-1)
+        row.copy_(policy.log_probs)
         return action
 
-    def log_probs(self) -> Tensor:
-        """Of the actions so far, [steps, B]."""
-        if self.known_log_probs:
+    def log_probs(self, actions: NDArray[Any]) -> Tensor:
+        """Of all the actions that were drawn, [steps so far, B]."""
+        if self.table is None:
             return torch.stack(self.known_log_probs)
-        return torch.stack(self.tables).gather(-1, torch.stack(self.actions)[..., None])[..., 0]
+        used = self.table[len(self.unused) :].flip(0)
+        return used.gather(-1, send(actions, used.device)[..., None])[..., 0]

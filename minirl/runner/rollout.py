@@ -1,6 +1,6 @@
 """Playing a network in envs, and recording the rows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
@@ -59,10 +59,11 @@ class Collector:
         fetch(results)
         return self.envs.step(row, next_row)
 
-    def _note_log_probs(self, played: Iterable[Rows], draws: Draws) -> None:
-        if draws.keeps_log_probs and draws.actions:
+    def _note_log_probs(self, played: Rows | list[Rows], draws: Draws) -> None:
+        if draws.keeps_log_probs and len(played):
+            actions = np.array([row["action"] for row in played])
             with self.no_gradients():
-                log_probs = draws.log_probs().cpu().numpy()
+                log_probs = draws.log_probs(actions).cpu().numpy()
             for row, numbers in zip(played, log_probs, strict=True):
                 row["log_prob"] = numbers
 

@@ -8,6 +8,7 @@ from minirl.testing.faults import Fault, Readings, distance
 
 Verdict = Literal["pass", "fail", "crash", "timeout", "inconclusive", "unsupported", "known"]
 BAD: tuple[Verdict, ...] = ("fail", "crash", "timeout", "inconclusive")
+UNNAMED = "no known fault matches"
 
 
 class Crash(Exception):
@@ -116,7 +117,7 @@ class Result:
         if self.verdict == "inconclusive":
             self.diagnosis = "did not converge: the error was still shrinking at the last attempt"
         elif self.verdict == "fail":
-            self.diagnosis = ", or ".join(self.faults) or "no known fault matches"
+            self.diagnosis = ", or ".join(self.faults) or UNNAMED
 
 
 def succeeded(results: Sequence[Result]) -> bool:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+from minirl.testing.causes import causes, trace
 from minirl.testing.checks import all_checks, run
 from minirl.testing.host.bench import Bench
 from minirl.testing.known import read_known, reason_for
@@ -61,6 +62,17 @@ class Patch:
         ):
             yield bench
 
+    def causes(self, folder, cases, also=(), seed=0):
+        """What `minirl check` would report from these cases' quick cells, and `also` those named."""
+        cells = [
+            (check, case)
+            for name, (check, case) in CELLS.items()
+            if name in also or (str(case) in cases and case in check.quick)
+            if self.package == "minirl" or not reason_for(SB3_KNOWN, check.name, str(case))
+        ]
+        with self.bench(folder) as bench:
+            return causes(trace([run(check, case, bench, seed) for check, case in cells]))
+
 
 @dataclass(frozen=True)
 class Planted(Patch):
@@ -93,6 +105,19 @@ class Blind(Patch):
         return None
 
 
+@dataclass(frozen=True)
+class Reported(Patch):
+    """A bug from a public report, which the suite once missed or misnamed."""
+
+    report: str
+    cell: str  # that has the rule which it breaks
+    caught: bool  # by that cell
+
+    def result(self, folder, seed=0):
+        with self.bench(folder) as bench:
+            return run(*CELLS[self.cell], bench, seed)
+
+
 def read(kind, *paths):
     tables = [tomllib.loads(path.read_text(encoding="utf-8")) for path in sorted(paths)]
     return [kind(name, **table) for each in tables for name, table in each.items()]
@@ -102,4 +127,5 @@ HERE = Path(__file__).parent
 CELLS = {f"{check.name}[{case}]": (check, case) for check in all_checks() for case in check.cases}
 FAULTS = read(Planted, *HERE.glob("faults/*.toml"))
 BLIND_FAULTS = read(Blind, *HERE.glob("blind_faults/*.toml"))
+REPORTED_FAULTS = read(Reported, HERE / "reported.toml")
 SB3_KNOWN = read_known(HERE / "sb3_known.txt")

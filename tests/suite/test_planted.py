@@ -5,7 +5,8 @@ from importlib.metadata import version
 import pytest
 
 from minirl.testing.checks import all_checks
-from nightly.suite.planted import BLIND_FAULTS, CELLS, FAULTS, SB3_RELEASE
+from minirl.testing.verdicts import UNNAMED
+from nightly.suite.planted import BLIND_FAULTS, CELLS, FAULTS, REPORTED_FAULTS, SB3_RELEASE
 from tests.suite.running import minirl_check
 
 
@@ -16,14 +17,14 @@ def test_every_check_has_a_planted_fault():
 
 def test_every_diagnosis_has_a_planted_fault():
     planted = {diagnosis for fault in FAULTS for diagnosis in fault.caught.values()}
-    assert planted == {fault.name for check in all_checks() for fault in check.faults}
+    assert planted - {UNNAMED} == {fault.name for check in all_checks() for fault in check.faults}
 
 
 @pytest.mark.parametrize("package", ["minirl", "stable_baselines3", "sb3_contrib"])
 def test_every_patch_applies(package):
     if package != "minirl" and version(package) != SB3_RELEASE:
         pytest.skip(f"the patches quote the source of {SB3_RELEASE}")
-    for fault in FAULTS + BLIND_FAULTS:
+    for fault in FAULTS + BLIND_FAULTS + REPORTED_FAULTS:
         if fault.package == package:
             assert compile(fault.patched_source(), fault.file, "exec")
 
