@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from minirl.testing.foundations import beneath
-from minirl.testing.verdicts import BAD, Result
+from minirl.testing.verdicts import BAD, UNREADABLE, Result
 
 SEVERITY = "crash", "timeout", "fail", "inconclusive"
 
@@ -50,7 +50,9 @@ def causes(traced: Sequence[Result]) -> list[Cause]:
 
 
 def _is_wrong(result: Result) -> bool:
-    """A crash speaks for itself, and explains nothing else."""
+    """A crash of the library speaks for itself, and explains nothing else."""
+    if result.verdict == "crash":
+        return str(result.diagnosis).startswith(UNREADABLE)
     return result.verdict in ("fail", "inconclusive", "known") and result.observed is not None
 
 

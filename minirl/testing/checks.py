@@ -18,7 +18,16 @@ from minirl.testing.lab import TOLERANCE, Lab
 from minirl.testing.mdp import Mdp
 from minirl.testing.protocol import Case, Unsupported
 from minirl.testing.suites import suite_path
-from minirl.testing.verdicts import Crash, Finding, Miss, Result, Timeout, Verdict, weigh
+from minirl.testing.verdicts import (
+    UNREADABLE,
+    Crash,
+    Finding,
+    Miss,
+    Result,
+    Timeout,
+    Verdict,
+    weigh,
+)
 
 ATTEMPTS = 3
 
@@ -138,7 +147,7 @@ def run(declared: Check, case: Case, bench: Bench, seed: int) -> Result:
         result.diagnosis, result.details = str(crash), crash.details or None
     except Exception as error:  # such as actions of another shape; no cell may be lost
         result.verdict, result.details = "crash", traceback.format_exc()
-        result.diagnosis = f"The check could not read what the adapter gave it: {error!r}"
+        result.diagnosis = f"{UNREADABLE}: {error!r}"
     result.seconds = round(time.monotonic() - started, 2)
     return result
 

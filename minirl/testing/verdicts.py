@@ -9,6 +9,7 @@ from minirl.testing.faults import Fault, Readings, distance
 Verdict = Literal["pass", "fail", "crash", "timeout", "inconclusive", "unsupported", "known"]
 BAD: tuple[Verdict, ...] = ("fail", "crash", "timeout", "inconclusive")
 UNNAMED = "no known fault matches"
+UNREADABLE = "The check could not read what the adapter gave it"
 
 
 class Crash(Exception):
