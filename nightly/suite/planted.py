@@ -63,7 +63,7 @@ class Patch:
             yield bench
 
     def causes(self, folder, cases, also=(), seed=0):
-        """What `minirl check` would report from these cases' quick cells, and `also` those named."""
+        """What a report would say of these cases' quick cells, and `also` those named."""
         cells = [
             (check, case)
             for name, (check, case) in CELLS.items()
