@@ -278,7 +278,7 @@ def window_loss(
 ) -> dict[str, Tensor]:
     """All that an update minimises. The errors' mean is logged too: it shows values that lag."""
     errors = td_errors(network, target, window, state, config)
-    return loss(errors, weights, config.loss) | {"td_bias": errors}
+    return loss(errors, weights, config.loss) | dict(td_bias=errors)
 
 
 def priorities(errors: Tensor, valid: Tensor, mix: float) -> Tensor:

@@ -65,7 +65,7 @@ CHANGES = {
     "learning_starts": 100,
     "epsilon": 0.1,
     "n_step": 1,
-    "double_q": (False, {"lr": 0.03}),
+    "double_q": (False, {"lr": 0.03, "target_every_steps": 1_000}),
     "loss": "huber",
     "target_every_steps": 20,
     "target_tau": 0.5,

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import closing
@@ -12,6 +13,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+from minirl.system.signals import handling_stop_signals
 from minirl.testing.checks import all_checks, run
 from minirl.testing.host.bench import Bench
 from tests.suite.running import minirl_check, python
@@ -81,7 +83,9 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 )
 def test_no_format_reports_success(tmp_path, adapter, addition, options, words):
     files = ["--html", "r.html", "--junitxml", "r.xml"]
-    outcome = minirl_check(tmp_path, adapter(addition), *TWO_CELLS, *files, *options)
+    # A shell's background job ignores Ctrl-C, and its children would inherit that.
+    with handling_stop_signals(signal.default_int_handler):
+        outcome = minirl_check(tmp_path, adapter(addition), *TWO_CELLS, *files, *options)
     assert outcome.code != 0
     assert not outcome.report["succeeded"]
     assert words in " ".join(outcome.output.split())
