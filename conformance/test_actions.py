@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 from gymnasium import spaces
 
-from minirl.testing.cases import APPO, MASKED, PLAIN, PPO, RECURRENT, only
+from minirl.testing.cases import APPO, DQN, MASKED, PLAIN, PPO, RECURRENT, only
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, finish
-from minirl.testing.probes import Aim, Bullseye
+from minirl.testing.probes import Aim, Bullseye, Dice, Haystack
 from minirl.testing.witness import contains
 
 CONTINUOUS = PPO + APPO + only(RECURRENT, "ppo", "appo")
@@ -100,6 +100,63 @@ def test_multi_binary_actions(lab):
     require_components_learned(lab, SWITCHES, [0, 1])
 
 
+# The check `NAME_greedy`: a space with many parts, and the cases.
+MANY_PARTS = {
+    "multi_discrete": (spaces.MultiDiscrete([2, 3] * 8), PPO + APPO),
+    "multi_binary": (spaces.MultiBinary(32), PPO),
+}
+
+
+def greedy_check(name, space, cases):
+    def body(lab):
+        """Each part of the greedy action is that part's likeliest choice, however narrow its lead.
+
+        Rewards are noise, so the parts come to lean a little, each its own way. The policy's own
+        draws show how far.
+        """
+        agent = lab.train_unless_refused(partial(Dice, space), steps=384)
+        draws = np.array([agent.act(greedy=False) for _ in range(1000 * 2**lab.attempt)])
+        likeliest = np.max([np.mean(draws == choice, axis=0) for choice in range(3)], axis=0)
+        behind = likeliest - np.mean(draws == agent.act(), axis=0)  # [parts]
+        observed = f"part {behind.argmax()} is drawn {behind.max():.0%} less often than another"
+        # Of 2,000 draws, luck opens this gap less than once in a million parts.
+        holds, is_fact = behind.max() < 0.11, lab.attempt > 0
+        lab.require(holds, "each part's likeliest choice", observed, WRONG_MODE, final=is_fact)
+
+    body.__name__ = f"test_{name}_greedy"
+    return check(cases, WRONG_MODE)(body)
+
+
+for name, row in MANY_PARTS.items():
+    globals()[f"test_{name}_greedy"] = greedy_check(name, *row)
+
+
+LARGE_SET = Fault(
+    "a large set of actions is not learned",
+    "Store actions in a type that holds their largest index, and score them as they were drawn.",
+)
+
+
+@check(PPO + DQN + MASKED, LARGE_SET)
+def test_many_actions(lab):
+    """Among 8,000 actions, only legal ones are taken, and those that pay well are learned.
+
+    Pay rises with the index, from 0 to 1. With a mask, a random half is legal at each step.
+    """
+    lab.needs_discrete()
+
+    def require_good_pay(actions):
+        # The high rate spreads the logits, which is where a long softmax loses precision.
+        settings = lab.if_possible(epsilon=0.1, lr=0.04)
+        agent = lab.train(partial(Haystack, actions), effort=0.75, **settings)
+        require_in_space(lab, agent, None, bool)
+        pay = np.mean([step.reward for step in agent.journal.last(1 / 4)])
+        lab.require(pay > 0.6, "more than chance's 0.5", f"a mean pay of {pay:.2f}", final=False)
+
+    with lab.blaming(LARGE_SET, lambda: require_good_pay(200)):
+        require_good_pay(8000)
+
+
 UNBOUNDED = Fault(
     "continuous actions are not kept within their bounds",
     "Clip or squash the action to the space's own bounds on its way to the env.",
@@ -156,6 +213,7 @@ def test_box_entropy(lab):
 
     wider = late_spread(1.0) / late_spread(0.0)
     observed = f"{wider.round(2)} times as wide"
-    # The measured ratio is the fact: at 1, within its error, that dimension ignores the bonus.
-    lab.require(abs(wider.min() - 1) > 0.1, "over 1.4 times as wide", observed, SPREAD_FIXED)
+    # At 1 that dimension ignores the bonus, unless it is merely slow: so it gets a second try.
+    answers, is_fact = abs(wider.min() - 1) > 0.1, lab.attempt > 0
+    lab.require(answers, "over 1.4 times as wide", observed, SPREAD_FIXED, final=is_fact)
     lab.require(wider.min() > 1.4, "over 1.4 times as wide", observed, final=False)

@@ -7,7 +7,6 @@ from gymnasium import spaces
 
 from minirl.testing.cases import APPO, DQN, EACH_FEATURE, MASKED_RECURRENT, PLAIN, PPO, RECURRENT
 from minirl.testing.checks import check
-from minirl.testing.controls import require_repeatable
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import END, Mdp, finish, go
 
@@ -114,10 +113,19 @@ def test_resume_continues(lab):
     """
     lab.needs_discrete()  # a continuous action is never the same twice
     stopped = train_steadily(lab, STOP)
-    resumed, unbroken = lab.resume(stopped, FINISH).value(), train_steadily(lab, FINISH).value()
-    lab.require(unbroken != stopped.value(), "an agent that learns", "no change at all")
-    with lab.blaming(STATE_LOST, lambda: require_repeatable(lab)):
-        lab.require(abs(resumed - unbroken) < 1e-3, f"V = {unbroken:.4f}", f"V = {resumed:.4f}")
+    resumed, unbroken = lab.resume(stopped, FINISH), train_steadily(lab, FINISH)
+    got, wanted = resumed.value(), unbroken.value()
+    lab.require(wanted != stopped.value(), "an agent that learns", "no change at all")
+
+    def control():
+        """A run repeats, and the two parts together are as long as the whole."""
+        again = train_steadily(lab, FINISH, take=1).value()
+        lab.require(abs(again - wanted) < 1e-3, f"V = {wanted:.4f}", f"V = {again:.4f}")
+        parts = len(stopped.journal.steps + resumed.journal.steps)
+        lab.expect({"steps": parts}, {"steps": len(unbroken.journal.steps)}, 2 * ROLLOUT)
+
+    with lab.blaming(STATE_LOST, control):
+        lab.require(abs(got - wanted) < 1e-3, f"V = {wanted:.4f}", f"V = {got:.4f}")
 
 
 SCHEDULE_RESTARTS = Fault(
@@ -144,6 +152,45 @@ def test_resume_keeps_schedule(lab):
     # It starts anew over the steps that are left, or over all of them.
     wrong = {SCHEDULE_RESTARTS: [{"share": 1.0}, {"share": 1.5}]}
     lab.expect({"share": share}, {"share": 0.5}, 0.15, wrong)
+
+
+NEW_SETTING_LOST = Fault(
+    "a setting that is given on resume loses to the saved one",
+    "Restore what was saved first, and apply the caller's settings after it.",
+)
+NOT_FROZEN = Fault(
+    "frozen statistics go on adapting",
+    "Ask the same switch before every update of a normaliser: of observations and of rewards.",
+)
+
+
+def require_still_after_resume(lab, probe, extras, **settings):
+    lab.needs("resume", "load")
+    lab.needs_extras(*extras)
+    stopped = lab.train(probe, steps=384, lr=0.01, final_lr=0.01, **settings)
+    before, after = stopped.outputs("B"), lab.resume(stopped, 768, **extras).outputs("B")
+    lab.require(np.allclose(before, after, atol=1e-5), f"outputs {before}", f"{after}")
+
+
+@check(PLAIN, NEW_SETTING_LOST)
+def test_resume_takes_new_settings(lab):
+    """A setting that is given on resume replaces the saved one. At a rate of 0, nothing moves."""
+    with lab.blaming(NEW_SETTING_LOST, lambda: require_plain_reload(lab)):
+        require_still_after_resume(lab, TWO_STEPS, {"resumed_lr": 0.0})
+
+
+@check(PPO + DQN, NOT_FROZEN)
+def test_frozen_statistics(lab):
+    """With frozen normalisers and a rate of 0, a resumed run changes no output."""
+    extras = {"resumed_lr": 0.0, "frozen_statistics": True}
+    normalized = {"normalize_observations": True, "normalize_rewards": True}
+
+    def control():
+        require_same_after_reload(lab, lab.train(FAR_FROM_ZERO, steps=384, **normalized))
+        require_still_after_resume(lab, TWO_STEPS, extras)
+
+    with lab.blaming(NOT_FROZEN, control):
+        require_still_after_resume(lab, FAR_FROM_ZERO, extras, **normalized)
 
 
 TARGET_LOST = Fault(

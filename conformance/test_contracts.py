@@ -8,6 +8,7 @@ import numpy as np
 from minirl.testing import fidelity
 from minirl.testing.cases import (
     ACTORS,
+    DQN,
     EACH_FEATURE,
     MASKED,
     PLAIN,
@@ -222,7 +223,8 @@ SCORE_CLIPPED = Fault("the score adds up clipped rewards", "Report the env's raw
 
 def expect_score(lab, score):
     wrong = {FIRST_STEP_LOST: 4 * PAY, SCORE_CLIPPED: 5}
-    readings = {fault: {"return": number} for fault, number in wrong.items()}
+    # Nothing is random here, so a fault that is named gives its very number.
+    readings = {fault: {"return": x} for fault, x in wrong.items() if abs(x - score) < 0.05}
     lab.expect({"return": score}, {"return": 5 * PAY}, 0.4, readings, final=True)
 
 
@@ -233,6 +235,25 @@ def test_reported_return(lab):
     Every episode has five steps that pay 2.1, and ends in a termination or a truncation.
     """
     expect_score(lab, train_briefly(lab).numbers("reported_return", shape=[]))
+
+
+ABANDONED_STEPS = Fault(
+    "the steps of an abandoned episode count in the next one's score",
+    "Clear the running sum at every reset, not only after an episode's end.",
+)
+
+
+@check(PPO + DQN, ABANDONED_STEPS)
+def test_return_after_early_reset(lab):
+    """An episode that is abandoned leaves nothing in the score of the next.
+
+    Each env is reset three steps into its second episode, and then plays one more to its end.
+    """
+    agent = lab.train(CORRIDOR, steps=128, num_envs=8, rollout_length=8, pause="reset")
+    observed = {"return": agent.numbers("reported_return", shape=[])}
+    # The mean is over the last episode of each env, or over its first one too.
+    wrong = {ABANDONED_STEPS: [{"return": 8 * PAY}, {"return": 6.5 * PAY}]}
+    lab.expect(observed, {"return": 5 * PAY}, 0.4, wrong, final=True)
 
 
 @check(only(EACH_FEATURE, "ppo", "dqn"), FIRST_STEP_LOST, SCORE_CLIPPED, quick=PPO)

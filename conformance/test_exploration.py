@@ -68,11 +68,18 @@ def test_entropy_bonus(lab):
     advantages have a deviation of 1, so the answer is the same whether or not they are normalised.
     After a miss, a coin whose episodes never end shows whether the endings are to blame.
     """
-    observed = {"p(best)": train_on_coin(lab).probabilities()[0]}
+    agent = train_on_coin(lab)
+    best = agent.probabilities()[0]
     wrong = {NO_ENTROPY_BONUS: {"p(best)": 1.0}, ENTROPY_DOMINATES: {"p(best)": 0.5}}
-    few_envs = {"num_envs": 2, "rollout_length": 64}
-    with lab.blaming(RESET_ROWS_NORMALIZED, lambda: expect_endless_coin(lab, **few_envs)):
-        lab.expect(observed, {"p(best)": FAVOURITE}, 0.05, wrong)
+
+    def control():
+        """Such rows shrink the deviation, which sharpens the policy, and leave the value alone."""
+        lab.require(best > FAVOURITE, "too sharp a policy", f"{best:.2f}")
+        lab.expect({"V": agent.value()}, {"V": GAP * (best - 0.5)}, 0.25)
+        expect_endless_coin(lab, num_envs=2, rollout_length=64)
+
+    with lab.blaming(RESET_ROWS_NORMALIZED, control):
+        lab.expect({"p(best)": best}, {"p(best)": FAVOURITE}, 0.05, wrong)
 
 
 ADVANTAGES_MISSCALED = Fault(

@@ -9,10 +9,10 @@ import numpy as np
 from gymnasium import spaces
 
 from minirl.testing import Unsupported
-from minirl.testing.cases import DQN, MASKED, PLAIN, PPO, RECURRENT, only
+from minirl.testing.cases import APPO, DQN, EACH_FEATURE, MASKED, PLAIN, PPO, RECURRENT, only
 from minirl.testing.checks import check
 from minirl.testing.faults import Fault
-from minirl.testing.mdp import END, Mdp, cut, finish, in_a_dict
+from minirl.testing.mdp import END, Mdp, cut, finish, go, in_a_dict
 
 REWARDS = {"A": -0.9, "B": -0.3, "C": 0.3, "D": 0.9}
 BITS = {"A": (0, 0), "B": (0, 1), "C": (1, 0), "D": (1, 1), END: (0, 0)}
@@ -82,10 +82,22 @@ SPACES = {
         lambda a, b: np.array([1 + a, 2 + b]),
         (),
     ),
+    "multi_discrete_grid": (
+        "A MultiDiscrete observation with two axes is seen whole, or refused with a message.",
+        spaces.MultiDiscrete([[2, 3], [4, 2]]),
+        lambda a, b: np.array([[1, 2], [2 + a, b]]),
+        (),
+    ),
     "multi_binary": (
         "Every bit of a MultiBinary observation is seen.",
         spaces.MultiBinary(3),
         lambda a, b: np.array([a, 1, b], np.int8),
+        (),
+    ),
+    "multi_binary_grid": (
+        "A MultiBinary observation with two axes is seen whole, or refused with a message.",
+        spaces.MultiBinary([2, 3]),
+        lambda a, b: np.array([[0, a, 1], [1, 0, b]], np.int8),
         (),
     ),
     "dict": (  # its keys' order is neither the alphabet's nor, in the observations, the space's
@@ -113,6 +125,8 @@ def space_check(name, rule, space, encode, quick):
     probe = two_bits(space, encode)
 
     def body(lab):
+        if name.endswith("_grid"):
+            lab.rule_out_accident(probe, plainer=two_bits(*SPACES[name.removesuffix("_grid")][1:3]))
         require_told_apart(lab, probe)
 
     body.__name__, body.__doc__ = f"test_observes_{name}", rule
@@ -147,6 +161,20 @@ def test_dict_endings(lab):
     lab.expect_values_or_blame(lab.train_unless_refused(ENDINGS_IN_A_DICT), ENDINGS, DICT_PATH)
 
 
+ENCODERS_MIXED = Fault(
+    "the critic is sometimes read through the policy's encoder",
+    "Use the critic's own encoder wherever a value is taken: in acting, bootstraps and the loss.",
+)
+SOMETIMES_CUT = Mdp({"A": [go("X"), cut("X")], "X": [finish(1)]}, starts=["A", "X"])
+
+
+@check(only(EACH_FEATURE, "ppo") + APPO, ENCODERS_MIXED)
+def test_separate_encoders(lab):
+    """The values stay the same when the policy and the critic each train an encoder."""
+    agent = lab.train(SOMETIMES_CUT, separate_encoders=True)
+    lab.expect_values_or_blame(agent, SOMETIMES_CUT, ENCODERS_MIXED)
+
+
 SHAPE = (3, 36, 44)  # not square, and large enough for the Nature CNN
 
 
@@ -176,14 +204,15 @@ def test_observes_image(lab):
 
 
 LAYOUTS = {"first": CHANNELS_FIRST, "last": CHANNELS_LAST}
+ONE_UPDATE = {"epochs": 1, "gradient_steps": 1}
 
 
-def first_layer_inputs(lab, layouts=LAYOUTS):
+def first_layer_inputs(lab, layouts=LAYOUTS, **settings):
     """For each layout that the library takes, what the first convolution gets for state D."""
     refusals = []
     for layout, probe in layouts.items():
         try:
-            agent = lab.train_unless_refused(probe, steps=64, epochs=1, gradient_steps=1)
+            agent = lab.train_unless_refused(probe, steps=64, **ONE_UPDATE, **settings)
         except Unsupported as refusal:
             refusals.append(refusal)
         else:
@@ -232,6 +261,20 @@ def require_scaled_once(lab, inputs):
 def test_image_scale(lab):
     """Pixels are scaled exactly once: at the first layer, white is 1 or 2 away from black."""
     require_scaled_once(lab, first_layer_inputs(lab))
+
+
+SCALED_ANYWAY = Fault(
+    "pixels are scaled although that is switched off",
+    "Ask the setting wherever an image is divided by 255.",
+)
+
+
+@check(PPO + DQN, SCALED_ANYWAY)
+def test_image_left_raw(lab):
+    """With scaling switched off, white is 255 away from black at the first layer."""
+    for _, seen in first_layer_inputs(lab, raw_pixels=True):
+        wrong = {SCALED_ANYWAY: [{"white": 1}, {"white": 2}]}
+        lab.expect({"white": np.ptp(seen)}, {"white": 255}, 0.01, wrong, final=True)
 
 
 @check(PPO + DQN, SCRAMBLED, UNSCALED, SCALED_TWICE)

@@ -77,7 +77,13 @@ def test_gradient_clipping(lab):
     start = outputs(0.0, 100)
     tight, loose = (np.abs(outputs(0.003, limit) - start).max() for limit in (1e-12, 100))
     lab.require(loose > 0, "under a wide limit, an agent that learns", "no change at all")
-    with lab.blaming(GRADIENT_UNCLIPPED, lambda: require_repeatable(lab)):
+
+    def control():
+        """Whatever else moves the weights, such as a decay, would not take them as far."""
+        require_repeatable(lab)
+        lab.require(tight > loose / 4, "much of the usual way", f"{tight / loose:.0%} of it")
+
+    with lab.blaming(GRADIENT_UNCLIPPED, control):
         lab.expect({"share of the way": tight / loose}, {"share of the way": 0}, 0.02)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from minirl.errors import SettingsError
 from minirl.testing.suites import suite_path
 
-PROFILES = ("cpu", "gpu-quick", "gpu", "multi-gpu")
+PROFILES = ("cpu", "weekly", "gpu-quick", "gpu", "multi-gpu")
 
 
 @dataclass(frozen=True, kw_only=True)

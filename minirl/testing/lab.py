@@ -17,10 +17,11 @@ from minirl.testing.faults import (
     signatures,
 )
 from minirl.testing.host.bench import Bench
+from minirl.testing.host.messages import ACCIDENT
 from minirl.testing.host.remote import NEEDS_DISCRETE, Remote, Trained, as_array, finite, history
 from minirl.testing.judge import Judge, matching
 from minirl.testing.mdp import Mdp, finish
-from minirl.testing.protocol import EXTRAS, Case, Task, Unsupported
+from minirl.testing.protocol import EXTRAS, MORE_EXTRAS, Case, Task, Unsupported
 from minirl.testing.verdicts import Crash, Finding, Miss
 from minirl.testing.witness import Journal, Probe, Witnessed
 
@@ -85,6 +86,15 @@ class Lab(Judge):
                 raise Unsupported(f"refused at set-up ({crash})") from None
             raise
 
+    def rule_out_accident(self, probe: Probe, plainer: Probe) -> None:
+        """A library that takes the plainer space may refuse this one, but not stumble over it."""
+        self.train_unless_refused(plainer, steps=64)
+        try:
+            self.train(probe, steps=64)
+        except Crash as crash:
+            if ACCIDENT in crash.kinds:
+                raise
+
     def fixed(self, needed: Mapping[str, Any]) -> dict[str, Any]:
         """The trainer's own values. A check that needs another one is unsupported."""
         fixed = self.bench.fixed()
@@ -139,12 +149,17 @@ class Lab(Judge):
         folder = agent.save(self.bench.new_folder())
         return Trained(self.adapter.make("load", agent.task, folder), agent.task)
 
-    def resume(self, agent: Trained, steps: int, probe: Probe | None = None) -> Trained:
+    def resume(
+        self, agent: Trained, steps: int, probe: Probe | None = None, **extras: Any
+    ) -> Trained:
         """Save the agent and continue from the save to `steps` in all, with a new journal."""
+        self.needs_extras(*extras)
         folder = agent.save(self.bench.new_folder())
         make_env = self.witnessed(probe or agent.witnessed.probe, agent.witnessed.boxed)
-        task = replace(agent.task, steps=steps, make_env=make_env)
-        return Trained(self.adapter.make("resume", task, folder), task)
+        task = replace(agent.task, steps=steps, make_env=make_env, **extras)
+        resumed = self.adapter.make("resume", task, folder)
+        _journal_with_steps(make_env, "resume")
+        return Trained(resumed, task)
 
     def needs(self, *names: str) -> None:
         """Stop before any training if the adapter lacks one of these functions."""
@@ -189,7 +204,7 @@ class Lab(Judge):
 
     def _train(self, probe: Probe, take: int, settings: dict[str, Any], boxed: bool) -> Trained:
         def train() -> Trained:
-            self.needs_extras(*(name for name in EXTRAS if settings.get(name)))
+            self.needs_extras(*(name for name in EXTRAS + MORE_EXTRAS if settings.get(name)))
             make_env = self.witnessed(probe, boxed)
             watch = tuple(history(make_env, state) for state in settings.get("watch", ()))
             given: dict[str, Any] = settings | {"watch": watch, "device": self.bench.device}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -95,6 +96,59 @@ class Push(OneState):
 
     def terminates(self) -> bool:
         return False
+
+
+class Dice(OneState):
+    """Pays the toss of a coin, whatever is chosen from its space."""
+
+    def __init__(self, action_space: gym.Space[Any]) -> None:
+        super().__init__()
+        self.action_space = action_space
+
+    def reward(self, action: Any) -> float:
+        return self.toss(1)
+
+
+class Haystack(OneState):
+    """A higher action pays more, up to 1. Under a mask, about half are legal, anew at each step."""
+
+    def __init__(self, actions: int) -> None:
+        super().__init__()
+        self.actions, self.action_space = actions, gym.spaces.Discrete(actions)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        observation, _ = super().reset(seed=seed)
+        return observation, {"legal": np.flatnonzero(self.np_random.random(self.actions) < 0.5)}
+
+    def reward(self, action: Any) -> float:
+        return float(action / self.actions)
+
+
+class Stacked(gym.Wrapper):  # type: ignore[type-arg]
+    """Shows a probe's last few observations side by side, oldest first, after zeros."""
+
+    def __init__(self, probe: Callable[[], gym.Env[Any, Any]], frames: int) -> None:
+        super().__init__(probe())
+        (size,) = self.env.observation_space.shape or ()
+        self.observation_space = gym.spaces.Box(0, 1, (frames * size,), np.float32)
+        self.stack = np.zeros(frames * size, np.float32)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed)
+        self.stack = np.zeros_like(self.stack)
+        return self._push(observation), info
+
+    def step(self, action: Any) -> StepResult:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return self._push(observation), float(reward), terminated, truncated, info
+
+    def _push(self, observation: Any) -> Any:
+        self.stack = np.append(self.stack[len(observation) :], observation)
+        return self.stack
 
 
 class Wages(OneState):

@@ -117,6 +117,15 @@ class Task:
     # Only for an adapter that has `check_model(model)`: what `minirl check --model` names.
     model: str | None = None
 
+    # More extras.
+    separate_encoders: bool = False  # PPO and APPO: policy and critic each train a first layer
+    frame_stack: int | None = None  # the library joins this many vectors; zeros before an episode
+    raw_pixels: bool = False  # the library is told not to scale uint8 images
+    # Train in two calls of half the steps each. Between them, episodes go on or are abandoned.
+    pause: Literal["continue", "reset"] | None = None
+    resumed_lr: float | None = None  # `resume` gives the library this rate, in place of the saved
+    frozen_statistics: bool = False  # `resume` tells the library's normalisers to stop adapting
+
     @property
     def rollout_steps(self) -> int:
         """Env steps that one learner collects between two rounds of updates."""
@@ -153,6 +162,10 @@ FIXABLE = (
 )
 # Apart from those, so that an adapter which offers all of `EXTRAS` does not claim these too.
 AUDIT_EXTRAS = ("double_q", "dueling", "burn_in", "kl_penalty")
+MORE_EXTRAS = (
+    *("separate_encoders", "frame_stack", "raw_pixels"),
+    *("pause", "resumed_lr", "frozen_statistics"),
+)
 
 
 class PolicyAgent(Protocol):

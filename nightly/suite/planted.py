@@ -2,21 +2,23 @@
 
 Each table in faults/*.toml is one fault. It has `file`, `old` and `new`, and under `caught` the
 cells that must fail, each with the diagnosis it must get. `ci = true` puts it in the CI sample.
+`also_true` has the names that other cells may give it. They are model-labelled.
 """
 
 import importlib.util
 import os
 import shutil
 import tomllib
+from collections.abc import Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-from minirl.testing.causes import causes, trace
 from minirl.testing.checks import all_checks, run
 from minirl.testing.host.bench import Bench
 from minirl.testing.known import read_known, reason_for
+from minirl.testing.verdicts import BAD
 
 SB3_RELEASE = "2.9.2"  # whose source the patches quote. The adapter takes older ones too.
 
@@ -62,22 +64,39 @@ class Patch:
         ):
             yield bench
 
-    def causes(self, folder, cases, also=(), seed=0):
-        """What a report would say of these cases' quick cells, and `also` those named."""
+    def cells(self, cases):
+        """Those of these cases, without any that SB3 itself fails. The quick ones come first."""
         cells = [
             (check, case)
-            for name, (check, case) in CELLS.items()
-            if name in also or (str(case) in cases and case in check.quick)
+            for check, case in CELLS.values()
+            if str(case) in cases
             if self.package == "minirl" or not reason_for(SB3_KNOWN, check.name, str(case))
         ]
+        return sorted(cells, key=lambda cell: cell[1] not in cell[0].quick)
+
+    def column(self, folder, cases, also=(), seed=0):
+        """The Results of these cases' quick cells, and `also` of those named."""
+        quick = [(check, case) for check, case in self.cells(cases) if case in check.quick]
+        cells = [cell for name, cell in CELLS.items() if name in also or cell in quick]
         with self.bench(folder) as bench:
-            return causes(trace([run(check, case, bench, seed) for check, case in cells]))
+            return [run(check, case, bench, seed) for check, case in cells]
+
+    def first_failure(self, folder, cases, seed=0):
+        """The first Result that would fail a run of these cases, or None."""
+        with self.bench(folder) as bench:
+            results = (run(check, case, bench, seed) for check, case in self.cells(cases))
+            return next((result for result in results if result.verdict in BAD), None)
 
 
 @dataclass(frozen=True)
 class Planted(Patch):
     caught: dict[str, str]  # "check[case]" -> diagnosis
     ci: bool = False
+    also_true: Sequence[str] = ()  # other diagnoses that describe it rightly
+
+    @property
+    def case(self):
+        return str(CELLS[next(iter(self.caught))][1])
 
     def results(self, folder, seed=0):
         """{cell: Result} of the cells that should catch the fault."""
@@ -91,18 +110,7 @@ class Blind(Patch):
 
     what: str
     cases: list[str]  # that reach the patched code
-
-    def first_failure(self, folder, seed=0):
-        """The first Result that is `fail`, among the checks that SB3 itself passes; or None."""
-        cells = [(check, case) for check, case in CELLS.values() if str(case) in self.cases]
-        cells.sort(key=lambda cell: (self.cases.index(str(cell[1])), cell[1] not in cell[0].quick))
-        with self.bench(folder) as bench:
-            for check, case in cells:
-                if not reason_for(SB3_KNOWN, check.name, str(case)):
-                    result = run(check, case, bench, seed)
-                    if result.verdict == "fail":
-                        return result
-        return None
+    report: str | None = None  # of a bug like it
 
 
 @dataclass(frozen=True)
@@ -111,7 +119,6 @@ class Reported(Patch):
 
     report: str
     cell: str  # that has the rule which it breaks
-    caught: bool  # by that cell
 
     def result(self, folder, seed=0):
         with self.bench(folder) as bench:

@@ -37,6 +37,7 @@ if sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True)
 
 class Reference:
     extras = frozenset(EXTRAS + AUDIT_EXTRAS) - {"recurrent_layers"}
+    extras |= {"separate_encoders", "resumed_lr"}
 
     def __init__(self, configs: Mapping[str, type[Config]]) -> None:
         self.configs = configs
@@ -55,7 +56,7 @@ class Reference:
 
     def check_model(self, model: str) -> None:
         own_model.require_usable(model, list(self.configs))
-        self.extras -= {"batch_norm", "dueling"}  # both are parts of the built-in network
+        self.extras -= {"batch_norm", "dueling", "separate_encoders"}  # of the built-in network
 
     def train(self, task: Task) -> "Agent":
         return self._run(task, saved=None)
@@ -94,6 +95,8 @@ class Reference:
         if saved is not None:
             shutil.copytree(saved, folder / "run")
         settings = _shared_settings(task) | OWN_SETTINGS[task.case.algorithm](task)
+        settings |= {"shared_torso": False} if task.separate_encoders else {}
+        settings |= {} if task.resumed_lr is None else {"lr": task.resumed_lr}
         if task.model:
             del settings["hidden_sizes"]
             settings.pop("recurrent_size", None)

@@ -18,19 +18,27 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.utils import LinearSchedule, safe_mean
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, sync_envs_normalization
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    StackedObservations,
+    VecEnv,
+    VecFrameStack,
+    VecNormalize,
+    sync_envs_normalization,
+)
 
 from minirl.adapters.hooks import first_convolution_input
 from minirl.adapters.sb3.views import atari as atari
 from minirl.adapters.sb3.views import gae as gae
 from minirl.adapters.sb3.views import replay as replay
 from minirl.testing import Case, History, Snapshot, Task
+from minirl.testing.protocol import MORE_EXTRAS
 
 HIDDEN = 32
 
 extras = {"normalize_observations", "normalize_rewards", "value_clip", "watch"}
 extras |= {"max_grad_norm", "target_kl", "final_epsilon", "target_tau"}
-extras |= {"recurrent_layers", "batch_norm"}
+extras |= {"recurrent_layers", "batch_norm", *MORE_EXTRAS}
 
 
 def unsupported(case: Case) -> str | None:
@@ -64,7 +72,10 @@ def train(task: Task) -> "Agent":
         **settings,
     )
     agent = Agent(model, task)
-    model.learn(task.steps, callback=_Watcher(agent))
+    calls = 2 if task.pause else 1
+    for _ in range(calls):
+        starts_anew = task.pause != "continue"
+        model.learn(task.steps // calls, _Watcher(agent), reset_num_timesteps=starts_anew)
     return agent
 
 
@@ -72,7 +83,10 @@ def load(task: Task, folder: Path) -> "Agent":
     env = _envs(task, task.make_env, task.num_envs)
     if task.normalize_observations or task.normalize_rewards:
         env = VecNormalize.load(str(folder / "normalizer.pkl"), env)
-    return Agent(_algorithm(task.case).load(folder / "model.zip", env, task.device), task)
+        env.training = not task.frozen_statistics
+    changes = {} if task.resumed_lr is None else {"learning_rate": task.resumed_lr}
+    model = _algorithm(task.case).load(folder / "model.zip", env, task.device, **changes)
+    return Agent(model, task)
 
 
 def resume(task: Task, folder: Path) -> "Agent":
@@ -87,9 +101,9 @@ def resume(task: Task, folder: Path) -> "Agent":
 def _envs(
     task: Task, make_env: Callable[[], gym.Env[Any, Any]], copies: int, seed: int | None = None
 ) -> VecEnv:
-    return make_vec_env(
-        make_env, copies, seed, wrapper_class=_unmasked if task.case.masked else None
-    )
+    wrapper = _unmasked if task.case.masked else None
+    envs = make_vec_env(make_env, copies, seed, wrapper_class=wrapper)
+    return VecFrameStack(envs, task.frame_stack) if task.frame_stack else envs
 
 
 def _unmasked(env: Any) -> gym.Env[Any, Any]:
@@ -120,8 +134,21 @@ class _BatchNormExtractor(FlattenExtractor):
         return self.norm(super().forward(observations))
 
 
+class _LinearExtractor(FlattenExtractor):
+    def __init__(self, observation_space: gym.Space[Any]) -> None:
+        super().__init__(observation_space)
+        self.layer = torch.nn.Linear(self.features_dim, HIDDEN)
+        self._features_dim = HIDDEN
+
+    def forward(self, observations: torch.Tensor) -> Any:
+        return self.layer(super().forward(observations))
+
+
 def _network_settings(task: Task) -> dict[str, Any]:
-    settings: dict[str, Any] = {"net_arch": [HIDDEN]}
+    settings: dict[str, Any] = {"net_arch": [HIDDEN], "normalize_images": not task.raw_pixels}
+    if task.separate_encoders:
+        settings |= {"features_extractor_class": _LinearExtractor}
+        settings |= {"share_features_extractor": False}
     if task.case.recurrent:
         settings |= {"lstm_hidden_size": HIDDEN, "n_lstm_layers": task.recurrent_layers or 1}
     if task.batch_norm:
@@ -164,7 +191,7 @@ class Agent:
         self.recorded: list[Snapshot] = []
 
     def act(self, history: History, greedy: bool) -> Any:
-        state = None
+        state, history = None, self._stacked(history)
         for observation in history if self.case.recurrent else history[-1:]:
             mask = {"action_masks": observation["action_mask"]} if self.case.masked else {}
             seen = self._normalized(observation)
@@ -173,6 +200,7 @@ class Agent:
 
     @torch.no_grad()
     def probabilities(self, history: History) -> torch.Tensor:
+        history = self._stacked(history)
         policy, last = self.model.policy, self._tensor(history[-1])
         if self.case.recurrent:
             states = self._states_after(history[:-1])
@@ -185,6 +213,7 @@ class Agent:
 
     @torch.no_grad()
     def value(self, history: History) -> float:
+        history = self._stacked(history)
         memory = (
             (self._states_after(history[:-1]).vf, self._no_reset()) if self.case.recurrent else ()
         )
@@ -193,7 +222,8 @@ class Agent:
 
     @torch.no_grad()
     def q_values(self, history: History) -> Any:
-        return self._in_rewards(self.model.q_net(self._tensor(history[-1]))[0].cpu().numpy())
+        last = self._tensor(self._stacked(history)[-1])
+        return self._in_rewards(self.model.q_net(last)[0].cpu().numpy())
 
     def save(self, folder: Path) -> None:
         self.model.save(folder / "model.zip")
@@ -213,6 +243,9 @@ class Agent:
 
     def evaluate(self, make_env: Callable[[], gym.Env[Any, Any]], episodes: int) -> Any:
         env = _envs(self.task, make_env, 2, self.task.seed)
+        if self.case.algorithm == "dqn":  # without a Monitor, SB3 adds the rewards up elsewhere
+            env = DummyVecEnv([make_env] * 2)
+            env.seed(self.task.seed)
         if self.normalizer:  # as EvalCallback does it
             env = VecNormalize(env, training=False, norm_obs=self.normalizer.norm_obs)
             sync_envs_normalization(self.normalizer, env)
@@ -235,6 +268,14 @@ class Agent:
 
     def _in_rewards(self, values: Any) -> Any:
         return self.normalizer.unnormalize_reward(values) if self.normalizer else values
+
+    def _stacked(self, history: History) -> History:
+        if not self.task.frame_stack:
+            return history
+        stack = StackedObservations(
+            1, self.task.frame_stack, self.task.make_env().observation_space
+        )
+        return [stack.update(seen[None], [False], [{}])[0][0].copy() for seen in history]
 
     def _normalized(self, observation: Any) -> Any:
         seen = observation["observation"] if self.case.masked else observation

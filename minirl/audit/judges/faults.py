@@ -319,6 +319,10 @@ FORGETS = Diagnosis(
     "the memory is emptied within an episode",
     "Pass each step's state on to the next, and empty only the state of an env that starts anew.",
 )
+BURN_IN_LOST = Diagnosis(
+    "the state from a burn-in is dropped",
+    "Start the trained rows from the burn-in's last state, also where an episode began within it.",
+)
 FORGETFUL_BOOTSTRAP = Diagnosis(
     "the bootstrap is valued without the memory",
     "Value the next observation with the state that this step left, before any reset empties it.",

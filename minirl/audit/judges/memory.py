@@ -46,6 +46,7 @@ class Memory:
             faults.OUT_OF_ORDER: named & (before != steps.previous[here]),
             faults.OTHER_LAYER: handed_over & learns[parent],
             faults.STRAY_STATE: handed_over & self._is_left_behind(learns)[parent],
+            faults.BURN_IN_LOST: self._drops_its_burn_in(),
         }
         self.last_break = histories.latest(np.any(list(self.breaks.values()), 0))
         self.is_unknown = histories.latest(histories.parent == UNKNOWN) >= 0
@@ -112,6 +113,18 @@ class Memory:
         example += f", and its bootstrap only {self._tell(moments[row])}."
         return check.failed(faults.FORGETFUL_BOOTSTRAP, found_text, example)
 
+    def _drops_its_burn_in(self) -> Array:
+        """For each moment, whether it starts empty right after the step before it has been read,
+        in a trainer that mostly goes on from there."""
+        here, parent = self.histories.observation, self.histories.parent
+        drops, continued = np.zeros(len(here), bool), []
+        for lasts, firsts in self.histories.handovers():
+            inside = firsts[self.steps.previous[here[firsts]] >= 0]
+            was_read = np.isin(self.steps.previous[here[inside]], here[lasts])
+            drops[inside] = was_read & (parent[inside] == EMPTY)
+            continued += np.isin(parent[inside], lasts).tolist()
+        return drops & (share(np.array(continued, bool)) > 0.5)
+
     def _is_left_behind(self, learns: Array) -> Array:
         """For each moment, whether its layer is a copy that the learner's weights never reach."""
         layer, version, parents = (
@@ -177,6 +190,8 @@ class Memory:
         parent = self.histories.parent[moment]
         if parent == MIXED:
             return "was given a state whose parts come from different places, or only some are zero"
+        if parent == EMPTY:
+            return "began with an empty state, though the step before it had just been read"
         is_own = self.histories.layer[parent] == self.histories.layer[moment]
         whose = "the layer's" if is_own else "another layer's"
         return f"went on from {whose} state after {self._step(parent)}"

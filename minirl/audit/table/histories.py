@@ -3,7 +3,7 @@
 A *moment* here is an index into these arrays. Each has the one whose state it went on from.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -67,6 +67,16 @@ class Histories:
         while self.parent[moments[-1]] >= 0:
             moments.append(int(self.parent[moments[-1]]))
         return moments[::-1]
+
+    def handovers(self) -> Iterator[tuple[Array, Array]]:
+        """Wherever a layer's call with a gradient follows one without, as after a burn-in: the
+        moments with which the earlier call ends, and those with which the later one begins."""
+        ends: dict[int, Array | None] = {}  # by layer
+        for call, offset in zip(self.calls, self.offsets.tolist(), strict=False):
+            firsts = offset + np.arange(columns := call.rows.shape[1])
+            if call.has_graph and (lasts := ends.get(call.layer)) is not None:
+                yield lasts, firsts
+            ends[call.layer] = None if call.has_graph else firsts + (call.lengths - 1) * columns
 
     def _link(self) -> None:
         makers: dict[tuple[int, ...], int] = {}  # the latest moment, by the hashes of all its parts

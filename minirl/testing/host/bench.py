@@ -10,7 +10,7 @@ from minirl.audit.report import Report
 from minirl.testing.host.pythons import host_command
 from minirl.testing.host.remote import Remote, Trained
 from minirl.testing.host.worker import Worker
-from minirl.testing.protocol import AUDIT_EXTRAS, EXTRAS, FIXABLE, Case, Unsupported
+from minirl.testing.protocol import AUDIT_EXTRAS, EXTRAS, FIXABLE, MORE_EXTRAS, Case, Unsupported
 from minirl.testing.verdicts import Crash
 
 KEPT_AGENTS = 8
@@ -53,7 +53,7 @@ class Bench:
             extras = set(self.adapter.read("extras") or ())
         except Unsupported:
             return set()
-        if unknown := extras - set(offered := EXTRAS + AUDIT_EXTRAS):
+        if unknown := extras - set(offered := EXTRAS + MORE_EXTRAS + AUDIT_EXTRAS):
             raise Crash(f"The adapter is at fault: `extras` has {unknown}, not among {offered}.")
         return extras
 

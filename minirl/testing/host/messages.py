@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium import spaces
 
 ADAPTER = 0  # the adapter's own number among the host's objects
+ACCIDENT = "accident"  # among the kinds of an exception that no `raise` or `assert` made
 
 
 class Call(NamedTuple):

@@ -7,6 +7,7 @@ trains on that, for the audit to watch.
 
 from __future__ import annotations
 
+import dis
 import gc
 import importlib
 import os
@@ -17,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from minirl.testing.host.messages import ADAPTER, Call, Reply, pack
+from minirl.testing.host.messages import ACCIDENT, ADAPTER, Call, Reply, pack
 from minirl.testing.protocol import Unsupported
 
 
@@ -35,6 +36,7 @@ class Host:
             return Reply("unsupported", str(refusal))
         except (Exception, SystemExit) as error:
             kinds = [kind.__name__ for kind in type(error).__mro__]
+            kinds += [] if _is_deliberate(error) else [ACCIDENT]
             return Reply("raised", (kinds, str(error), _traceback_below_host(error)))
 
     def _perform(self, call: Call) -> Reply:
@@ -65,6 +67,14 @@ class Host:
 def _load(adapter: str) -> Any:
     """By name, since the kit itself depends on no adapter."""
     return importlib.import_module("minirl.adapters").load(adapter)
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """Whether a `raise` or an `assert` made it, and not an operation that went wrong."""
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    return bool(last and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS")
 
 
 def _traceback_below_host(error: BaseException) -> str:

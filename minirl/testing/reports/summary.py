@@ -31,6 +31,7 @@ PACKAGES = [
     "stable-baselines3",
     "sb3-contrib",
     "sbx-rl",
+    "sbx-rl",
     "jax",
     "ray",
     "tianshou",
