@@ -1,2 +1,2 @@
 self-hosted-runner:
-  labels: [cpu, gpu, multi-gpu]
+  labels: [cpu, weekly, gpu-quick, gpu, multi-gpu]

@@ -1,80 +1,73 @@
-"""Profiles, the output folder, and the report. `minirl nightly` passes these options."""
+"""The options that `minirl nightly` passes, the choice of tonight's jobs, and their fixtures."""
 
+from datetime import date
 from pathlib import Path
 
 import pytest
 import torch
 
 from minirl.errors import MinirlError
-from minirl.nightly.convergence import hardware
+from minirl.nightly.history import read_history
 from minirl.nightly.jobs import PROFILES
-from minirl.nightly.report import read_report, write_report
+from minirl.nightly.report import read_report
+from nightly import schedule
+from nightly.recording import Recorder
+
+NIGHT = pytest.StashKey[date]()
 
 
 def pytest_addoption(parser):
     # `make bench` runs the benchmarks as a profile of their own: nothing may run beside them.
     parser.addoption("--profile", choices=[*PROFILES, "bench"], default="cpu")
     parser.addoption("--out", type=Path, default=Path("runs", "nightly"))
+    parser.addoption("--history", type=Path)
     parser.addoption("--smoke", action="store_true")
+    parser.addoption("--all", action="store_true")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "profile(name, gpus=0): where a job belongs; default: cpu")
+    config.addinivalue_line("markers", "turn(name): jobs of one name run together, by turns")
     out, smoke = config.option.out, config.option.smoke
+    history = config.option.history or out / "history.jsonl"
     try:
-        earlier = read_report(out)
+        earlier, _ = read_report(out), read_history(history)
     except MinirlError as error:
         raise pytest.UsageError(str(error)) from None
-    if earlier.get("smoke", smoke) != smoke:
+    # An earlier release wrote no report until a job had ended.
+    was_smoke = earlier.get("smoke", smoke and not any(out.glob("*/seed-*")))
+    if was_smoke != smoke:
         raise pytest.UsageError(f"{out} holds a {'full' if smoke else 'smoke'} run: change --out")
+    # An interrupted night goes on with its own game.
+    night = date.fromisoformat(earlier["night"]) if earlier.get("trouble") else date.today()
+    config.stash[NIGHT] = night
+    if not config.option.collectonly:
+        config.pluginmanager.register(Recorder(out, smoke, history, night))
 
 
 def pytest_collection_modifyitems(config, items):
-    others = [item for item in items if profile_of(item)[0] != config.option.profile]
-    config.hook.pytest_deselected(items=others)
-    items[:] = [item for item in items if item not in others]
+    option = config.option
+    chosen = [item for item in items if schedule.profile_of(item)[0] == option.profile]
+    if not (option.all or option.keyword or option.smoke):
+        chosen = schedule.whose_turn_it_is(chosen, config.stash[NIGHT])
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = chosen
 
 
-def profile_of(item):
-    mark = item.get_closest_marker("profile")
-    return (mark.args[0], mark.kwargs.get("gpus", 0)) if mark else ("cpu", 0)
-
-
-def pytest_runtestloop(session):
-    option = session.config.option
-    needed = max((profile_of(item)[1] for item in session.items), default=0)
-    found = torch.cuda.device_count()
-    if needed > found and not (option.smoke or option.collectonly):
-        pytest.exit(
+def pytest_runtest_setup(item):
+    """Without all of the profile's GPUs, no job starts."""
+    option = item.config.option
+    needed = max(schedule.profile_of(each)[1] for each in item.session.items)
+    if needed > (found := torch.cuda.device_count()) and not option.smoke:
+        pytest.skip(
             f"the {option.profile} profile needs {needed} GPU(s), and {found} found. "
-            "--smoke tries its jobs on the CPU, and proves no convergence",
-            returncode=pytest.ExitCode.TESTS_FAILED,
+            "--smoke tries its jobs on the CPU, and proves no convergence"
         )
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    """The report is written after every job, so that an interrupted run has one too."""
-    report, option = (yield), item.config.option
-    if report.when == "call" or report.failed:
-        verdict = "unfinished" if hasattr(report, "wasxfail") else report.outcome
-        gpus = 0 if option.smoke else profile_of(item)[1]
-        result = {"verdict": verdict, "minutes": report.duration / 60, "hardware": hardware(gpus)}
-        result |= {"message": call.excinfo.exconly(tryshort=True) if call.excinfo else ""}
-        write_report(option.out, option.smoke, {item.name: result | dict(item.user_properties)})
-    return report
-
-
-def pytest_terminal_summary(terminalreporter, config):
-    for report in terminalreporter.stats.get("passed", []):
-        if figures := [(k, x) for k, x in report.user_properties if k not in ("job", "outcomes")]:
-            terminalreporter.line(report.head_line, bold=True)
-            for name, value in figures:
-                terminalreporter.line(f"  {name}: {value}")
-    if (config.option.out / "report.html").exists() and not config.option.collectonly:
-        terminalreporter.line(f"report: {config.option.out / 'report.html'}, and results.md")
-    if config.option.smoke:
-        terminalreporter.section("smoke run: this proves no convergence", "!", yellow=True)
+def pytest_collection_finish(session):
+    if session.config.option.collectonly and session.items:
+        session.config.get_terminal_writer().line(schedule.listing(session.items))
 
 
 @pytest.fixture

@@ -26,10 +26,15 @@ def meets(out, smoke, note):
     return run
 
 
+def marks_of(job):
+    turn = [pytest.mark.turn(job.settings["env"])] if job.rotates else []
+    return [pytest.mark.profile(job.profile, gpus=job.gpus), *turn]
+
+
 @pytest.mark.parametrize(
     "job",
     [
-        pytest.param(job, id=job.name, marks=pytest.mark.profile(job.profile, gpus=job.gpus))
+        pytest.param(job, id=job.name, marks=marks_of(job))
         for job in JOBS.values()
         if job.profile != "gpu-quick"  # whose own file has them in order
     ],

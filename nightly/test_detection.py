@@ -1,70 +1,92 @@
-"""The suite's power: how many planted faults it catches, and how often it cries wolf."""
+"""The suite's power: how many faults it catches and names, and how often it cries wolf."""
 
 import json
 import subprocess
 import sys
-import tempfile
+from collections import Counter
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
-from nightly.suite import planted
+from minirl.nightly.provenance import code_fingerprint
+from minirl.testing.verdicts import BAD
+from nightly.suite import mutants, naming, planted
+from nightly.suite.measuring import answered, measure
 
 needs_sb3 = pytest.mark.skipif(not find_spec("sb3_contrib"), reason="needs the sb3 extra")
+weekly = pytest.mark.profile("weekly")
 
-NAMED = 0.8  # the least share of the faults
-
-# The blind faults that no check catches. docs/findings.md says why.
-STILL_MISSED = {
-    "bernoulli-mode-thresholds-logits",
-    "evaluate-clears-every-envs-return",
-    "framestack-terminal-stack-misaligned",
-    "images-scaled-despite-setting",
-    "load-overrides-lose-to-saved-values",
-    "monitor-keeps-rewards-after-early-reset",
-    "ppo-kl-stop-ends-only-the-epoch",
-    "predict-values-uses-actor-extractor",
-    "recurrent-dict-critic-cell-is-hidden",
-    "resume-flags-episode-start",
-    "vecnormalize-reward-stats-move-when-frozen",
-}
+ONE_RIGHT_CAUSE, FALSE_NAME = 0.9, 0.02  # the least and the most share of the planted faults
+MUTANTS = 100  # of each library
+FIRST_SEED = 500  # of the runs on correct libraries. Do not develop checks with these.
 
 
-def in_a_fresh_folder(function):
-    with tempfile.TemporaryDirectory() as folder:
-        return function(Path(folder))
+@pytest.fixture
+def measured(out, request, note):
+    """`measure`, with a folder of this job's own for this very code."""
+
+    def run(function, faults):
+        folder = out / request.node.originalname / code_fingerprint()
+        note(reused=any(answered(fault, folder) for fault in faults))
+        return measure(function, faults, folder)
+
+    return run
 
 
 @needs_sb3
-def test_detection_rate(smoke, note):
+def test_detection_rate(measured, smoke, note):
     """Each fault of nightly/suite/faults, against the checks that it names."""
-    faults, missed, misnamed = planted.FAULTS[: 1 if smoke else None], [], []
-    for fault in faults:
-        results = in_a_fresh_folder(fault.results)
-        if any(result.verdict != "fail" for result in results.values()):
-            missed.append(fault.name)
-        elif {cell: result.diagnosis for cell, result in results.items()} != fault.caught:
-            misnamed.append(fault.name)
+    faults = planted.FAULTS[: 1 if smoke else None]
+    found = measured(naming.diagnoses_of, faults)
+    missed = [name for name, diagnoses in found.items() if None in diagnoses.values()]
+    misnamed = [f.name for f in faults if found[f.name] != f.caught and f.name not in missed]
     note(faults=len(faults), missed=missed, misnamed=misnamed)
-    assert missed == []
-    assert len(faults) - len(missed) - len(misnamed) >= NAMED * len(faults)
+    assert missed == misnamed == []
 
 
 @needs_sb3
-def test_blind_faults(smoke, note):
+@weekly
+def test_one_cause_for_one_fault(measured, smoke, note):
+    """The same faults, each against its case's whole quick column too."""
+    faults = [f for f in planted.FAULTS if not smoke or f.name == "alpha-twice-for-new-steps"]
+    columns = measured(naming.column_of, faults)
+    grades = {fault.name: naming.grade(fault, columns[fault.name]) for fault in faults}
+    counts = Counter(grades.values())
+    note(faults=len(faults), **{k: [n for n in grades if grades[n] == k] for k in naming.FLAWS})
+    assert counts["missed"] == 0
+    assert counts["right"] >= ONE_RIGHT_CAUSE * len(faults)
+    assert counts["false name"] <= FALSE_NAME * len(faults)
+
+
+@needs_sb3
+@weekly
+@pytest.mark.parametrize("adapter", mutants.FILES)
+def test_mutants(adapter, measured, smoke, note):
+    """Each must be caught, unless nightly/suite/survivors.toml says why it is not."""
+    if smoke and adapter != "sb3":
+        pytest.skip("the same code as for SB3")
+    sample = mutants.sample(adapter, 1 if smoke else MUTANTS)
+    assert len(sample) == (1 if smoke else MUTANTS)
+    survivors = [name for name, cell in measured(mutants.catcher_of, sample).items() if not cell]
+    note(mutants=len(sample), survivors=survivors)
+    assert set(survivors) <= set(mutants.SURVIVORS)
+
+
+@needs_sb3
+@weekly
+def test_blind_faults(measured, smoke, note):
     """Each fault of nightly/suite/blind_faults, against every check until one fails."""
     faults = planted.BLIND_FAULTS[: 0 if smoke else None]
-    missed = [fault.name for fault in faults if not in_a_fresh_folder(fault.first_failure)]
+    missed = [name for name, cell in measured(naming.catcher_of, faults).items() if not cell]
     note(faults=len(faults), missed=missed)
-    assert set(missed) <= STILL_MISSED
+    assert missed == []
 
 
 @needs_sb3
-def test_reported_faults(smoke, note):
-    """Each bug of nightly/suite/reported.toml that has been caught, against its cell."""
-    faults = [fault for fault in planted.REPORTED_FAULTS[: 0 if smoke else None] if fault.caught]
-    lost = [fault.name for fault in faults if in_a_fresh_folder(fault.result).verdict != "fail"]
+def test_reported_faults(tmp_path, smoke, note):
+    """Each bug of nightly/suite/reported.toml, against its cell."""
+    faults = planted.REPORTED_FAULTS[: 0 if smoke else None]
+    lost = [f.name for f in faults if f.result(tmp_path / f.name).verdict not in BAD]
     note(faults=len(faults), lost=lost)
     assert lost == []
 
@@ -76,6 +98,7 @@ def test_the_learned_checks_with_compile(out, smoke):
     assert subprocess.call([*command, "-k", selection, f"--json={out / 'compiled.json'}"]) == 0
 
 
+@weekly
 @pytest.mark.parametrize(
     ("adapter", "seed"),
     [(name, seed) for name, runs in {"reference": 10, "sb3": 5}.items() for seed in range(runs)],
@@ -90,7 +113,7 @@ def test_no_false_alarm(adapter, seed, out, smoke, note):
         "minirl",
         "check",
         adapter,
-        f"--seed={seed}",
+        f"--seed={FIRST_SEED + seed}",
         f"--json={report}",
     ]
     command += ["-k", "test_reward[ppo]"] if smoke else []

@@ -2,17 +2,25 @@
 
 import dataclasses
 import json
+import re
+import shutil
 import subprocess
+import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from minirl.errors import SettingsError, TrainingError
-from minirl.nightly import convergence
+import minirl.ppo
+from minirl.errors import MinirlWarning, TrainingError
+from minirl.nightly import charts, convergence, provenance
+from minirl.nightly.history import add_to_history, read_history
 from minirl.nightly.jobs import PROFILES, NightlyJob, nightly_jobs
 from minirl.nightly.report import write_report
 from minirl.store.runfiles import read_metrics
+from nightly.kills import wait_until
+from nightly.schedule import expected_minutes
 from tests.helpers import MINIRL
 
 SETTINGS = {"algorithm": "ppo", "env": "CartPole-v1", "steps": 600, "rollout_length": 8}
@@ -50,6 +58,8 @@ def test_every_job_runs_in_smoke_and_is_labelled_so(profile, tmp_path):
     assert "proves no convergence" in table
     assert all(f"`{name.removeprefix('test_')}`" in table for name in results)
     assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//testcase")) == len(results)
+    assert all(expected_minutes(name) for name in results)
+    assert not (tmp_path / "history.jsonl").exists()
     assert all("scaling" in results[f"test_job[{job.name}]"] for job in jobs if job.scales)
 
     refused = nightly(f"--profile={profile}", f"--out={tmp_path}")
@@ -60,7 +70,58 @@ def test_every_job_runs_in_smoke_and_is_labelled_so(profile, tmp_path):
 def test_a_profile_without_its_gpus_fails_at_once(tmp_path):
     done = nightly("--profile=multi-gpu", f"--out={tmp_path}")
     assert done.returncode == 1
-    assert f"needs 4 GPU(s), and {torch.cuda.device_count()} found" in done.stdout
+    reason = f"needs 4 GPU(s), and {torch.cuda.device_count()} found"
+    assert reason in done.stdout
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert all(r["verdict"] == "skipped" and reason in r["message"] for r in results.values())
+    assert reason in (tmp_path / "report.html").read_text()
+    assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//error")) == len(results) > 9
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGTERM")
+def test_a_night_that_is_stopped_says_so_and_is_not_taken_over_by_smoke(tmp_path):
+    arguments = "-k", "test_job and -cartpole", f"--out={tmp_path}"
+    with subprocess.Popen([*MINIRL, "nightly", *arguments], stdout=subprocess.DEVNULL) as night:
+        wait_until((tmp_path / "ppo-cartpole/seed-100/metrics.jsonl").exists)
+        night.terminate()
+    assert night.returncode != 0
+    report = json.loads((tmp_path / "results.json").read_text())
+    assert [result["verdict"] for result in report["results"].values()] == ["not run"] * 3
+    assert report["trouble"] in (tmp_path / "results.md").read_text()
+    assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//failure")) == 3
+    assert "holds a full run" in nightly("--smoke", *arguments).stderr
+
+
+def test_a_second_night_marks_what_it_reuses_and_adds_no_history(tmp_path):
+    for is_reused in None, True:
+        assert nightly("-k", "dqn-cue-recall-control", f"--out={tmp_path}").returncode == 0
+        report = json.loads((tmp_path / "results.json").read_text())
+        [result] = report["results"].values()
+        assert (result.get("reused"), report["trouble"]) == (is_reused, None)
+        assert result["commit"] in (page := (tmp_path / "report.html").read_text())
+        assert ("Reused" in page) == bool(is_reused)
+        assert len(read_history(tmp_path / "history.jsonl")) == 1
+
+
+def test_the_list_has_times_and_one_game_a_night():
+    tonight, everything = (nightly("--profile=gpu", "--list", *more) for more in ([], ["--all"]))
+    games = "breakout", "beamrider", "qbert", "spaceinvaders"
+    assert sorted(tonight.stdout.count(game) for game in games) == [0, 0, 0, 2]
+    assert [everything.stdout.count(game) for game in games] == [2] * 4
+    assert tonight.stdout.count("pong") == everything.stdout.count("pong") > 0
+    assert re.search(r"ppo-pong-84\] +\d+ min", tonight.stdout)
+
+
+def test_the_history_shows_a_decline_and_a_miss(tmp_path):
+    outcome, history = convergence.run_seed(JOB, 0, tmp_path), tmp_path / "history.jsonl"
+    for day, steps in enumerate([100, 200, None], start=1):
+        night = dataclasses.replace(outcome, date=f"2030-01-0{day}", steps_to_threshold=steps)
+        add_to_history(history, [night])
+    to_threshold, speed = charts.trends(read_history(history), JOB)
+    assert [dot["x"] for dot in speed["dots"]] == [0, charts.WIDTH / 2, charts.WIDTH]
+    heights = [charts.TREND_HEIGHT - dot["y"] for dot in to_threshold["dots"]]
+    assert heights[1] == pytest.approx(2 * heights[0], abs=0.2)
+    assert [dot["missed"] for dot in to_threshold["dots"]] == [False, False, True]
 
 
 def test_a_job_stops_at_its_threshold_and_one_out_of_reach_is_missed(tmp_path):
@@ -100,10 +161,49 @@ def test_an_interrupted_job_continues_and_a_finished_one_is_kept(tmp_path, monke
     early = read_metrics(tmp_path / "job/seed-0")
     outcome = convergence.run_seed(job, 0, tmp_path)
     assert f"resuming at step {early[-1]['steps']}" in capsys.readouterr().err
-    assert convergence.run_seed(job, 0, tmp_path) == outcome
+    again = convergence.run_seed(job, 0, tmp_path)
+    assert (again, again.reused, outcome.reused) == (outcome, True, False)
     assert capsys.readouterr().err == ""
-    with pytest.raises(SettingsError, match="other settings"):
-        convergence.run_seed(dataclasses.replace(job, settings=SETTINGS), 0, tmp_path)
+
+
+@pytest.mark.parametrize("is_finished", [True, False], ids=["finished", "paused"])
+@pytest.mark.parametrize("change", ["settings", "code", "own algorithm", "no fingerprint"])
+def test_work_from_another_fingerprint_is_set_aside(
+    change, is_finished, tmp_path, monkeypatch, capsys
+):
+    own = Path(shutil.copy(minirl.ppo.__file__, tmp_path / "my_ppo.py"))
+    settings = JOB.settings | ({"algorithm": str(own)} if change == "own algorithm" else {})
+    job = dataclasses.replace(JOB, settings=settings, stop_early=False)
+    first = convergence.run_seed(job, 0, tmp_path, None if is_finished else convergence.is_halfway)
+    if change == "settings":
+        job = dataclasses.replace(job, settings=settings | {"lr": 0})
+    elif change == "code":
+        monkeypatch.setattr(convergence, "code_fingerprint", lambda: "another")
+    elif change == "own algorithm":
+        own.write_bytes(own.read_bytes() + b"# edited")
+    else:
+        (tmp_path / "job/seed-0.fingerprint").unlink()
+    with pytest.warns(MinirlWarning, match="other code or settings"):
+        assert not convergence.run_seed(job, 0, tmp_path).reused
+    assert "resuming" not in capsys.readouterr().err
+    assert read_metrics(tmp_path / "job/seed-0-superseded-1")[-1]["steps"] == first.steps
+
+
+def test_the_fingerprint_follows_the_source_and_the_versions(tmp_path, monkeypatch):
+    monkeypatch.setattr(provenance, "PACKAGE", tmp_path)
+    compute, found = provenance.code_fingerprint.__wrapped__, []
+    for source in "right", "right", "wrong":
+        (tmp_path / "appo.py").write_text(source)
+        found.append(compute())
+    monkeypatch.setitem(provenance.VERSIONS, "torch", "0")
+    assert found[0] == found[1] != found[2] != compute()
+
+
+def test_a_smoke_test_leaves_the_real_run_alone(tmp_path):
+    real = convergence.run_seed(JOB, 0, tmp_path)
+    assert not convergence.run_seed(convergence.as_smoke_test(JOB), 0, tmp_path).reused
+    again = convergence.run_seed(JOB, 0, tmp_path)
+    assert (again, again.reused) == (real, True)
 
 
 def test_a_paused_job_is_no_outcome_yet_and_goes_on(tmp_path, capsys):

@@ -29,19 +29,31 @@ def main(argv: list[str]) -> int:
         action="store_true",
         help="a few steps of each job on the CPU: proves no learning",
     )
-    parser.add_argument("--list", action="store_true", help="name the jobs, and run none")
+    parser.add_argument("--all", action="store_true", help="every game, not only tonight's")
+    parser.add_argument(
+        "--history",
+        type=user_path,
+        metavar="FILE",
+        help="kept across nights [history.jsonl in --out, or else in runs/nightly]",
+    )
+    parser.add_argument("--list", action="store_true", help="name the jobs and their times")
     given = parser.parse_args(argv)
 
     name = f"{given.profile}-{date.today()}" + ("-smoke" if given.smoke else "")
     suite, out = suite_path("nightly"), (given.out or Path("runs", "nightly", name)).resolve()
+    history = given.history or (out if given.out else out.parent) / "history.jsonl"
     # The suite's own settings and root keep the user's project and its conftest.py out of the run.
     arguments = [str(suite), f"--config-file={suite / 'pytest.ini'}", f"--confcutdir={suite}"]
-    arguments += [f"--profile={given.profile}", f"--out={out}", "--capture=tee-sys"]
-    arguments += ["--collect-only", "-q"] if given.list else ["-v", f"--junitxml={out}/junit.xml"]
+    arguments += [f"--profile={given.profile}", f"--out={out}", f"--history={history}"]
+    arguments += ["--capture=tee-sys"] + (["--all"] if given.all else [])
+    arguments += ["--collect-only", "-qqq"] if given.list else ["-v", f"--junitxml={out}/junit.xml"]
     arguments += ["--smoke"] if given.smoke else []
     arguments += ["-k", given.k] if given.k else []
+    if given.smoke and given.history:
+        parser.error("a smoke run adds nothing to a history: leave out --history")
     if not given.list:
         require_writable(out, is_folder=True)
+        require_writable(history)
     caught = []
 
     def abort(number: int, frame: object) -> None:

@@ -2,24 +2,23 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
-import os
-import platform
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from minirl.atari import is_atari
-from minirl.errors import SettingsError, TrainingError
+from minirl.errors import TrainingError, warn
 from minirl.evaluation import evaluate
 from minirl.nightly.jobs import NightlyJob
+from minirl.nightly.provenance import code_fingerprint, digest, stamp
+from minirl.nightly.provenance import hardware as hardware
 from minirl.policy import load
 from minirl.runner.run import Run
 from minirl.store.checkpoint import CHECKPOINT, write_atomically
@@ -55,6 +54,11 @@ class Outcome:
     training_score: float | None  # the mean of recent episodes at the end, if there were enough
     score: float  # of the saved policy
     finished: bool = True  # or else it was paused, and will go on
+    steps_to_threshold: int | None = None  # when recent episodes first reached it
+    fingerprint: str | None = None  # of the code, the libraries' versions and the definition
+    date: str | None = None  # on which it ended
+    commit: str | None = None
+    reused: bool = dataclasses.field(default=False, compare=False)  # an earlier call trained it
 
     def __str__(self) -> str:
         training = "too few episodes" if self.training_score is None else f"{self.training_score:g}"
@@ -71,16 +75,16 @@ class Outcome:
 def run_seed(
     job: NightlyJob, seed: int, out: Path, pause: Callable[[Run], bool] | None = None
 ) -> Outcome:
-    """Whatever an earlier call left under `out` is continued, or reused if it is complete.
+    """Whatever an earlier call left under `out` is continued, or reused if it is complete, but
+    only if it has the same fingerprint.
 
     Once `pause(run)` is true on any learner, the training is left for a later call.
     """
-    folder = out / job.name / f"seed-{seed}"
+    folder, fingerprint = job.folder(out, seed), _fingerprint(job)
+    _claim(folder, fingerprint)
     if (folder / OUTCOME).exists():
         outcome = Outcome(**json.loads((folder / OUTCOME).read_text(encoding="utf-8")))
-        if outcome.definition != _definition(job):
-            raise SettingsError(f"{folder} was run with other settings: choose another --out")
-        return outcome
+        return dataclasses.replace(outcome, reused=True)
 
     config, options = _split(job.settings)
     resume, callback = (folder / CHECKPOINT).exists(), partial(_watch, job, pause)
@@ -93,7 +97,8 @@ def run_seed(
         greedy=job.greedy,
         env_kwargs=options.get("env_kwargs"),
     )
-    last = read_metrics(folder)[-1]
+    *_, last = lines = read_metrics(folder)
+    above = (int(x["steps"]) for x in lines if x.get("recent_return", -math.inf) >= job.threshold)
     outcome = Outcome(
         job.name,
         seed,
@@ -101,10 +106,12 @@ def run_seed(
         int(last["steps"]),
         int(last["updates"]),
         last["seconds"] / 60,
-        hardware(job.gpus),
-        last.get("recent_return"),
-        played.mean_return,
+        training_score=last.get("recent_return"),
+        score=played.mean_return,
         finished=not last.get("paused"),
+        steps_to_threshold=next(above, None),
+        fingerprint=fingerprint,
+        **stamp(job.gpus),
     )
     if outcome.finished:
         text = json.dumps(dataclasses.asdict(outcome), indent=1)
@@ -127,16 +134,28 @@ def as_smoke_test(job: NightlyJob) -> NightlyJob:
     if is_atari(options["env"]):
         smaller["env_kwargs"] = options.get("env_kwargs", {}) | {"max_frames": 200}
     settings = job.settings | smaller | {"device": "cpu", "threads": 1}
-    return dataclasses.replace(job, profile="cpu", settings=settings, seeds=[0], episodes=1)
+    return dataclasses.replace(
+        job, profile="cpu", settings=settings, seeds=[0], episodes=1, smoke=True
+    )
 
 
-def hardware(gpus: int) -> str:
-    processor = platform.processor() or platform.machine()
-    with suppress(OSError, IndexError):  # Linux leaves the processor's name out of `platform`
-        described = Path("/proc/cpuinfo").read_text().split("model name")[1]
-        processor = described.splitlines()[0].partition(":")[2].strip()
-    cards = f", {gpus} x {torch.cuda.get_device_name()}" if gpus else ""
-    return f"{os.cpu_count()} cores of {processor}{cards}"
+def _fingerprint(job: NightlyJob) -> str:
+    algorithm = Path(job.settings["algorithm"])
+    own_code = algorithm.read_bytes().hex() if algorithm.suffix == ".py" else None
+    return digest([code_fingerprint(), _definition(job), own_code])
+
+
+def _claim(folder: Path, fingerprint: str) -> None:
+    """Whatever other code or other settings have left there is moved aside."""
+    label = folder.with_suffix(".fingerprint")
+    if label.exists() and label.read_text(encoding="utf-8") == fingerprint:
+        return
+    if folder.exists():
+        names = (folder.with_name(f"{folder.name}-superseded-{n}") for n in itertools.count(1))
+        aside = folder.rename(next(name for name in names if not name.exists()))
+        warn(f"{folder} came from other code or settings, so it starts anew. It is now {aside}")
+    label.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(label, lambda file: file.write(fingerprint.encode()))
 
 
 def _definition(job: NightlyJob) -> dict[str, Any]:
@@ -173,6 +192,6 @@ def _watch(job: NightlyJob, pause: Callable[[Run], bool] | None, run: Run) -> No
 def _compare_replicas(run: Run) -> None:
     for name, network in {"online": run.network, "target": run.kept.get("target")}.items():
         tensors = network.state_dict().values() if network is not None else []
-        digest = hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors))
-        if len(set(run.learners.gather(digest.digest()))) > 1:
+        weights = hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors))
+        if len(set(run.learners.gather(weights.digest()))) > 1:
             raise TrainingError(f"the learners' {name} networks differ at step {run.steps:,}")

@@ -2,6 +2,7 @@
 
 import tomllib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from minirl.errors import SettingsError
@@ -28,6 +29,11 @@ class NightlyJob:
     episodes: int = 20  # that the saved policy plays
     greedy: bool = True  # in those episodes
     scales: str | None = None  # the same job with one learner, to compare speeds with
+    rotates: bool = False  # the envs of such jobs take turns, one a night
+    smoke: bool = False  # it has been cut down to a few steps
+
+    def folder(self, out: Path, seed: int) -> Path:
+        return out / self.name / f"{'smoke' if self.smoke else 'seed'}-{seed}"
 
     @property
     def learners(self) -> int:
@@ -36,7 +42,7 @@ class NightlyJob:
     @property
     def gpus(self) -> int:
         shares_one = self.settings.get("device", "").startswith("cuda:")
-        return 0 if self.profile == "cpu" else 1 if shares_one else self.learners
+        return 0 if self.profile in ("cpu", "weekly") else 1 if shares_one else self.learners
 
 
 def nightly_jobs() -> dict[str, NightlyJob]:

@@ -1,39 +1,61 @@
-"""A nightly run's results.json, results.md and report.html. Later runs there add to them."""
+"""A nightly run's results.json, results.md and report.html. Later runs may add to them."""
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import filelock
 import jinja2
-import numpy as np
 
 from minirl.errors import CheckpointError
+from minirl.nightly import charts
+from minirl.nightly.charts import HEIGHT as HEIGHT
+from minirl.nightly.charts import MAX_POINTS as MAX_POINTS
+from minirl.nightly.charts import WIDTH as WIDTH
 from minirl.nightly.convergence import Outcome
+from minirl.nightly.jobs import NightlyJob
+from minirl.nightly.provenance import code_fingerprint
 from minirl.store.checkpoint import write_atomically
 from minirl.store.folder import VERSIONS
-from minirl.store.runfiles import read_metrics
 
-WIDTH, HEIGHT, MAX_POINTS = 420, 160, 300  # of a chart
-NO_FIGURES = "verdict", "minutes", "hardware", "message", "job", "outcomes"
+NO_FIGURES = ("verdict", "minutes", "message", "job", "outcomes")
+NO_FIGURES += ("date", "commit", "hardware", "reused")
 
 
-def write_report(out: Path, smoke: bool, new_results: dict[str, Any]) -> None:
+def write_report(
+    out: Path,
+    smoke: bool,
+    new_results: dict[str, Any],
+    *,
+    history: Sequence[dict[str, Any]] = (),
+    **about_the_run: Any,
+) -> None:
+    """Earlier results stay beside the new ones only if the same code gave them."""
     out.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(out / ".lock"):
-        results = read_report(out).get("results", {}) | new_results
+        results = results_of_this_code(out) | new_results
         _add_scaling(results)
-        content = {"smoke": smoke, "versions": VERSIONS, "results": results}
-        charts = {name: _chart(out, result) for name, result in results.items() if "job" in result}
+        content = {"smoke": smoke, "versions": VERSIONS, "fingerprint": code_fingerprint()}
+        content |= about_the_run | {"results": results}
+        jobs = {name: NightlyJob(**r["job"]) for name, r in results.items() if "job" in r}
         template = (Path(__file__).parent / "report.html").read_text(encoding="utf-8")
         page = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
-            content, charts=charts, width=WIDTH, height=HEIGHT
+            content,
+            curves={name: charts.learning_curves(out, job) for name, job in jobs.items()},
+            trends={name: charts.trends(history, job) for name, job in jobs.items()},
+            sizes=(WIDTH, HEIGHT, charts.TREND_HEIGHT),
+            no_figures=NO_FIGURES,
         )
         _write(out / "results.json", json.dumps(content, indent=1))
-        _write(out / "results.md", _as_markdown(results, smoke))
+        _write(out / "results.md", _as_markdown(results, smoke, about_the_run.get("trouble")))
         _write(out / "report.html", page)
+
+
+def results_of_this_code(out: Path) -> dict[str, Any]:
+    report = read_report(out)
+    return dict(report["results"]) if report.get("fingerprint") == code_fingerprint() else {}
 
 
 def read_report(out: Path) -> dict[str, Any]:
@@ -48,16 +70,19 @@ def _write(path: Path, text: str) -> None:
     write_atomically(path, lambda file: file.write(text.encode()))
 
 
-def _as_markdown(results: dict[str, Any], smoke: bool) -> str:
+def _as_markdown(results: dict[str, Any], smoke: bool, trouble: str | None) -> str:
     """One table, to be pasted into the docs."""
     lines = ["**A smoke run, on the CPU. It proves no convergence.**", ""] if smoke else []
+    lines += [f"**{trouble}**", ""] if trouble else []
     lines += [", ".join(f"{name} {version}" for name, version in VERSIONS.items()), ""]
-    lines += ["| Job | Verdict | Minutes | Ran on | Figures |", "|---|---|---|---|---|"]
+    lines += ["| Job | Verdict | Minutes | Date | Commit | Ran on | Figures |", "|---" * 7 + "|"]
     for name, result in results.items():
         figures = [str(Outcome(**outcome)) for outcome in result.get("outcomes", [])]
         figures += [f"{k.replace('_', ' ')}: {x}" for k, x in result.items() if k not in NO_FIGURES]
         figures += result.get("message", "").splitlines()[:1]
-        texts = result["verdict"], f"{result.get('minutes', 0):.1f}", result.get("hardware", "")
+        verdict = result["verdict"] + (", reused" if result.get("reused") else "")
+        texts = [verdict, f"{result.get('minutes', 0):.1f}"]
+        texts += [result.get(name, "") for name in ("date", "commit", "hardware")]
         cells = [re.sub(r"([\\|<*`])", r"\\\1", text) for text in (*texts, "; ".join(figures))]
         lines.append(f"| `{name.removeprefix('test_')}` | {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
@@ -72,27 +97,3 @@ def _add_scaling(results: dict[str, Any]) -> None:
     for result in jobs.values():
         if alone := jobs.get(result["job"]["scales"]):
             result["scaling"] = round(result["steps_per_second"] / alone["steps_per_second"], 2)
-
-
-def _chart(out: Path, result: dict[str, Any]) -> dict[str, Any]:
-    """Each seed's mean return of recent episodes, in the coordinates of the picture."""
-    job, curves = result["job"], []
-    for seed in job["seeds"]:
-        with suppress(CheckpointError):  # the run's folder may have been cleared away
-            lines = read_metrics(out / job["name"] / f"seed-{seed}")
-            points = [(x["steps"], x["recent_return"]) for x in lines if "recent_return" in x]
-            curves += [np.array(points[:: -1 - len(points) // MAX_POINTS])] if points else []
-    everything = np.concatenate([[(job["settings"]["steps"], job["threshold"])], *curves])
-    last_step, low, high = everything[:, 0].max(), everything[:, 1].min(), everything[:, 1].max()
-
-    def y(score: Any) -> Any:
-        return HEIGHT * (high - score) / (high - low or 1)
-
-    paths = [np.stack([WIDTH * c[:, 0] / last_step, y(c[:, 1])], 1).round(1) for c in curves]
-    return {
-        "lines": [" ".join(map(str, path.ravel())) for path in paths],
-        "threshold": y(job["threshold"]),
-        "low": low,
-        "high": high,
-        "last_step": int(last_step),
-    }

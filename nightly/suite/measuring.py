@@ -21,8 +21,16 @@ def measure(function, faults, folder, processes=None):
         return dict(zip(map(str, faults), answers, strict=True))
 
 
+def answered(fault, folder):
+    return _file(fault, folder).exists()
+
+
+def _file(fault, folder):
+    return folder / f"{hashlib.sha256(str(fault).encode()).hexdigest()[:16]}.json"
+
+
 def _answer(function, folder, fault):
-    file = folder / f"{hashlib.sha256(str(fault).encode()).hexdigest()[:16]}.json"
+    file = _file(fault, folder)
     if not file.exists():
         with tempfile.TemporaryDirectory() as scratch:
             answer = function(fault, Path(scratch))

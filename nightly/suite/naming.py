@@ -1,9 +1,22 @@
-"""Whether a whole column of checks gives one cause for one planted fault, with a true name."""
+"""What the suite says of a fault, and whether that is one cause with a true name."""
 
 from dataclasses import asdict
 
 from minirl.testing.causes import causes, trace
 from minirl.testing.verdicts import BAD, UNNAMED, Result
+
+FLAWS = "missed", "false name", "several causes", "unnamed"
+
+
+def diagnoses_of(fault, folder):
+    """Of each cell that the fault nominates. None if it does not fail."""
+    results = fault.results(folder).items()
+    return {cell: r.diagnosis if r.verdict == "fail" else None for cell, r in results}
+
+
+def catcher_of(fault, folder):
+    result = fault.first_failure(folder, fault.cases)
+    return result and result.cell
 
 
 def column_of(fault, folder):
@@ -12,7 +25,7 @@ def column_of(fault, folder):
 
 
 def grade(fault, column):
-    """One of: missed, false name, several causes, unnamed, right."""
+    """The first of `FLAWS` that applies, or "right"."""
     results = [Result(**result) for result in column]
     if any(result.verdict not in BAD for result in results if result.cell in fault.caught):
         return "missed"

@@ -65,14 +65,15 @@ class Patch:
             yield bench
 
     def cells(self, cases):
-        """Those of these cases, without any that SB3 itself fails. The quick ones come first."""
+        """Those of these cases, without any that SB3 itself fails. Likely ones come first."""
         cells = [
             (check, case)
             for check, case in CELLS.values()
             if str(case) in cases
             if self.package == "minirl" or not reason_for(SB3_KNOWN, check.name, str(case))
         ]
-        return sorted(cells, key=lambda cell: cell[1] not in cell[0].quick)
+        cells.sort(key=lambda cell: (cases.index(str(cell[1])), cell[1] not in cell[0].quick))
+        return cells
 
     def column(self, folder, cases, also=(), seed=0):
         """The Results of these cases' quick cells, and `also` of those named."""

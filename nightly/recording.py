@@ -1,0 +1,90 @@
+"""Keeps the reports true at every moment: each selected job is in them, however the run ends."""
+
+import pytest
+
+from minirl.nightly.convergence import Outcome
+from minirl.nightly.history import add_to_history, read_history
+from minirl.nightly.provenance import stamp
+from minirl.nightly.report import results_of_this_code, write_report
+from nightly.schedule import profile_of
+
+UNFINISHED = "This run has not reached its end. The same command continues it."
+NOT_RUN = "The run ended before this job did."
+
+
+class Recorder:
+    def __init__(self, out, smoke, history, night):
+        self.out, self.smoke, self.history, self.night = out, smoke, history, night
+        self.waiting = {}  # the selected jobs that have no verdict yet, by name
+
+    def write(self, results, trouble=UNFINISHED):
+        about = {"history": read_history(self.history), "night": self.night.isoformat()}
+        write_report(self.out, self.smoke, results, trouble=trouble, **about)
+
+    def pytest_sessionstart(self):
+        self.write({k: x | {"reused": True} for k, x in results_of_this_code(self.out).items()})
+
+    def pytest_collection_finish(self, session):
+        self.waiting = {item.name: item for item in session.items}
+        self.write({name: {"verdict": "not run", "message": NOT_RUN} for name in self.waiting})
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item, call):
+        report = yield
+        if report.passed and report.when != "call":
+            return report
+        verdict = "unfinished" if hasattr(report, "wasxfail") else report.outcome
+        message = call.excinfo.exconly(tryshort=True) if call.excinfo else ""
+        if verdict == "skipped":
+            message = report.longrepr[2]
+            if not self.smoke:  # a job that did not run is no evidence
+                report.outcome, report.longrepr = "failed", message
+        gpus = 0 if self.smoke or verdict == "skipped" else profile_of(item)[1]
+        result = {"verdict": verdict, "minutes": report.duration / 60, "message": message}
+        result |= stamp(gpus) | dict(item.user_properties)
+        outcomes = [Outcome(**outcome) for outcome in result.get("outcomes", [])]
+        if reused := [outcome for outcome in outcomes if outcome.reused]:
+            result |= {name: getattr(reused[0], name) for name in ("date", "commit", "hardware")}
+            result["reused"] = True
+        if outcomes and not self.smoke:
+            add_to_history(self.history, outcomes)
+        self.waiting.pop(item.name, None)
+        self.write({item.name: result})
+        return report
+
+    @pytest.hookimpl(tryfirst=True)  # before the JUnit file is written
+    def pytest_sessionfinish(self, session):
+        if self.waiting:
+            self._fail_in_junit(session.config)
+        elif session.items and session.exitstatus in (0, 1):
+            self.write({}, trouble=None)
+        else:
+            self.write({}, f"No job was run: pytest's exit code is {int(session.exitstatus)}.")
+
+    def _fail_in_junit(self, config):
+        junit = [p for p in config.pluginmanager.get_plugins() if type(p).__name__ == "LogXML"]
+        for item in self.waiting.values():
+            where = item.nodeid, item.location, {}
+            for plugin in junit:
+                plugin.pytest_runtest_logreport(
+                    pytest.TestReport(*where, "failed", NOT_RUN, "call")
+                )
+                plugin.pytest_runtest_logreport(
+                    pytest.TestReport(*where, "passed", None, "teardown")
+                )
+
+    def pytest_terminal_summary(self, terminalreporter):
+        write = terminalreporter.line
+        for report in terminalreporter.stats.get("passed", []):
+            figures = dict(report.user_properties)
+            if any(outcome["reused"] for outcome in figures.pop("outcomes", [])):
+                figures["reused"] = "an earlier run of the same code had trained some of its seeds"
+            if figures := {name: x for name, x in figures.items() if name != "job"}:
+                write(report.head_line, bold=True)
+                for name, value in figures.items():
+                    write(f"  {name}: {value}")
+        for name in self.waiting:
+            write(f"not run: {name}", red=True)
+        write(f"report: {self.out / 'report.html'}, and results.md")
+        if self.smoke:
+            terminalreporter.section("smoke run: this proves no convergence", "!", yellow=True)
