@@ -54,7 +54,7 @@ def _trend(lines: Sequence[dict[str, Any]], name: str) -> dict[str, Any]:
     """A dot for each seed, and a line through each night's median. A miss is a dot at the top."""
     days = [date.fromisoformat(line["date"]).toordinal() for line in lines]
     high = 1.2 * max(line[name] or 1 for line in lines)
-    dots = [
+    dots: list[dict[str, Any]] = [
         {
             "x": round(WIDTH * (day - min(days)) / (max(days) - min(days) or 1), 1),
             "y": round(TREND_HEIGHT * (1 - (line[name] or high) / high), 1),

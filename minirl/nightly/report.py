@@ -20,8 +20,8 @@ from minirl.nightly.provenance import code_fingerprint
 from minirl.store.checkpoint import write_atomically
 from minirl.store.folder import VERSIONS
 
-NO_FIGURES = ("verdict", "minutes", "message", "job", "outcomes")
-NO_FIGURES += ("date", "commit", "hardware", "reused")
+NO_FIGURES = {"verdict", "minutes", "message", "job", "outcomes"}
+NO_FIGURES |= {"date", "commit", "hardware", "reused"}
 
 
 def write_report(

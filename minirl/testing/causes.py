@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from minirl.testing.foundations import beneath
+from minirl.testing.foundations import TABLE, beneath
 from minirl.testing.verdicts import BAD, UNREADABLE, Result
 
 SEVERITY = "crash", "timeout", "fail", "inconclusive"
@@ -85,6 +85,8 @@ class _Tracer:
 
     def _parent(self, result: Result) -> Result | None:
         def passed(check: str) -> bool:
+            if check in TABLE["dqn_only"] and "dqn" not in _features(result):
+                return True
             found = self._nearest(check, result)
             return found is not None and found.verdict == "pass"
 

@@ -126,7 +126,7 @@ class Haystack(OneState):
         return float(action / self.actions)
 
 
-class Stacked(gym.Wrapper):  # type: ignore[type-arg]
+class Stacked(gym.Wrapper):
     """Shows a probe's last few observations side by side, oldest first, after zeros."""
 
     def __init__(self, probe: Callable[[], gym.Env[Any, Any]], frames: int) -> None:

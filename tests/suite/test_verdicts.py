@@ -1,8 +1,11 @@
 """How misses become a verdict, and verdicts an exit code."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from minirl.testing.faults import NO_DISCOUNT, NO_FUTURE
+from minirl.testing.reports import progress
 from minirl.testing.verdicts import Finding, Miss, Result, succeeded, weigh
 
 
@@ -42,3 +45,16 @@ def test_weighing(misses, verdict):
 )
 def test_success_needs_a_pass_and_nothing_bad(verdicts, success):
     assert succeeded([Result("", "", verdict, "") for verdict in verdicts.split()]) == success
+
+
+def test_the_time_left_counts_groups_of_cells(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    reporter = Mock(isatty=lambda: False)
+    line = progress.Progress(reporter)
+    tests = ["a.py::one[ppo]", "a.py::two[ppo]", "a.py::one[dqn]", "b.py::three[ppo]"]
+    line.plan(tests)
+    line.finish(tests[0], bad=0)
+    now[0] = 120
+    line.finish(tests[1], bad=1)
+    reporter.write_line.assert_called_once_with("2 of 4 cells, 1 wrong, about 4 min left")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_maskable_policy
@@ -272,10 +273,9 @@ class Agent:
     def _stacked(self, history: History) -> History:
         if not self.task.frame_stack:
             return history
-        stack = StackedObservations(
-            1, self.task.frame_stack, self.task.make_env().observation_space
-        )
-        return [stack.update(seen[None], [False], [{}])[0][0].copy() for seen in history]
+        space: Any = self.task.make_env().observation_space
+        stack, goes_on = StackedObservations(1, self.task.frame_stack, space), np.zeros(1, bool)
+        return [stack.update(seen[None], goes_on, [{}])[0][0].copy() for seen in history]
 
     def _normalized(self, observation: Any) -> Any:
         seen = observation["observation"] if self.case.masked else observation
