@@ -65,11 +65,11 @@ bench: $(READY) $(PEERS)/rllib/.installed $(PEERS)/tianshou/.installed $(PEERS)/
 
 LIBRARIES := sb3 rllib torchrl tianshou
 
-peers: $(READY) $(LIBRARIES:%=peer-%)  ## the checks that train, on four libraries
+peers: $(READY) $(LIBRARIES:%=peer-%) peer-sbx  ## the checks that train, on five libraries
 	$(BIN)/python nightly/peers/scoreboard.py $(SCORES) > $(SCORES)/scoreboard.md
 	$(if $(ARGS),,cp $(SCORES)/scoreboard.md docs/)
 
-peers-audit: $(READY) $(LIBRARIES:%=audit-%)  ## the audit's checks, on the same
+peers-audit: $(READY) $(LIBRARIES:%=audit-%)  ## the audit's checks, on those that use torch
 	$(BIN)/python nightly/peers/scoreboard.py $(SCORES) audit > $(SCORES)/scoreboard-audit.md
 	$(if $(ARGS),,cp $(SCORES)/scoreboard-audit.md docs/)
 

@@ -125,7 +125,8 @@ def findings(name, results, folder):
 
 def page(folder, audit=False):
     ending = "-audit.json" if audit else ".json"
-    reports = {name: json.loads((folder / f"{name}{ending}").read_bytes()) for name in LIBRARIES}
+    names = [name for name, library in LIBRARIES.items() if library.get("torch", True) or not audit]
+    reports = {name: json.loads((folder / f"{name}{ending}").read_bytes()) for name in names}
     blocks = [(AUDIT_INTRODUCTION if audit else INTRODUCTION).strip(), summary(reports)]
     for name, report in reports.items():
         blocks += findings(name, report["results"], folder)
