@@ -233,7 +233,9 @@ def require_upright(lab, inputs):
         observed = f"shape {seen.shape}, from an image with channels {layout}"
         lab.require(seen.shape == SHAPE, expected, observed, SCRAMBLED)
         misplaced = np.sum((seen > seen.min()) != (picture(1, 1) > 0))
-        lab.require(misplaced == 0, expected, f"{observed}; {misplaced} misplaced", SCRAMBLED)
+        only_moved = np.sum(seen > seen.min()) == np.count_nonzero(picture(1, 1))
+        fault = SCRAMBLED if only_moved else None
+        lab.require(misplaced == 0, expected, f"{observed}; {misplaced} misplaced", fault)
 
 
 @check(PLAIN, SCRAMBLED, quick=PPO)

@@ -98,6 +98,8 @@ class _Tracer:
                 if _features(other) <= _features(result)
                 if other.check == result.check or set(other.faults) & set(result.lookalikes)
             ]
+        if result.faults and result.check.startswith("audit_"):  # a formula outweighs a mere miss
+            candidates = [other for other in candidates if other and other.faults]
         lower = [c for c in candidates if c and self.rank[c.cell] < self.rank[result.cell]]
         return min(lower, key=lambda other: self.rank[other.cell], default=None)
 

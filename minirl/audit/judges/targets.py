@@ -86,7 +86,8 @@ def judge_situation(rule: str, targets: Targets, right: Formula) -> Result:
     if rule == "termination" and CONSTANT in formula and set(formula) <= {*right, CONSTANT}:
         return check.passed(f"{targets.write(formula)}: the script pays for an ending")
     observed = f"{targets.write(formula)}{_where(wrong[matched], len(targets))}"
-    fault = _diagnose(rule, formula, right, targets.terms)
+    is_repeated = len(np.unique(wrong.observation[matched])) > 1  # one step may fit by chance
+    fault = _diagnose(rule, formula, right, targets.terms) if is_repeated else faults.OTHER_TARGET
     return check.failed(fault, observed, _example(wrong[matched], formula, right))
 
 
@@ -142,6 +143,8 @@ def _judge_untrained(check: Check, due: float) -> Result:
 def _diagnose(rule: str, found: Formula, right: Collection[str], terms: Terms) -> Diagnosis:
     if found.get("V(t)") == -1:
         return faults.CRITIC_LEARNS_ADVANTAGE
+    if found == {"V(t)": 1}:  # that is no bootstrap: the step has no advantage at all
+        return faults.OTHER_TARGET
     for name in found:
         if name not in right and (fault := terms[name].fault):
             return fault
