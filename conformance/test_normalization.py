@@ -145,7 +145,8 @@ def test_reward_scale(lab):
     Steps pay 3 or -3, with gamma 0.8. The deviation is 3 if episodes last one step, and 4.3 if
     they last five on average. With frozen weights, it is the factor by which a value changes.
     """
-    settings = {"lr": 0.0, "epochs": 1, "gamma": 0.8, "gae_lambda": 1.0, "rollout_length": 64}
+    settings = {"lr": 0.0, "epochs": 1, "gamma": 0.8, "gae_lambda": 1.0}
+    settings |= {"num_envs": 32, "rollout_length": 2}  # so most returns span two rollouts
     lab.needs_extras("normalize_rewards")
     plain = lab.train(BETS["one step"], steps=512, **settings).value()
     if plain == 0:

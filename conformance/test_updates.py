@@ -93,7 +93,7 @@ UPDATES_MISCOUNTED = Fault(
 )
 
 
-@check(only(EACH_FEATURE, "ppo", "dqn"), UPDATES_MISCOUNTED)
+@check(only(EACH_FEATURE, "ppo", "dqn") + APPO, UPDATES_MISCOUNTED)
 def test_update_count(lab):
     """Four times the updates take the agent four times as far.
 
@@ -103,6 +103,7 @@ def test_update_count(lab):
     def value(lr, factor):
         settings = {"epochs": factor, "gradient_steps": factor**2, "minibatch_size": 32 // factor}
         settings |= {"num_envs": 8, "rollout_length": 4, "warmup_steps": 32, "steps": 768}
+        settings |= {"epochs": factor**2} if lab.case.algorithm == "appo" else {}
         return lab.train(SALARY, **constant(lr), **settings).value()
 
     start = value(0.0, 1)

@@ -73,6 +73,8 @@ def show(value: Value) -> str:
 
 
 def _agrees(value: Value, setting: Setting) -> bool:
+    if value is True and isinstance(setting.value, str):  # any of its kinds will do
+        return True
     if type(value) is not float or not isinstance(setting.value, int | float):
         return value == setting.value
     low, high = setting.bounds or (setting.value, setting.value)

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete, Space
 
 from minirl.audit import findings
 from minirl.audit.envs import EnvFactory
-from minirl.audit.expectations import parse_expectation
+from minirl.audit.expectations import Expectation, parse_expectation
 from minirl.audit.report import Report, where
 from minirl.audit.rules import RULES, rules_of
 from minirl.audit.script import Script
@@ -109,17 +109,21 @@ def _audit(lab: Lab, actions: Space[Any]) -> Report:
     with Script([*bench.host, bench.adapter_name, str(file)], None, lab.seed) as script:
         outcome = Session(script, case.algorithm, bench.timeout, MAX_WARM_UP).run(lambda _: None)
     expected = [parse_expectation(f"{name}={x}") for name, x in _expectations(task).items()]
+    if task.normalize_advantages:
+        expected.append(Expectation("advantage_normalization", True))
     return Report.of(["train"], outcome, expected)
 
 
 def _extras(case: Case, offered: set[str]) -> dict[str, Any]:
-    """The plain case has the choices switched off, and every other has them on."""
+    """The plain case has most choices switched off, and every other has them on."""
     is_on = case != Case(case.algorithm)
-    wanted: dict[str, Any] = {}
-    if case.algorithm == "dqn":
-        wanted = dict(double_q=is_on, dueling=is_on, burn_in=2 if case.recurrent else None)
-    if case.algorithm == "appo":
-        wanted = dict(kl_penalty=is_on)
+    wanted: dict[str, Any] = {
+        "ppo": dict(value_coef=0.7, normalize_advantages=True),
+        "appo": dict(value_coef=0.7, kl_penalty=is_on),
+        "dqn": dict(double_q=is_on, dueling=is_on, huber=is_on),
+    }[case.algorithm]
+    if case.algorithm == "dqn" and case.recurrent:
+        wanted |= dict(burn_in=2, stored_state=True, priority_mix=0.6 if case.prioritized else None)
     return {name: value for name, value in wanted.items() if name in offered}
 
 
@@ -127,8 +131,13 @@ def _expectations(task: Task) -> dict[str, object]:
     case = task.case
     expected: dict[str, object] = dict(gamma=task.gamma, reward_scale=1, burn_in=task.burn_in)
     expected |= dict(double_q=task.double_q, kl_term=task.kl_penalty)
-    if task.dueling is not None:
-        expected["dueling"] = "mean" if task.dueling else "none"
+    expected |= dict(value_coef=task.value_coef, priority_mix=task.priority_mix)
+    words = {
+        "dueling": (task.dueling, "mean", "none"),
+        "loss": (task.huber, "huber", "squared"),
+        "initial_state": (task.stored_state, "stored", "zero"),
+    }
+    expected |= {k: on if x else off for k, (x, on, off) in words.items() if x is not None}
     if case.learners > 1:
         expected["learners"] = case.learners
     if case.algorithm == "ppo":

@@ -126,6 +126,13 @@ class Task:
     resumed_lr: float | None = None  # `resume` gives the library this rate, in place of the saved
     frozen_statistics: bool = False  # `resume` tells the library's normalisers to stop adapting
 
+    # More that only the audit sets.
+    value_coef: float | None = None  # the weight of the mean squared value error, with no half
+    normalize_advantages: bool | None = None  # PPO
+    huber: bool | None = None  # DQN: the loss is Huber's, or else squared
+    stored_state: bool | None = None  # recurrent DQN: a sequence starts from the actor's state
+    priority_mix: float | None = None  # a sequence's priority: this much max error, the rest mean
+
     @property
     def rollout_steps(self) -> int:
         """Env steps that one learner collects between two rounds of updates."""
@@ -161,7 +168,10 @@ FIXABLE = (
     *("warmup_steps", "replay_capacity", "priority_alpha", "priority_beta", "sequence_length"),
 )
 # Apart from those, so that an adapter which offers all of `EXTRAS` does not claim these too.
-AUDIT_EXTRAS = ("double_q", "dueling", "burn_in", "kl_penalty")
+AUDIT_EXTRAS = (
+    *("double_q", "dueling", "burn_in", "kl_penalty", "value_coef"),
+    *("normalize_advantages", "huber", "stored_state", "priority_mix"),
+)
 MORE_EXTRAS = (
     *("separate_encoders", "frame_stack", "raw_pixels"),
     *("pause", "resumed_lr", "frozen_statistics"),

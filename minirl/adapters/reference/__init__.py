@@ -27,6 +27,8 @@ from minirl.testing import Case, History, ReplaySpec, Snapshot, Task, Unsupporte
 from minirl.testing.protocol import AUDIT_EXTRAS, EXTRAS
 
 HIDDEN = 32
+# The audit's extras that are settings here too.
+SAME_NAMES = [name for name in AUDIT_EXTRAS if name not in ("huber", "kl_penalty")]
 
 if sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) is None:
     # Importing takes a new learner or actor longer than a whole probe. Torch imports the second
@@ -95,6 +97,8 @@ class Reference:
         if saved is not None:
             shutil.copytree(saved, folder / "run")
         settings = _shared_settings(task) | OWN_SETTINGS[task.case.algorithm](task)
+        given = {name: getattr(task, name) for name in SAME_NAMES}
+        settings |= {name: value for name, value in given.items() if value is not None}
         settings |= {"shared_torso": False} if task.separate_encoders else {}
         settings |= {} if task.resumed_lr is None else {"lr": task.resumed_lr}
         if task.model:
@@ -182,8 +186,7 @@ def _dqn_settings(task: Task) -> dict[str, Any]:
     if task.case.recurrent:  # its minibatches count sequences
         sequences = max(1, task.minibatch_size // task.sequence_length)
         settings |= {"sequence_length": task.sequence_length, "minibatch_size": sequences}
-    choices = {"double_q": task.double_q, "dueling": task.dueling, "burn_in": task.burn_in}
-    return settings | {name: value for name, value in choices.items() if value is not None}
+    return settings | ({} if task.huber is None else {"loss": "huber" if task.huber else "squared"})
 
 
 OWN_SETTINGS = {"ppo": _ppo_settings, "appo": _appo_settings, "dqn": _dqn_settings}

@@ -39,7 +39,7 @@ HIDDEN = 32
 
 extras = {"normalize_observations", "normalize_rewards", "value_clip", "watch"}
 extras |= {"max_grad_norm", "target_kl", "final_epsilon", "target_tau"}
-extras |= {"recurrent_layers", "batch_norm", *MORE_EXTRAS}
+extras |= {"recurrent_layers", "batch_norm", "value_coef", "normalize_advantages", *MORE_EXTRAS}
 
 
 def unsupported(case: Case) -> str | None:
@@ -166,6 +166,8 @@ def _ppo_settings(task: Task) -> dict[str, Any]:
         "clip_range_vf": task.value_clip,
         "target_kl": task.target_kl,
         "ent_coef": task.entropy_coef,
+        "normalize_advantage": task.normalize_advantages is not False,
+        **({} if task.value_coef is None else {"vf_coef": task.value_coef}),
     }
 
 
