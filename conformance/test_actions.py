@@ -119,9 +119,10 @@ def greedy_check(name, space, cases):
         likeliest = np.max([np.mean(draws == choice, axis=0) for choice in range(3)], axis=0)
         behind = likeliest - np.mean(draws == agent.act(), axis=0)  # [parts]
         observed = f"part {behind.argmax()} is drawn {behind.max():.0%} less often than another"
-        # Of 2,000 draws, luck opens this gap less than once in a million parts.
-        holds, is_fact = behind.max() < 0.11, lab.attempt > 0
-        lab.require(holds, "each part's likeliest choice", observed, WRONG_MODE, final=is_fact)
+        holds, expected = behind.max() < 0.11, "each part's likeliest choice"
+        if lab.attempt > 0:  # of 2,000 draws, luck opens this gap in one part of a million
+            lab.require(holds, expected, observed, WRONG_MODE)
+        lab.require(holds, expected, observed, final=False)
 
     body.__name__ = f"test_{name}_greedy"
     return check(cases, WRONG_MODE)(body)
@@ -214,6 +215,6 @@ def test_box_entropy(lab):
     wider = late_spread(1.0) / late_spread(0.0)
     observed = f"{wider.round(2)} times as wide"
     # At 1 that dimension ignores the bonus, unless it is merely slow: so it gets a second try.
-    answers, is_fact = abs(wider.min() - 1) > 0.1, lab.attempt > 0
-    lab.require(answers, "over 1.4 times as wide", observed, SPREAD_FIXED, final=is_fact)
+    if lab.attempt > 0:
+        lab.require(abs(wider.min() - 1) > 0.1, "over 1.4 times as wide", observed, SPREAD_FIXED)
     lab.require(wider.min() > 1.4, "over 1.4 times as wide", observed, final=False)
