@@ -96,7 +96,7 @@ ONE_ENV_ONLY = Fault(
 )
 
 
-@check(PLAIN + only(MASKED, "ppo"), ONE_ENV_ONLY, quick=DQN)
+@check(PLAIN + only(MASKED, "ppo") + N_STEP, ONE_ENV_ONLY, quick=DQN)
 def test_every_env_counts(lab):
     """Data from every copy of the env is trained on alike.
 
