@@ -117,11 +117,12 @@ def _audit(lab: Lab, actions: Space[Any]) -> Report:
 def _extras(case: Case, offered: set[str]) -> dict[str, Any]:
     """The plain case has most choices switched off, and every other has them on."""
     is_on = case != Case(case.algorithm)
-    wanted: dict[str, Any] = {
+    by_algorithm: dict[str, dict[str, Any]] = {
         "ppo": dict(value_coef=0.7, normalize_advantages=True),
         "appo": dict(value_coef=0.7, kl_penalty=is_on),
         "dqn": dict(double_q=is_on, dueling=is_on, huber=is_on),
-    }[case.algorithm]
+    }
+    wanted = by_algorithm[case.algorithm]
     if case.algorithm == "dqn" and case.recurrent:
         wanted |= dict(burn_in=2, stored_state=True, priority_mix=0.6 if case.prioritized else None)
     return {name: value for name, value in wanted.items() if name in offered}
