@@ -86,8 +86,9 @@ def judge_situation(rule: str, targets: Targets, right: Formula) -> Result:
     if rule == "termination" and CONSTANT in formula and set(formula) <= {*right, CONSTANT}:
         return check.passed(f"{targets.write(formula)}: the script pays for an ending")
     observed = f"{targets.write(formula)}{_where(wrong[matched], len(targets))}"
-    is_repeated = len(np.unique(wrong.observation[matched])) > 1  # one step may fit by chance
-    fault = _diagnose(rule, formula, right, targets.terms) if is_repeated else faults.OTHER_TARGET
+    # A formula with as many terms as it has steps would fit any targets.
+    is_earned = len(np.unique(wrong.observation[matched])) > len(formula)
+    fault = _diagnose(rule, formula, right, targets.terms) if is_earned else faults.OTHER_TARGET
     return check.failed(fault, observed, _example(wrong[matched], formula, right))
 
 
