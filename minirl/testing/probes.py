@@ -101,9 +101,9 @@ class Push(OneState):
 class Dice(OneState):
     """Pays the toss of a coin, whatever is chosen from its space."""
 
-    def __init__(self, action_space: gym.Space[Any]) -> None:
+    def __init__(self, action_space: gym.Space[Any] | None = None) -> None:
         super().__init__()
-        self.action_space = action_space
+        self.action_space = self.action_space if action_space is None else action_space
 
     def reward(self, action: Any) -> float:
         return self.toss(1)
@@ -112,7 +112,7 @@ class Dice(OneState):
 class Haystack(OneState):
     """A higher action pays more, up to 1. Under a mask, about half are legal, anew at each step."""
 
-    def __init__(self, actions: int) -> None:
+    def __init__(self, actions: int = 200) -> None:
         super().__init__()
         self.actions, self.action_space = actions, gym.spaces.Discrete(actions)
 
