@@ -81,8 +81,9 @@ def test_mutants(adapter, measured, smoke, note):
 def test_blind_faults(measured, smoke, note):
     """Each fault of nightly/suite/blind_faults, against every check until one fails."""
     faults = planted.BLIND_FAULTS[: 0 if smoke else None]
-    missed = [name for name, cell in measured(naming.catcher_of, faults).items() if not cell]
-    note(faults=len(faults), missed=missed)
+    found = measured(naming.causes_of, faults)
+    missed = [name for name, causes in found.items() if not causes]
+    note(faults=len(faults), missed=missed, causes=found)
     assert missed == []
 
 

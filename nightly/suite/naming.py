@@ -14,9 +14,13 @@ def diagnoses_of(fault, folder):
     return {cell: r.diagnosis if r.verdict == "fail" else None for cell, r in results}
 
 
-def catcher_of(fault, folder):
-    result = fault.first_failure(folder, fault.cases)
-    return result and result.cell
+def causes_of(fault, folder):
+    """{first cell: diagnosis} from the quick cells, or else from the first other that fails."""
+    results = fault.column(folder / "quick", fault.cases[:1])
+    if not any(result.verdict in BAD for result in results):
+        failure = fault.first_failure(folder / "rest", fault.cases, skip={r.cell for r in results})
+        results += [failure] if failure else []
+    return {cause.first.cell: cause.first.diagnosis for cause in causes(trace(results))}
 
 
 def column_of(fault, folder):

@@ -82,10 +82,12 @@ class Patch:
         with self.bench(folder) as bench:
             return [run(check, case, bench, seed) for check, case in cells]
 
-    def first_failure(self, folder, cases, seed=0):
+    def first_failure(self, folder, cases, seed=0, skip=()):
         """The first Result that would fail a run of these cases, or None."""
+        skipped = [CELLS[name] for name in skip]
+        cells = [cell for cell in self.cells(cases) if cell not in skipped]
         with self.bench(folder) as bench:
-            results = (run(check, case, bench, seed) for check, case in self.cells(cases))
+            results = (run(check, case, bench, seed) for check, case in cells)
             return next((result for result in results if result.verdict in BAD), None)
 
 
