@@ -18,8 +18,7 @@ weekly = pytest.mark.profile("weekly")
 
 ONE_RIGHT_CAUSE, FALSE_NAME = 0.9, 0.02  # the least and the most share of the planted faults
 # Their cells fail without a name, since the numbers are not quite those that the model predicts.
-FAR_FROM_THEIR_SIGNATURES = {"actor-never-resets", "learner-never-resets", "rewards-centred"}
-FAR_FROM_THEIR_SIGNATURES |= {"window-ignores-time-limit"}
+FAR_FROM_THEIR_SIGNATURES = {"actor-never-resets", "learner-never-resets"}
 MUTANTS = 100  # of each library
 FIRST_SEED = 500  # of the runs on correct libraries. Do not develop checks with these.
 

@@ -1,4 +1,4 @@
-"""The audit's rules as checks. All of a case's cells share one audit of the adapter's `train`."""
+"""The audit's rules as checks. A case's cells share one audit of the adapter's `train`."""
 
 import re
 from collections.abc import Sequence
@@ -30,6 +30,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 SHARED = dict(gamma=0.9, lr=1e-3, clip=0.25, entropy_coef=0.02, epsilon=0.8)
 SHARED |= dict(priority_alpha=0.7, priority_beta=0.5)
+# A value clip hides targets from the other rules, so its rule has an audit of its own.
+VALUE_CLIP = 0.04  # which values reach within a few updates
 
 
 def rule_check(rule: str, cases: Sequence[Case], quick: Sequence[Case]) -> Test:
@@ -39,7 +41,10 @@ def rule_check(rule: str, cases: Sequence[Case], quick: Sequence[Case]) -> Test:
         return [case for case in among if rule in rules_of(case.algorithm, _features(case))]
 
     def body(lab: Lab) -> None:
-        _judge(lab, [result for result in _report(lab).results if result.rule == rule])
+        is_clipped = rule == "value_clipping" and "value_clip" in lab.bench.extras()
+        report = _report(lab, VALUE_CLIP if is_clipped else None)
+        rules = {rule, "expect_value_clip"} if is_clipped else {rule}
+        _judge(lab, [result for result in report.results if result.rule in rules])
 
     name, statement = f"audit_{rule}", RULES[rule].statement
     return as_test(
@@ -78,13 +83,13 @@ def _judge(lab: Lab, results: list[findings.Result]) -> None:
     )
 
 
-def _report(lab: Lab) -> Report:
+def _report(lab: Lab, value_clip: float | None = None) -> Report:
     bench, case = lab.bench, lab.case
-    if case not in bench.audits:
-        bench.audits[case] = _audit(lab, Discrete(4))
-        if not bench.audits[case].outcome.steps and lab.takes_only_box():
-            bench.audits[case] = _audit(lab, Box(-1, 1, (2,)))
-    report = bench.audits[case]
+    if (key := (case, value_clip)) not in bench.audits:
+        bench.audits[key] = _audit(lab, Discrete(4), value_clip)
+        if not bench.audits[key].outcome.steps and lab.takes_only_box():
+            bench.audits[key] = _audit(lab, Box(-1, 1, (2,)), value_clip)
+    report = bench.audits[key]
     outcome = report.outcome
     lab.device = " and ".join(outcome.devices) or bench.device
     if refusal := re.search(r"\bUnsupported: (.*)", outcome.output):
@@ -98,10 +103,10 @@ def _report(lab: Lab) -> Report:
     return report
 
 
-def _audit(lab: Lab, actions: Space[Any]) -> Report:
+def _audit(lab: Lab, actions: Space[Any], value_clip: float | None) -> Report:
     """Of the adapter's `train`, in a host of its own."""
     bench, case = lab.bench, lab.case
-    settings: dict[str, Any] = SHARED | SETTINGS[case.algorithm]
+    settings: dict[str, Any] = SHARED | SETTINGS[case.algorithm] | {"value_clip": value_clip}
     settings |= _extras(case, bench.extras()) | bench.fixed()
     settings |= dict(case=case, steps=STEPS, seed=lab.seed, device=bench.device, model=bench.model)
     task = Task(make_env=EnvFactory(Box(-1, 1, (8,)), actions, case.masked), **settings)
@@ -133,6 +138,7 @@ def _expectations(task: Task) -> dict[str, object]:
     expected: dict[str, object] = dict(gamma=task.gamma, reward_scale=1, burn_in=task.burn_in)
     expected |= dict(double_q=task.double_q, kl_term=task.kl_penalty)
     expected |= dict(value_coef=task.value_coef, priority_mix=task.priority_mix)
+    expected |= dict(value_clip=task.value_clip)
     words = {
         "dueling": (task.dueling, "mean", "none"),
         "loss": (task.huber, "huber", "squared"),

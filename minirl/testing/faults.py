@@ -138,7 +138,6 @@ WINDOW_CROSSES_TRUNCATION = _modelled(
     "n-step window runs past a truncation",
     "End the window at `terminated or truncated`, and bootstrap from the final observation.",
     trace_outlives=("truncation",),
-    at_truncation="reset",
 )
 FULL_TRACE = _modelled(
     "lambda ignored: targets are whole returns",

@@ -119,7 +119,10 @@ def _expected_targets(mdp: Mdp, rule: Rule, table: Table) -> Table:
         total += discount * (value(move.to) if overlooked else bootstrap(state, move))
         if steps < rule.n and (not move.ends or _ending(move) in rule.trace_outlives):
             onward = mdp.restarts(move) if move.ends else [move.to]
-            total += rule.lam * fmean(tail(s, steps + 1) - discount * value(s) for s in onward)
+            # A trace adds the next TD errors. A window that runs on gives up its bootstrap.
+            runs_on = move.ends and rule.n != ENDLESS_TRACE
+            replaced = bootstrap(state, move) if runs_on else fmean(map(value, onward))
+            total += rule.lam * (fmean(tail(s, steps + 1) for s in onward) - discount * replaced)
         return total
 
     def action_tail(state: str, action: int, steps: int) -> float:

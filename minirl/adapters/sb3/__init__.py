@@ -18,7 +18,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.utils import LinearSchedule, safe_mean
+from stable_baselines3.common.utils import safe_mean
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     StackedObservations,
@@ -32,6 +32,7 @@ from minirl.adapters.hooks import first_convolution_input
 from minirl.adapters.sb3.views import atari as atari
 from minirl.adapters.sb3.views import gae as gae
 from minirl.adapters.sb3.views import replay as replay
+from minirl.adapters.sb3_settings import settings_of
 from minirl.testing import Case, History, Snapshot, Task
 from minirl.testing.protocol import MORE_EXTRAS
 
@@ -59,19 +60,10 @@ def train(task: Task) -> "Agent":
     if task.normalize_observations or task.normalize_rewards:
         observations, rewards = task.normalize_observations, task.normalize_rewards
         env = VecNormalize(env, norm_obs=observations, norm_reward=rewards, gamma=task.gamma)
-    settings = _dqn_settings(task) if task.case.algorithm == "dqn" else _ppo_settings(task)
+    settings = settings_of(task)
     settings |= {"max_grad_norm": task.max_grad_norm} if task.max_grad_norm else {}
     settings["policy_kwargs"] = _network_settings(task)
-    model = _algorithm(task.case)(
-        _policy_name(env, task.case),
-        env,
-        learning_rate=LinearSchedule(task.lr, task.final_lr, end_fraction=1.0),
-        batch_size=task.minibatch_size,
-        gamma=task.gamma,
-        seed=task.seed,
-        device=task.device,
-        **settings,
-    )
+    model = _algorithm(task.case)(_policy_name(env, task.case), env, device=task.device, **settings)
     agent = Agent(model, task)
     calls = 2 if task.pause else 1
     for _ in range(calls):
@@ -155,35 +147,6 @@ def _network_settings(task: Task) -> dict[str, Any]:
     if task.batch_norm:
         settings |= {"features_extractor_class": _BatchNormExtractor}
     return settings
-
-
-def _ppo_settings(task: Task) -> dict[str, Any]:
-    return {
-        "n_steps": task.rollout_length,
-        "n_epochs": task.epochs,
-        "gae_lambda": task.gae_lambda,
-        "clip_range": task.clip,
-        "clip_range_vf": task.value_clip,
-        "target_kl": task.target_kl,
-        "ent_coef": task.entropy_coef,
-        "normalize_advantage": task.normalize_advantages is not False,
-        **({} if task.value_coef is None else {"vf_coef": task.value_coef}),
-    }
-
-
-def _dqn_settings(task: Task) -> dict[str, Any]:
-    return {
-        "train_freq": task.rollout_length,
-        "gradient_steps": task.gradient_steps,
-        "n_steps": task.case.n_step,
-        "buffer_size": task.replay_capacity,
-        "learning_starts": task.warmup_steps - 1,  # it waits for more steps than this
-        "target_update_interval": task.target_period * task.rollout_steps // task.gradient_steps,
-        "exploration_initial_eps": task.epsilon,
-        "exploration_final_eps": task.final_epsilon or task.epsilon,
-        "exploration_fraction": 0.5,
-        "tau": task.target_tau or 1.0,
-    }
 
 
 class Agent:

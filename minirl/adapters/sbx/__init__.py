@@ -10,8 +10,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.utils import LinearSchedule, safe_mean
+from stable_baselines3.common.utils import safe_mean
 
+from minirl.adapters.sb3_settings import settings_of
 from minirl.testing import Case, History, Task, Unsupported
 
 HIDDEN = 32
@@ -29,16 +30,8 @@ def train(task: Task) -> "Agent":
     if task.device != "cpu":
         raise Unsupported("JAX chooses its own device")
     env = make_vec_env(task.make_env, task.num_envs)
-    model = _algorithm(task)(
-        "CnnPolicy" if is_image_space(env.observation_space) else "MlpPolicy",
-        env,
-        learning_rate=LinearSchedule(task.lr, task.final_lr, end_fraction=1.0),
-        batch_size=task.minibatch_size,
-        gamma=task.gamma,
-        seed=task.seed,
-        policy_kwargs={"net_arch": [HIDDEN]},
-        **(_dqn_settings(task) if task.case.algorithm == "dqn" else _ppo_settings(task)),
-    )
+    policy = "CnnPolicy" if is_image_space(env.observation_space) else "MlpPolicy"
+    model = _algorithm(task)(policy, env, policy_kwargs={"net_arch": [HIDDEN]}, **settings_of(task))
     agent = Agent(model, task)
     model.learn(task.steps)
     return agent
@@ -59,31 +52,6 @@ def resume(task: Task, folder: Path) -> "Agent":
 
 def _algorithm(task: Task) -> Any:
     return DQN if task.case.algorithm == "dqn" else PPO
-
-
-def _ppo_settings(task: Task) -> dict[str, Any]:
-    return {
-        "n_steps": task.rollout_length,
-        "n_epochs": task.epochs,
-        "gae_lambda": task.gae_lambda,
-        "clip_range": task.clip,
-        "ent_coef": task.entropy_coef,
-    }
-
-
-def _dqn_settings(task: Task) -> dict[str, Any]:
-    return {
-        "train_freq": task.rollout_length,
-        "gradient_steps": task.gradient_steps,
-        "n_steps": task.case.n_step,
-        "buffer_size": task.replay_capacity,
-        "learning_starts": task.warmup_steps - 1,  # it waits for more steps than this
-        "target_update_interval": task.target_period * task.rollout_steps // task.gradient_steps,
-        "exploration_initial_eps": task.epsilon,
-        "exploration_final_eps": task.final_epsilon or task.epsilon,
-        "exploration_fraction": 0.5,
-        "tau": task.target_tau or 1.0,
-    }
 
 
 class Agent:

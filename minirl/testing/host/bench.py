@@ -33,7 +33,7 @@ class Bench:
         self.adapter_name, self.folder = adapter_name, folder
         self.device, self.timeout, self.model = device, timeout, model
         self.host = host_command(python, self.new_folder())
-        self.audits: dict[Case, Report] = {}
+        self.audits: dict[tuple[Case, float | None], Report] = {}  # by case and value clip
         self.only_box: dict[Case, bool] = {}  # of the cases for which that has been tried
         self._adapter: Remote | None = None
         # A crash is kept too: the checks that share a hung training should not each wait for it.
