@@ -17,9 +17,10 @@ def diagnoses_of(fault, folder):
 def causes_of(fault, folder):
     """{first cell: diagnosis} from the quick cells, or else from the first other that fails."""
     results = fault.column(folder / "quick", fault.cases[:1])
-    if not any(result.verdict in BAD for result in results):
-        failure = fault.first_failure(folder / "rest", fault.cases, skip={r.cell for r in results})
-        results += [failure] if failure else []
+    if failed := [result.cell for result in results if result.verdict in BAD]:
+        fault.rule_out_false_alarm(folder, failed[0])
+    elif later := fault.first_failure(folder, fault.cases, skip={r.cell for r in results}):
+        results.append(later)
     return {cause.first.cell: cause.first.diagnosis for cause in causes(trace(results))}
 
 

@@ -38,6 +38,10 @@ class Patch:
         return self.file.partition("/")[0]
 
     @property
+    def adapter(self):
+        return "reference" if self.package == "minirl" else "sb3"
+
+    @property
     def site(self):
         """The folder in which the real package lies."""
         return Path(importlib.util.find_spec(self.package).origin).parents[1]
@@ -57,10 +61,9 @@ class Patch:
     @contextmanager
     def bench(self, folder):
         path = [str(self.plant(folder / "site")), *filter(None, [os.environ.get("PYTHONPATH")])]
-        adapter = "reference" if self.package == "minirl" else "sb3"
         with (
             mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path)),
-            closing(Bench(adapter, folder, "cpu", 300)) as bench,
+            closing(Bench(self.adapter, folder, "cpu", 300)) as bench,
         ):
             yield bench
 
@@ -88,7 +91,17 @@ class Patch:
         cells = [cell for cell in self.cells(cases) if cell not in skipped]
         with self.bench(folder) as bench:
             results = (run(check, case, bench, seed) for check, case in cells)
-            return next((result for result in results if result.verdict in BAD), None)
+            failure = next((result for result in results if result.verdict in BAD), None)
+        if failure:
+            self.rule_out_false_alarm(folder, failure.cell, seed)
+        return failure
+
+    def rule_out_false_alarm(self, folder, cell, seed=0):
+        """A cell that fails without the fault too has caught nothing."""
+        (folder := folder / "control").mkdir()
+        with closing(Bench(self.adapter, folder, "cpu", 300)) as bench:
+            result = run(*CELLS[cell], bench, seed)
+        assert result.verdict not in BAD, f"{cell} fails on {self.adapter} without {self} too"
 
 
 @dataclass(frozen=True)

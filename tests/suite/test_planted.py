@@ -12,11 +12,12 @@ from tests.suite.running import minirl_check
 
 def test_every_check_has_a_planted_fault():
     covered = {CELLS[cell][0].name for fault in FAULTS for cell in fault.caught}
-    assert covered == {check.name for check in all_checks() if not check.exact}  # see tests/audit
+    assert covered >= {check.name for check in all_checks() if not check.exact}  # see tests/audit
 
 
 def test_every_diagnosis_has_a_planted_fault():
-    planted = {diagnosis for fault in FAULTS for diagnosis in fault.caught.values()}
+    caught = [each for fault in FAULTS for each in fault.caught.items()]
+    planted = {diagnosis for cell, diagnosis in caught if not CELLS[cell][0].exact}
     assert planted - {UNNAMED} == {fault.name for check in all_checks() for fault in check.faults}
 
 

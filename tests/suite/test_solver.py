@@ -51,6 +51,13 @@ def test_aliased_states_pass_on_gamma_lambda_of_a_reward(lam):
     assert right_values(mdp, remembering)["V(A)"] == pytest.approx(0.8)
 
 
+def test_a_window_that_runs_past_a_cut_takes_the_next_episodes_rewards():
+    """Q(A) = 1 + (0 + Q(B) / 2) / 2 in place of 1 + Q(A) / 2, and Q(B) = (1 + Q(A) / 2) / 2."""
+    mdp = Mdp({"A": [cut("A", 1, restart="B")], "B": [cut("B", restart="A")]}, starts=["A", "B"])
+    task = planned_task(Case("dqn", n_step=2), mdp, gamma=0.5)
+    assert signature(mdp, task, faults.WINDOW_CROSSES_TRUNCATION) == pytest.approx([1.2, 0.8])
+
+
 def test_a_fault_that_diverges_has_no_signature():
     mdp = Mdp({"A": [go("A", 1)]}, starts=["A"])
     assert signatures(mdp, planned_task(DQN, mdp), (faults.NO_DISCOUNT,)) == {}

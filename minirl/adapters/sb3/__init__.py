@@ -213,7 +213,8 @@ class Agent:
             env = DummyVecEnv([make_env] * 2)
             env.seed(self.task.seed)
         if self.normalizer:  # as EvalCallback does it
-            env = VecNormalize(env, training=False, norm_obs=self.normalizer.norm_obs)
+            observations = self.normalizer.norm_obs
+            env = VecNormalize(env, training=False, norm_obs=observations, norm_reward=False)
             sync_envs_normalization(self.normalizer, env)
         evaluate = evaluate_maskable_policy if self.case.masked else evaluate_policy
         return evaluate(self.model, env, episodes)[0]

@@ -97,6 +97,10 @@ RESET_ROW = Diagnosis(
     "Gymnasium's vector envs, from 1.0 on, spend the step after an ending on the reset and ignore "
     "its action. Mask that row out of every loss, or use `AutoresetMode.SAME_STEP`.",
 )
+FINAL_AS_FIRST = Diagnosis(
+    "an episode's final observation stands in for the next one's first",
+    "After a reset, go on from the observation that it returned. Copy before you overwrite it.",
+)
 NO_RESET = Diagnosis(
     "the script plays on after a termination",
     "Reset the env as soon as it terminates. If yours never does, list this rule with --known.",

@@ -20,7 +20,12 @@ def judge_real_rows(recording: Recording, tables: Sequence[Errors | Scores]) -> 
     if len(finals) <= misnamed:
         endings = np.count_nonzero(steps.final & (steps.shown_at < tables[0].time[-1]))
         return check.passed() if endings >= 20 else check.too_few("endings")
-    fault = faults.NO_RESET if steps.next[finals[0]] >= 0 else faults.RESET_ROW
+    if steps.next[finals[0]] >= 0:
+        fault = faults.NO_RESET
+    elif np.isin(steps.start[steps.ended], trained).any():
+        fault = faults.RESET_ROW
+    else:
+        fault = faults.FINAL_AS_FIRST
     found = f"{len(finals)} of {len(trained)} trained observations were an episode's final one"
     example = (
         f"{steps.describe(steps.previous[finals[0]])} ended its episode. The observation that it "
