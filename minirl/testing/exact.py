@@ -30,7 +30,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 SHARED = dict(gamma=0.9, lr=1e-3, clip=0.25, entropy_coef=0.02, epsilon=0.8)
 SHARED |= dict(priority_alpha=0.7, priority_beta=0.5)
-# A value clip hides targets from the other rules, so its rule has an audit of its own.
+# A value clip hides targets from the other rules, so its rule audits the quick cases again.
 VALUE_CLIP = 0.04  # which values reach within a few updates
 
 
@@ -41,7 +41,8 @@ def rule_check(rule: str, cases: Sequence[Case], quick: Sequence[Case]) -> Test:
         return [case for case in among if rule in rules_of(case.algorithm, _features(case))]
 
     def body(lab: Lab) -> None:
-        is_clipped = rule == "value_clipping" and "value_clip" in lab.bench.extras()
+        is_clipped = rule == "value_clipping" and lab.case in quick
+        is_clipped &= "value_clip" in lab.bench.extras()
         report = _report(lab, VALUE_CLIP if is_clipped else None)
         rules = {rule, "expect_value_clip"} if is_clipped else {rule}
         _judge(lab, [result for result in report.results if result.rule in rules])

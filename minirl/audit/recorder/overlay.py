@@ -45,6 +45,9 @@ class Overlay:
             return self.resolve(target, True, links + 1)
         return path
 
+    def is_untouched(self) -> bool:
+        return not os.access(self.shadows, os.F_OK) and not os.access(self.marks, os.F_OK)
+
     def is_exempt(self, path: str) -> bool:
         return (path + os.sep).startswith((self.scratch, *SYSTEM))
 

@@ -86,6 +86,16 @@ def _through(place: Callable[[str], str], follow: bool = True) -> Callable[..., 
     return handler
 
 
+def _reading(follow: bool = True) -> Callable[..., Any]:
+    """Importing torch looks at many thousands of paths, before anything has been changed."""
+    through = _through(OVERLAY.reading, follow)
+
+    def handler(real: Any, *args: Any, **kwargs: Any) -> Any:
+        return real(*args, **kwargs) if OVERLAY.is_untouched() else through(real, *args, **kwargs)
+
+    return handler
+
+
 def _remove(real: Any, path: Any, dir_fd: int | None = None) -> None:
     OVERLAY.remove(_resolve(path, False, dir_fd), folder=real.__name__ == "rmdir")
 
@@ -149,8 +159,8 @@ def _connect(real: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {
-    "stat access chdir listxattr getxattr": _through(OVERLAY.reading),
-    "lstat readlink": _through(OVERLAY.reading, follow=False),
+    "stat access chdir listxattr getxattr": _reading(),
+    "lstat readlink": _reading(follow=False),
     "chmod chown utime truncate setxattr removexattr": _through(OVERLAY.writing),
     "mkdir mkfifo": _through(OVERLAY.creating, follow=False),
     "remove unlink rmdir": _remove,

@@ -42,9 +42,6 @@ class Host:
     def _perform(self, call: Call) -> Reply:
         if ADAPTER not in self.objects:
             self.objects[ADAPTER] = _load(self.adapter_name)
-            # A library's imports leave a million objects, which every full collection would visit.
-            gc.freeze()
-            gc.set_threshold(50_000)
         target = (
             self.objects.pop(call.target) if call.name == "close" else self.objects[call.target]
         )
@@ -66,7 +63,11 @@ class Host:
 
 def _load(adapter: str) -> Any:
     """By name, since the kit itself depends on no adapter."""
-    return importlib.import_module("minirl.adapters").load(adapter)
+    # A library's imports leave a million objects, which every full collection would visit.
+    gc.set_threshold(50_000)
+    loaded = importlib.import_module("minirl.adapters").load(adapter)
+    gc.freeze()
+    return loaded
 
 
 def _is_deliberate(error: BaseException) -> bool:
