@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from minirl.system.paths import require_writable, user_path
+from minirl.system.signals import handling_stop_signals
 from minirl.testing.checks import all_checks
 from minirl.testing.options import OPTIONS, Options, built_in_adapters
 from minirl.testing.reports import catalogue
@@ -33,7 +35,8 @@ def main(argv: list[str]) -> int:
         parser.error(f"--workers must be 1 or more, not {given.workers}.")
     if given.junitxml:  # pytest writes it at the end, and this run may not get there
         user_path(given.junitxml).unlink(missing_ok=True)
-    status = pytest.main(_pytest_arguments(given))
+    with handling_stop_signals(signal.default_int_handler):  # so SIGTERM keeps the results too
+        status = pytest.main(_pytest_arguments(given))
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
         print(f"No check matches -k {given.k!r}. See `minirl check --list`.", file=sys.stderr)
     return int(status)

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from contextlib import closing
@@ -13,7 +12,6 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from minirl.system.signals import handling_stop_signals
 from minirl.testing.checks import all_checks, run
 from minirl.testing.host.bench import Bench
 from tests.suite.running import minirl_check, python
@@ -70,8 +68,11 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
         pytest.param("", ["--require", "3"], "2 passed, and --require asks for 3", id="too few"),
         pytest.param("def unsupported(case): return 'no'", [], "Nothing passed", id="none"),
         pytest.param("import no_such_library", [], "1 never ran", id="no adapter"),
-        pytest.param(
-            SECOND_TRAINING.format(SIGNAL.format("SIGINT")), [], "1 never ran", id="^C", marks=posix
+        *(
+            pytest.param(
+                SECOND_TRAINING.format(SIGNAL.format(name)), [], "1 never ran", id=name, marks=posix
+            )
+            for name in ("SIGINT", "SIGTERM")
         ),
         pytest.param(
             "import psutil; psutil.Process().parent().kill()",
@@ -83,9 +84,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 )
 def test_no_format_reports_success(tmp_path, adapter, addition, options, words):
     files = ["--html", "r.html", "--junitxml", "r.xml"]
-    # A shell's background job ignores Ctrl-C, and its children would inherit that.
-    with handling_stop_signals(signal.default_int_handler):
-        outcome = minirl_check(tmp_path, adapter(addition), *TWO_CELLS, *files, *options)
+    outcome = minirl_check(tmp_path, adapter(addition), *TWO_CELLS, *files, *options)
     assert outcome.code != 0
     assert not outcome.report["succeeded"]
     assert words in " ".join(outcome.output.split())
