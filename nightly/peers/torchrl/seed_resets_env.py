@@ -1,4 +1,4 @@
-"""An env that shows how often it has been reset, so a step that ends no episode keeps the number."""
+"""An env whose observation is the number of its episode."""
 
 import gymnasium as gym
 import numpy as np
