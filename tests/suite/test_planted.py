@@ -42,3 +42,9 @@ def test_sb3_without_its_time_limit_bootstrap_is_diagnosed_in_the_terminal(tmp_p
     outcome = minirl_check(tmp_path, "sb3", "-k", "test_truncation[ppo]", site=site)
     assert outcome.code == 1
     assert "diagnosis    truncation treated as termination" in outcome.output
+
+
+def test_a_cell_that_fails_without_the_fault_is_no_catch(tmp_path):
+    fault = next(fault for fault in FAULTS if fault.adapter == "sb3")
+    with pytest.raises(AssertionError, match="fails on sb3 without"):
+        fault.rule_out_false_alarm(tmp_path, "shifted_discrete_actions[ppo]")
