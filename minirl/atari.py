@@ -43,6 +43,7 @@ class Atari(Settings):
     frame_size: Annotated[int, Range(8, 210)] = 84  # height and width of a frame
     crop_rows: tuple[Natural, Natural] = (0, 0)  # cut from a resized frame's top and bottom
     frame_stack: Annotated[int, Range(1, 32)] = 4  # frames in one observation
+    max_pool: bool = True  # a frame is the maximum of the last two screens, since sprites flicker
     sticky_actions: Fraction | None = None  # chance that a frame repeats the last; none: the id's
     life_loss: bool = False  # learn as though each lost life ended the episode
     fire_on_reset: bool = True  # press FIRE to start a game
@@ -55,8 +56,9 @@ class Atari(Settings):
             yield f"crop_rows {self.crop_rows} must leave at least 8 of {self.frame_size} rows"
 
     def to_dict(self) -> dict[str, Any]:
-        """Equal to the record of a run from before there was a `full_action_space`."""
-        return {k: x for k, x in super().to_dict().items() if x or k != "full_action_space"}
+        """Newer options are left out at their defaults, so that an older run's record is equal."""
+        newer = {"max_pool": True, "full_action_space": False}
+        return {k: x for k, x in super().to_dict().items() if (k, x) not in newer.items()}
 
 
 def is_atari(env_id: str) -> bool:
@@ -121,7 +123,7 @@ def _emulators(env_id: str, options: Atari, copies: int, **pictures: Any) -> Any
 
 def make_games(env_id: str, options: Atari, copies: int, threads: int) -> AnyVectorEnv:
     side, stack = options.frame_size, options.frame_stack
-    pictures = dict(img_height=side, img_width=side, stack_num=stack)
+    pictures = dict(img_height=side, img_width=side, stack_num=stack, maxpool=options.max_pool)
     games = _emulators(env_id, options, copies, num_threads=min(threads, copies), **pictures)
     rows = slice(options.crop_rows[0], options.frame_size - options.crop_rows[1])
     space = Box(0, 255, (options.frame_stack, rows.stop - rows.start, options.frame_size), np.uint8)

@@ -53,6 +53,15 @@ def test_frames_equal_gymnasiums_pixel_for_pixel(env_id, game, size, stack):
     assert info["episode_frame_number"] == 4 * 100
 
 
+def test_without_max_pooling_a_frame_is_the_last_screen_alone():
+    rows, _ = play("ALE/Pong-v5", 100, frame_stack=1, max_pool=False, **PLAIN)
+    env = gymnasium.make("ale_py:PongNoFrameskip-v4")
+    env = AtariPreprocessing(env, noop_max=0, frame_skip=1)  # which has nothing to pool
+    screens = [env.reset(seed=0)[0]]
+    screens += [env.step(action)[0] for action in rows["action"][:-1, 0].repeat(4)]
+    assert np.array_equal(rows["obs"][:, 0, 0], screens[::4])
+
+
 @pytest.mark.parametrize("life_loss", [False, True])
 def test_the_score_is_the_raw_score_of_a_whole_game(life_loss):
     rows, _ = play("ALE/SpaceInvaders-v5", 1_000, life_loss=life_loss, **PLAIN)
@@ -106,6 +115,12 @@ def test_the_learner_clips_rewards_and_the_checkpoint_keeps_the_preprocessing(tm
     policy = minirl.load(tmp_path)
     assert policy.observation_space.shape == (2, 20, 20)
     assert minirl.evaluate(policy, "ALE/Pong-v5", 1).lengths[0] <= 20
+
+
+def test_only_a_newer_option_that_is_set_enters_the_record():
+    """A resume compares records, and the first release's have no such keys."""
+    assert "max_pool" not in EnvSource("ALE/Pong-v5", {}, seed=0).spec.atari
+    assert EnvSource("ALE/Pong-v5", {"max_pool": False}, seed=0).spec.atari["max_pool"] is False
 
 
 def test_an_unknown_option_and_a_missing_extra_say_what_to_do(monkeypatch):

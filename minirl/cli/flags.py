@@ -69,7 +69,7 @@ def add_env_flags(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         metavar="KEY=VALUE",
-        help="arguments for the env. Atari takes frame_size, crop_rows, frame_stack, "
+        help="arguments for the env. Atari takes frame_size, crop_rows, frame_stack, max_pool, "
         "sticky_actions, life_loss, fire_on_reset, noop_max, max_frames and full_action_space",
         **optional,
     )
