@@ -122,6 +122,8 @@ def test_the_history_shows_a_decline_and_a_miss(tmp_path):
     heights = [charts.TREND_HEIGHT - dot["y"] for dot in to_threshold["dots"]]
     assert heights[1] == pytest.approx(2 * heights[0], abs=0.2)
     assert [dot["missed"] for dot in to_threshold["dots"]] == [False, False, True]
+    control = dataclasses.replace(JOB, must_miss=True)  # for which a miss is no bad news
+    assert charts.trends(read_history(history), control) == [speed]
 
 
 def test_a_job_stops_at_its_threshold_and_one_out_of_reach_is_missed(tmp_path):

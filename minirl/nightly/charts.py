@@ -47,7 +47,8 @@ def trends(history: Sequence[dict[str, Any]], job: NightlyJob) -> list[dict[str,
     if not lines:
         return []
     here = [line for line in lines if line["hardware"] == lines[-1]["hardware"]]
-    return [_trend(lines, "steps_to_threshold"), _trend(here, "steps_per_second")]
+    speed = _trend(here, "steps_per_second")
+    return [speed] if job.must_miss else [_trend(lines, "steps_to_threshold"), speed]
 
 
 def _trend(lines: Sequence[dict[str, Any]], name: str) -> dict[str, Any]:
