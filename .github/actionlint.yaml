@@ -1,2 +1,2 @@
 self-hosted-runner:
-  labels: [cpu, weekly, gpu-quick, gpu, multi-gpu]
+  labels: [cpu, weekly, trials, gpu-quick, gpu, multi-gpu]

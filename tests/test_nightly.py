@@ -66,6 +66,11 @@ def test_every_job_runs_in_smoke_and_is_labelled_so(profile, tmp_path):
     assert "holds a smoke run" in refused.stderr
 
 
+def test_a_job_asks_for_gpus_only_if_it_trains_on_one():
+    for job in nightly_jobs().values():
+        assert bool(job.gpus) == ("cuda" in job.settings.get("device", "cpu")), job.name
+
+
 @pytest.mark.skipif(torch.cuda.device_count() >= 4, reason="this machine has the GPUs")
 def test_a_profile_without_its_gpus_fails_at_once(tmp_path):
     done = nightly("--profile=multi-gpu", f"--out={tmp_path}")

@@ -11,7 +11,7 @@ on:
     inputs:
       profile:
         type: choice
-        options: [cpu, weekly, gpu-quick, gpu, multi-gpu]
+        options: [cpu, weekly, trials, gpu-quick, gpu, multi-gpu]
 
 permissions:
   contents: read

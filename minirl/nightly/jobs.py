@@ -8,7 +8,8 @@ from typing import Any
 from minirl.errors import SettingsError
 from minirl.testing.suites import suite_path
 
-PROFILES = ("cpu", "weekly", "gpu-quick", "gpu", "multi-gpu")
+CPU_PROFILES = ("cpu", "weekly", "trials")
+PROFILES = (*CPU_PROFILES, "gpu-quick", "gpu", "multi-gpu")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,7 @@ class NightlyJob:
     @property
     def gpus(self) -> int:
         shares_one = self.settings.get("device", "").startswith("cuda:")
-        return 0 if self.profile in ("cpu", "weekly") else 1 if shares_one else self.learners
+        return 0 if self.profile in CPU_PROFILES else 1 if shares_one else self.learners
 
 
 def nightly_jobs() -> dict[str, NightlyJob]:
