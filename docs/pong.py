@@ -17,6 +17,7 @@ from minirl.store.runfiles import read_metrics
 POINTS, PICTURE = Path(__file__).with_suffix(".json"), Path(__file__).with_suffix(".png")
 EVERY_LINES = 10  # of metrics.jsonl
 THRESHOLD = 18
+HARDER = "recurrent", "one-frame", "sticky"  # jobs with these words go in the second panel
 
 Curves = dict[str, list[tuple[int, float]]]  # "job/seed-N" -> steps and the mean of recent games
 
@@ -33,19 +34,22 @@ def read_curves(out: Path) -> Curves:
 
 
 def draw(curves: Curves) -> Figure:
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(8, 8), layout="constrained")
+    plain, harder = figure.subplots(2, sharex=True)
     jobs = sorted({name.split("/")[0] for name in curves})
     for number, job in enumerate(jobs):
+        axes = harder if any(word in job for word in HARDER) else plain
         seeds = [points for name, points in curves.items() if name.startswith(f"{job}/")]
         for points in seeds:
             label = job if points is seeds[0] else None
             axes.plot(*zip(*points, strict=True), color=f"C{number}", label=label)
-    axes.axhline(THRESHOLD, color="grey", linestyle="--", linewidth=1)
-    axes.set(xlabel="environment steps", ylabel="mean score of the last 100 games", ylim=(-21, 21))
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.grid(alpha=0.3)
-    axes.legend(fontsize="small")
+    for axes, title in (plain, "Four frames"), (harder, "One frame, or sticky actions"):
+        axes.axhline(THRESHOLD, color="grey", linestyle="--", linewidth=1)
+        axes.set(title=title, ylabel="mean score of the last 100 games", ylim=(-21, 21))
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="small", loc="lower right")
+    harder.set_xlabel("environment steps")
+    harder.xaxis.set_major_formatter(EngFormatter(sep=""))
     return figure
 
 
