@@ -7,10 +7,11 @@ from pathlib import Path
 
 from minirl.audit import page, terminal
 from minirl.audit.expectations import parse_expectation, read_known_rules
+from minirl.audit.guards import GUARDS
 from minirl.audit.report import Report
 from minirl.audit.rules import ALGORITHMS
-from minirl.audit.script import Script
-from minirl.audit.session import Outcome, Session
+from minirl.audit.script import Request
+from minirl.audit.session import NOTHING, Outcome, listen
 from minirl.errors import SettingsError
 from minirl.system.paths import require_writable, user_path, writing
 
@@ -31,6 +32,11 @@ def main(argv: list[str]) -> int:
     if options.list:
         terminal.print_catalogue()
         return 0
+    for path in filter(None, (options.json, options.html)):
+        _prepare(path, options.known, [*stray, *command])
+    # An earlier report must not stand for this run, however this one ends.
+    unfinished = Outcome(NOTHING, 0, 0, trouble="This audit has not finished.")
+    _write(Report.of(command, unfinished), options, only_existing=True)
     if stray and command:
         raise SettingsError(
             f"`{stray[0]}` is no option of the audit. The script's own go after `--`"
@@ -43,27 +49,31 @@ def main(argv: list[str]) -> int:
         raise SettingsError(f"--max-seconds must be more than 0, not {options.max_seconds:g}")
     expectations = [parse_expectation(text) for text in options.expect]
     known = read_known_rules(options.known) if options.known else []
-    for path in filter(None, (options.json, options.html)):
-        _prepare(path, options.known, command)
 
     report = Report.of(command, _listen(command, options), expectations, known)
     terminal.print_report(report)
-    if options.json:
-        with writing(options.json):
-            options.json.write_text(json.dumps(report.as_json(), indent=2) + "\n", "utf-8")
-    if options.html:
-        with writing(options.html):
-            options.html.write_text(page.render(report), "utf-8", "replace")
+    _write(report, options)
     return report.exit_code
+
+
+def _write(report: Report, options: argparse.Namespace, only_existing: bool = False) -> None:
+    for path, render in (options.json, _as_json), (options.html, page.render):
+        if path and (path.is_file() or not only_existing):
+            with writing(path):
+                path.write_text(render(report), "utf-8", "replace")
+
+
+def _as_json(report: Report) -> str:
+    return json.dumps(report.as_json(), indent=2) + "\n"
 
 
 def _listen(command: list[str], options: argparse.Namespace) -> Outcome:
     progress = terminal.ProgressLine()
-    # Leave by an exception, so that the script's processes are ended too.
+    request = Request(command, options.env, options.seed, options.gpu, options.guard)
+    # Leave by an exception, so that the script has ended by the time that the audit does.
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with Script(command, options.env, options.seed) as script:
-            return Session(script, options.algorithm, options.max_seconds).run(progress)
+        return listen(request, options.algorithm, options.max_seconds, show=progress)
     finally:
         signal.signal(signal.SIGTERM, handler)
         progress.clear()
@@ -105,6 +115,8 @@ def _parser() -> argparse.ArgumentParser:
         help="of the scripted numbers, not the script (0)",
     )
     add("--max-seconds", metavar="S", type=float, default=300, help="end the script by then (300)")
+    add("--gpu", action="store_true", help="let the script see the GPUs, even if it needs none")
+    add("--guard", choices=GUARDS, help="of your files, in place of the best that works here")
     add("--list", action="store_true", help="list the rules and the settings")
     return parser
 

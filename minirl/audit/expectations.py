@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from minirl.audit.findings import NOT_READ, Check, Diagnosis, Result, Setting
+from minirl.audit.findings import ANYTHING, NOT_READ, Check, Diagnosis, Result, Setting
 from minirl.audit.known import Known, read_known
 from minirl.audit.rules import ALGORITHMS, RULES, SETTINGS
 from minirl.errors import SettingsError
@@ -64,12 +64,23 @@ def judge_expectation(expectation: Expectation, settings: Mapping[str, Setting])
     found = f"{name} = {show(setting.value)}"
     if _agrees(value, setting):
         return check.passed(found)
+    if _is_hidden(value, setting):
+        text = f"{name} = {show(value)} would not have shown in what the audit saw"
+        fix = "To have it read, run the script with a value that takes effect sooner."
+        return check.unread(Diagnosis(text, fix), ", ".join(filter(None, [found, setting.note])))
     fix = f"Follow {name} from where you set it to where it is used."
     return check.failed(Diagnosis(f"{name} is not what you expect", fix), found, "")
 
 
 def show(value: Value) -> str:
     return f"{value:.10g}" if type(value) in (int, float) else str(value).lower()
+
+
+def _is_hidden(value: Value, setting: Setting) -> bool:
+    if setting.hidden is None or value is None:
+        return False
+    low, high = setting.hidden
+    return low <= value <= high if type(value) is float else setting.hidden == ANYTHING
 
 
 def _agrees(value: Value, setting: Setting) -> bool:

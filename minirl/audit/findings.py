@@ -1,5 +1,6 @@
 """What a judge returns: a verdict on a rule, or a reading of a setting."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -7,6 +8,7 @@ from minirl.audit.recorder.records import Site
 
 Verdict = Literal["pass", "fail", "unread"]
 NOT_READ = "unread"  # the value of a setting that is in force, but whose size did not show
+ANYTHING = -math.inf, math.inf
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Setting:
     note: str = ""
     bounds: tuple[float, float] | None = None  # where a number is only known to lie between two
     precision: float = 1e-5  # relative, of any other number
+    hidden: tuple[float, float] | None = None  # other values that would have looked the same
     wants_more: bool = False
 
 

@@ -3,7 +3,6 @@
 import math
 import pickle
 import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -14,10 +13,11 @@ import gymnasium as gym
 
 from minirl.audit.envs import EnvFactory
 from minirl.audit.expectations import parse_expectation, read_known_rules
+from minirl.audit.guards import GUARDS
 from minirl.audit.report import Report
 from minirl.audit.rules import ALGORITHMS
-from minirl.audit.script import Script
-from minirl.audit.session import Session
+from minirl.audit.script import Request
+from minirl.audit.session import listen
 from minirl.errors import SettingsError
 from minirl.system.paths import user_path
 
@@ -36,6 +36,8 @@ def audit(
     seed: int = 0,
     max_seconds: float = 300,
     max_warm_up: float = math.inf,
+    gpu: bool = False,
+    guard: str | None = None,
 ) -> Report:
     """Calls `train(make_env)`, and ends it once the audit has read enough.
 
@@ -52,18 +54,15 @@ def audit(
         has_choices or not masked, f"masks need Discrete or MultiDiscrete actions, not {actions}"
     )
     _require(algorithm in (None, *ALGORITHMS), f"algorithm must be one of {', '.join(ALGORITHMS)}")
+    _require(guard in (None, *GUARDS), f"guard must be one of {', '.join(GUARDS)}")
     _require(max_seconds > 0, f"max_seconds must be more than 0, not {max_seconds}")
     expectations = [parse_expectation(f"{name}={value}") for name, value in (expect or {}).items()]
     accepted = read_known_rules(user_path(known)) if known else []
 
-    with tempfile.TemporaryDirectory(prefix="minirl-") as folder:
-        call = Path(folder, "call.pickle")
-        call.write_bytes(
-            pickle.dumps(sys.path) + _pickled(train, EnvFactory(observations, actions, masked))
-        )
-        command = [sys.executable, "-P", str(Path(__file__).with_name("host.py")), str(call)]
-        with Script(command, None, seed) as script:
-            outcome = Session(script, algorithm, max_seconds, max_warm_up).run(lambda _: None)
+    call = pickle.dumps(sys.path) + _pickled(train, EnvFactory(observations, actions, masked))
+    command = [sys.executable, "-P", str(Path(__file__).with_name("host.py"))]
+    request = Request(command, None, seed, gpu, guard, attachment=call)
+    outcome = listen(request, algorithm, max_seconds, max_warm_up)
     return Report.of([getattr(train, "__name__", "train")], outcome, expectations, accepted)
 
 

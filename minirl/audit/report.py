@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from minirl.audit.expectations import Expectation, judge_expectation, show
 from minirl.audit.findings import Check, Diagnosis, Result, Setting
+from minirl.audit.guards import GUARDS
 from minirl.audit.judges import obstacles
 from minirl.audit.judges.judgement import UNKNOWN
 from minirl.audit.known import Known, reason_for
@@ -99,6 +100,15 @@ class Report:
         return f"{name}, in {work}{place}"
 
     @property
+    def conditions(self) -> str:
+        """What the audit did around the script."""
+        guard, switched_off = self.outcome.guard, self.outcome.switched_off
+        sentences = [f"Your files were guarded by {GUARDS[guard]}."] if guard else []
+        if switched_off:
+            sentences.append(f"It was read in float32, without {' or '.join(switched_off)}.")
+        return " ".join(sentences)
+
+    @property
     def tally(self) -> str:
         counts = Counter(
             "known" if r.known and r.verdict == "fail" else r.verdict for r in self.results
@@ -129,6 +139,8 @@ class Report:
             "steps": self.outcome.steps,
             "updates": self.outcome.updates,
             "devices": self.outcome.devices,
+            "guard": self.outcome.guard,
+            "switched_off": self.outcome.switched_off,
             "settings": {setting.name: setting.value for setting in self.settings},
             "results": [_as_json(result) for result in self.results],
             "causes": [

@@ -1,4 +1,4 @@
-"""Runs the user's command with the recorder in it, receives its records, and ends it."""
+"""Runs the user's command, guarded and with the recorder in it, and receives its records."""
 
 import contextlib
 import io
@@ -6,9 +6,8 @@ import json
 import math
 import os
 import pickle
-import re
 import subprocess
-import tempfile
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -17,20 +16,39 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import psutil
+from rich.text import Text
 
+from minirl.audit import keeper
+from minirl.audit.guards import guarded
 from minirl.audit.recorder import records
-from minirl.errors import SettingsError
+from minirl.audit.recorder.guard import programs
+from minirl.audit.recorder.guard.shadows import Shadows
+from minirl.errors import MinirlError, SettingsError
 
 STARTUP = Path(records.__file__).parent / "startup"
 ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "1",
     "PYTHONUNBUFFERED": "1",  # so that the end of its output is there when it is killed
     "TORCHDYNAMO_DISABLE": "1",  # compiled code would hide its operations
-    "PYTORCH_JIT": "0",
+    "NVIDIA_TF32_OVERRIDE": "0",  # TF32 has three digits, and the judges need six
     "MPLBACKEND": "Agg",  # no windows
     "SDL_VIDEODRIVER": "dummy",
 }
-TAIL_LINES = 20
+NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1" if os.name == "nt" else ""}  # Windows has no empty variable
+# Other programs write to these, and libraries are loaded from them.
+SCRATCH_FOLDERS = ("TMPDIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "UV_CACHE_DIR")
+TAIL_BYTES, TAIL_LINES, TAIL_WIDTH = 65_536, 20, 200
+
+
+class Request(NamedTuple):
+    """What to run, and how."""
+
+    command: Sequence[str]
+    env: str | None = None  # as `--env`
+    seed: int = 0
+    gpu: bool = False
+    guard: str | None = None  # by default, the best that works
+    attachment: bytes = b""  # the command finds it in $TMPDIR/attachment
 
 
 class Message(NamedTuple):
@@ -49,24 +67,39 @@ class _Unpickler(pickle.Unpickler):
 class Script:
     """A context manager. On leaving it, every process of the script is dead."""
 
-    def __init__(self, command: Sequence[str], env: str | None, seed: int) -> None:
-        _refuse_isolated_python(command)
-        self.command, self.env, self.seed = list(command), env, seed
+    def __init__(self, request: Request) -> None:
+        if option := programs.isolating_option(request.command):
+            raise SettingsError(
+                f"with `{option}`, Python does not load the audit's recorder. Leave that option out"
+            )
+        self.request = request
+        self.exit_code: int | None = None
         self.connections: list[Connection] = []
         self.heard_until: dict[Connection, int] = {}
         self.closing = False
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            # A short name, since the script's sockets lie below it, and their paths are limited.
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="audit-"))
-            self.scratch = Path(folder).resolve()
-            self.listener = stack.enter_context(Listener(backlog=128))
+            self.keeper = subprocess.Popen(
+                [sys.executable, "-P", keeper.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                start_new_session=True,  # Ctrl-C must not reach handlers that save
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # on Windows
+            )
+            stack.enter_context(self.keeper)  # which waits for it to have cleaned up
+            stack.callback(self._tell_keeper, "")
+            if (scratch := self._hear_keeper()) is None:
+                raise MinirlError("the audit's scratch folder could not be made")
+            self.scratch = Path(scratch)
+            address = None if os.name == "nt" else str(self.scratch / "socket")
+            self.listener = stack.enter_context(Listener(address, backlog=128))
             accepting = threading.Thread(target=self._accept, daemon=True)
             accepting.start()
             stack.callback(self._hang_up, accepting)
-            self.process = self._start()
-            stack.callback(self._kill)
+            self._start()
+            threading.Thread(target=self._await_exit, daemon=True).start()
             self.cleanup = stack.pop_all()
         return self
 
@@ -98,44 +131,50 @@ class Script:
         """From now on, record only how the weights change."""
         (self.scratch / "skim").touch()
 
-    @property
-    def exit_code(self) -> int | None:
-        return self.process.poll()
-
     def runs_python(self) -> bool:
-        for process in self._processes():
+        for process in psutil.Process(self.keeper.pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if process.name().startswith("python") and sum(process.cpu_times()[:2]) > 1:
                     return True
         return False
 
-    def tail(self) -> str:
-        text = (self.scratch / "output").read_text(errors="replace")
-        return "\n".join(text.strip().splitlines()[-TAIL_LINES:])
+    def output(self) -> str:
+        """The end of what it printed, with the paths that the user knows."""
+        with (self.scratch / "output").open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+            text = file.read(TAIL_BYTES).decode(errors="replace")
+        return text.replace(Shadows(str(self.scratch)).shadow(os.getcwd()), os.getcwd())
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        orders = records.Orders(str(self.listener.address), str(self.scratch), self.seed, self.env)
-        self.orders = json.dumps(orders._asdict())
-        (self.scratch / "tmp").mkdir()
+    def _start(self) -> None:
+        request, temporary = self.request, self.scratch / "tmp"
+        temporary.mkdir()
+        (temporary / "attachment").write_bytes(request.attachment)
+        launch = guarded(request.command, self.scratch, request.guard)
+        self.guard = launch.guard
+        address, scratch = str(self.listener.address), str(self.scratch)
+        orders = records.Orders(
+            address, scratch, request.seed, request.env, launch.guard, launch.read_only
+        )
         paths = [str(STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
-        ours = {"PYTHONPATH": os.pathsep.join(paths), "TMPDIR": str(self.scratch / "tmp")}
-        environment = {"OMP_NUM_THREADS": "1", **os.environ, **ENVIRONMENT, **ours}
-        with (self.scratch / "output").open("wb") as output:
-            try:
-                return subprocess.Popen(
-                    self.command,
-                    env={**environment, records.VARIABLE: self.orders},
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,  # Ctrl-C must not reach handlers that save
-                    creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # on Windows
-                )
-            except OSError as error:
-                raise SettingsError(
-                    f"cannot run {self.command[0]}: {error.strerror}. After `--`, give the whole "
-                    "command that trains, as in `minirl audit -- python train.py`"
-                ) from None
+        environment = {"OMP_NUM_THREADS": "1", **os.environ, **ENVIRONMENT}
+        environment |= {"PYTHONPATH": os.pathsep.join(paths), "PWD": launch.folder}
+        environment |= dict.fromkeys(SCRATCH_FOLDERS, str(temporary))
+        environment |= {} if request.gpu else NO_GPU
+        environment[records.VARIABLE] = json.dumps(orders._asdict())
+        self._tell_keeper(json.dumps([launch.command, launch.folder, environment]))
+
+    def _tell_keeper(self, line: str) -> None:
+        assert self.keeper.stdin
+        with contextlib.suppress(OSError):
+            self.keeper.stdin.write(line.encode() + b"\n")
+
+    def _hear_keeper(self) -> Any:
+        assert self.keeper.stdout
+        return json.loads(self.keeper.stdout.readline() or "null")
+
+    def _await_exit(self) -> None:
+        with contextlib.suppress(ValueError):  # the pipe is closed, as the audit is over
+            self.exit_code = self._hear_keeper()
 
     def _accept(self) -> None:
         while not self.closing:
@@ -148,37 +187,12 @@ class Script:
         for connection in self.connections:
             connection.close()
 
-    def _kill(self) -> None:
-        """With SIGKILL, so that no `finally` runs. The loop catches children started meanwhile."""
-        while processes := self._processes():
-            for process in processes:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            self.process.wait()
-            psutil.wait_procs(processes, timeout=0.05)
 
-    def _processes(self) -> list[psutil.Process]:
-        """Its descendants, and orphans, which are known by their session or their environment."""
-        found = []
-        if self.process.poll() is None:
-            leader = psutil.Process(self.process.pid)
-            found = [leader, *leader.children(recursive=True)]
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error, OSError):
-                in_session = hasattr(os, "getsid") and os.getsid(process.pid) == self.process.pid
-                is_ours = in_session or process.environ().get(records.VARIABLE) == self.orders
-                if is_ours and process.status() != psutil.STATUS_ZOMBIE:
-                    found.append(process)
-        return found
-
-
-def _refuse_isolated_python(command: Sequence[str]) -> None:
-    """Such a Python would run the script without the recorder, and so with its files unguarded."""
-    in_options = False
-    for word in command:
-        if in_options and re.fullmatch(r"-[bBdiOPqsuvx]*[IES][A-Za-z]*", word):
-            raise SettingsError(
-                f"with `{word}`, Python does not load the audit's recorder. Leave that option out"
-            )
-        is_python = bool(re.fullmatch(r"python[\d.]*(\.exe)?", Path(word).name))
-        in_options = is_python or (in_options and word.startswith("-") and word not in ("-m", "-c"))
+def tail(output: str) -> str:
+    """A few short lines, without colours, control characters or a progress bar's earlier states."""
+    lines = []
+    for line in output.rstrip().split("\n")[-TAIL_LINES:]:
+        plain = Text.from_ansi(line.rstrip("\r")).plain.expandtabs()
+        printable = "".join(filter(str.isprintable, plain))
+        lines.append(printable if len(printable) <= TAIL_WIDTH else f"{printable[:TAIL_WIDTH]}...")
+    return "\n".join(lines).strip()

@@ -1,6 +1,7 @@
 """Listens to a script until its rules can be judged, and no longer."""
 
 import math
+import re
 import time
 import traceback
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from minirl.audit.judges.algorithms import judge
 from minirl.audit.judges.judgement import UNKNOWN, Judgement
 from minirl.audit.recorder import records
 from minirl.audit.rules import RULES
-from minirl.audit.script import Message, Script
+from minirl.audit.script import Message, Request, Script, tail
 from minirl.audit.table.world import World
 
 # The first judgement waits for two rounds, and for this many trained rows or else rounds.
@@ -19,6 +20,7 @@ MAX_DOUBLINGS = 4
 ONLY_WEIGHTS = {"target_refresh", "target_period"}  # what is worth waiting for beyond that
 PYTHON_START_SECONDS = 5
 UPDATES_WITHOUT_ENV = 100
+GPU_WORDS = re.compile(r"cuda|gpu|nccl|nvidia", re.IGNORECASE)
 NOTHING = Judgement(UNKNOWN, [])
 
 
@@ -36,6 +38,27 @@ class Outcome(NamedTuple):
     output: str = ""  # the end of its own output, if there was trouble
     exit_code: int | None = None  # its own, if there was trouble and it had ended
     devices: tuple[str, ...] = ()  # where its networks were
+    guard: str | None = None  # of the user's files
+    switched_off: tuple[str, ...] = ()  # such as autocast
+
+
+def listen(
+    request: Request,
+    algorithm: str | None,
+    max_seconds: float,
+    warm_up: float = math.inf,
+    show: Callable[[Progress], None] = lambda _: None,
+) -> Outcome:
+    """Runs a script. One that gives up for want of a GPU is run again, and then sees them."""
+    deadline = time.monotonic() + max_seconds
+    with Script(request) as script:
+        session = Session(script, algorithm, max_seconds, warm_up)
+        outcome = session.run(show)
+        gave_up = outcome.exit_code is not None and not outcome.updates
+        insists = gave_up and not request.gpu and GPU_WORDS.search(script.output())
+    if insists and (left := deadline - time.monotonic()) > 0:
+        return listen(request._replace(gpu=True), algorithm, left, warm_up, show)
+    return outcome._replace(guard=script.guard, switched_off=tuple(sorted(session.switched_off)))
 
 
 class Session:
@@ -52,6 +75,7 @@ class Session:
         self.learner: int | None = None  # the first to update, whose rounds are counted
         self.due_round, self.judgements = 2, 0
         self.wanted: set[str] = set()
+        self.switched_off: set[str] = set()
 
     def run(self, show: Callable[[Progress], None]) -> Outcome:
         began = time.monotonic()
@@ -85,10 +109,11 @@ class Session:
                 self.rows += max((len(slope.gradient) for slope in record.slopes), default=0)
             elif isinstance(record, records.Remark):
                 self.obstructed |= record.topic == "obstacle"
+                self.switched_off.update([record.text] if record.topic == "precision" else [])
 
     def _is_hopeless(self, seconds: float) -> bool:
         if not self.messages and seconds > PYTHON_START_SECONDS and self.script.runs_python():
-            return True  # without the recorder, nothing guards the user's files
+            return True  # it has not loaded the recorder
         if self.steps > self.warm_up and not self.updates:
             return True
         return seconds > self.max_seconds or (
@@ -133,11 +158,11 @@ class Session:
         if trouble is None:
             return outcome
         return outcome._replace(
-            trouble=trouble, output=self.script.tail(), exit_code=self.script.exit_code
+            trouble=trouble, output=tail(self.script.output()), exit_code=self.script.exit_code
         )
 
     def _trouble(self) -> str | None:
-        code, named = self.script.exit_code, self.script.env
+        code, named = self.script.exit_code, self.script.request.env
         if not self.messages:
             return (
                 "The command started no Python that loaded the audit's recorder. It must run a "

@@ -42,6 +42,7 @@ class ProgressLine:
 
 def print_report(report: Report) -> None:
     out = console()
+    out.print(report.conditions, style="dim", soft_wrap=True)
     if report.outcome.judgement.findings:
         out.print(report.heading, style="bold")
         for cause in report.causes:

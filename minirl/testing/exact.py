@@ -11,8 +11,8 @@ from minirl.audit.envs import EnvFactory
 from minirl.audit.expectations import Expectation, parse_expectation
 from minirl.audit.report import Report, where
 from minirl.audit.rules import RULES, rules_of
-from minirl.audit.script import Script
-from minirl.audit.session import Session
+from minirl.audit.script import Request
+from minirl.audit.session import listen
 from minirl.testing.checks import Check, Test, as_test
 from minirl.testing.faults import Fault
 from minirl.testing.host.messages import pack
@@ -112,8 +112,9 @@ def _audit(lab: Lab, actions: Space[Any], value_clip: float | None) -> Report:
     settings |= dict(case=case, steps=STEPS, seed=lab.seed, device=bench.device, model=bench.model)
     task = Task(make_env=EnvFactory(Box(-1, 1, (8,)), actions, case.masked), **settings)
     (file := bench.new_folder() / "task.pickle").write_bytes(pack(task))
-    with Script([*bench.host, bench.adapter_name, str(file)], None, lab.seed) as script:
-        outcome = Session(script, case.algorithm, bench.timeout, MAX_WARM_UP).run(lambda _: None)
+    command = [*bench.host, bench.adapter_name, str(file)]
+    request = Request(command, seed=lab.seed, gpu=bench.device != "cpu")
+    outcome = listen(request, case.algorithm, bench.timeout, MAX_WARM_UP)
     expected = [parse_expectation(f"{name}={x}") for name, x in _expectations(task).items()]
     if task.normalize_advantages:
         expected.append(Expectation("advantage_normalization", True))

@@ -1,12 +1,13 @@
 """The command's options, its messages, and the report's forms."""
 
+import math
 import sys
 
 import pytest
 
 from minirl.audit import page
 from minirl.audit.expectations import parse_expectation
-from minirl.audit.findings import Result, Setting
+from minirl.audit.findings import ANYTHING, Result, Setting
 from minirl.audit.judges.algorithms import Judgement
 from minirl.audit.report import Report
 from minirl.audit.rules import RULES, SETTINGS, rules_of
@@ -129,6 +130,10 @@ def test_exit_codes():
         (Setting("value_clip", None), "value_clip=None", 0),
         (Setting("double_q", False), "double_q=true", 1),
         (Setting("gamma", 0.99), "n_step=3", 3),
+        (Setting("buffer_size", 900, hidden=(900, math.inf)), "buffer_size=50000", 3),
+        (Setting("buffer_size", 900, hidden=(900, math.inf)), "buffer_size=500", 1),
+        (Setting("loss", "squared", hidden=ANYTHING), "loss=huber", 3),
+        (Setting("loss", "squared", hidden=ANYTHING), "loss=squared", 0),
     ],
 )
 def test_expectations(setting, expectation, code):

@@ -1,126 +1,202 @@
-"""The script changes none of the user's files, and leaves no process behind."""
+"""The script changes none of the user's files, runs as it does alone, and leaves nothing behind."""
 
+import json
+import os
+import shutil
 import signal
+import subprocess
 import sys
 import textwrap
 import time
+import uuid
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
 
-from nightly.audit.planted import audit, write_trainer
+from minirl.audit import guards
+from minirl.audit.script import Request, tail
+from minirl.audit.session import listen
+from nightly.audit.planted import assert_clean, audit, write_trainer
+from tests.audit import file_operations
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs a shell, links or signals")
+# The audit, as a user who is not root starts it.
+AS_A_USER = ("unshare", "--map-user=1000", "--map-group=1000")
+
+
+@pytest.fixture(params=guards.GUARDS)
+def guard(request, tmp_path_factory):
+    """Skipped only where the system itself lacks what the guard needs."""
+    needs = {
+        "overlay": ["unshare", "--map-root-user", "--mount", "true"],
+        "landlock": [
+            sys.executable,
+            "-c",
+            "import landlock as l; 1 / (l.landlock_abi_version() > 2)",
+        ],
+        "sandbox-exec": ["sandbox-exec", "-p", "(version 1) (allow default)", "true"],
+        "copy": [sys.executable, "-c", ""],
+    }[request.param]
+    if not shutil.which(needs[0]) or subprocess.run(needs, capture_output=True).returncode:
+        pytest.skip(f"this system has no {request.param}")
+    return request.param
 
 
 def contents(folder):
-    files = (path for path in folder.rglob("*") if path.name != "report.json")
-    return {path: path.read_bytes() if path.is_file() else None for path in files}
+    paths = (path for path in folder.rglob("*") if path.name != "report.json")
+    return {
+        path: (path.read_bytes(), path.stat().st_mode, path.stat().st_mtime_ns)
+        if path.is_file()
+        else None
+        for path in paths
+    }
 
 
-def run(folder, source, **keywords):
-    (folder / "train.py").write_text(textwrap.dedent(source))
+def run(folder, source, guard=None, **keywords):
+    """In `folder`/work, with everything in `folder` watched."""
+    (work := folder / "work").mkdir(exist_ok=True)
+    (work / "train.py").write_text(textwrap.dedent(source))
     before = contents(folder)
-    report = audit(folder, **keywords)
+    report = audit(work, options=[f"--guard={guard}"] if guard else [], **keywords)
     assert contents(folder) == before
+    assert guard in (None, report["guard"])
+    assert guards.GUARDS[report["guard"]] in report["text"]
     return report
 
 
-def test_files_change_for_the_script_and_for_nobody_else(tmp_path):
-    (tmp_path / "runs" / "old").mkdir(parents=True)
-    for name in "runs/old/model.pt", "log.txt", "config.txt", "doomed.txt", "best.pt":
-        (tmp_path / name).write_text("mine")
-    report = run(
-        tmp_path,
-        """
-        import os, shutil, sqlite3, subprocess, sys, tempfile, zipfile
-        from pathlib import Path
-        import filelock, numpy as np
-
-        assert Path("config.txt").read_text() == "mine"
-        with open(os.path.abspath("log.txt"), "a") as log:
-            log.write(" and more")
-        assert Path("log.txt").read_text() == "mine and more"
-        shutil.copytree("runs", "backup")
-        shutil.rmtree("runs")
-        assert not os.path.exists("runs/old/model.pt")
-        assert Path("backup/old/model.pt").read_text() == "mine"
-        os.makedirs("runs/new")
-        assert os.listdir("runs") == ["new"]
-        with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as file:
-            file.write("newer")
-        os.replace(file.name, "best.pt")
-        Path("best.pt").rename("runs/new/best.pt")
-        assert [path.read_text() for path in Path("runs").rglob("*.pt")] == ["newer"]
-        os.remove("doomed.txt")
-        with filelock.FileLock("runs/new/.lock"):
-            pass
-        np.save("array.npy", np.arange(3))
-        assert np.load("array.npy").sum() == 3
-        zipfile.ZipFile("model.zip", "w").close()
-        sqlite3.connect("study.db").execute("create table trials (x)")
-        subprocess.run([sys.executable, "-c", "open('config.txt', 'w').write('child')"], check=True)
-        assert Path("config.txt").read_text() == "child"
-        print("all seen")
-        """,
-    )
-    assert "all seen" in report["text"], report["text"]
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    file_operations.prepare(folder)
+    subprocess.run([sys.executable, file_operations.__file__, "."], cwd=folder, check=True)
+    return folder / "alone.json"
 
 
-def test_a_write_through_a_link_is_seen_in_its_target(tmp_path):
+@posix
+@pytest.mark.xdist_group("file-operations")
+def test_files_change_for_the_script_and_for_nobody_else(guard, alone, tmp_path):
+    assert sum(map(len, file_operations.OPERATIONS.values())) >= 50
+    work = tmp_path / "work"
+    for place in work / "near", tmp_path / "linked", work / "absolute", tmp_path / "elsewhere":
+        file_operations.prepare(place)
+    (work / "link").symlink_to(tmp_path / "linked")
+    shutil.copy(alone, work)
+    places = ["near", "link", work / "absolute", tmp_path / "elsewhere"]
+    source = Path(file_operations.__file__).read_text()
+    report = run(tmp_path, source, guard, command=[sys.executable, "train.py", *places])
+    # A shell works in the copy, and cannot be redirected from an absolute path.
+    shell_runs_in = {"overlay": 4, "copy": 0}.get(guard, 2)
+    for index in range(4):
+        refused = [] if index < shell_runs_in else ["shell"]
+        assert f"place {index}: refused {refused}, differing []" in report["text"], report["text"]
+
+
+@posix
+def test_a_launcher_runs_where_the_system_guards_it(guard, tmp_path):
+    (work := tmp_path / "work").mkdir()
+    (work / "train.log").write_text("mine")
+    (work / "venv" / "bin").mkdir(parents=True)
+    (work / "venv" / "pyvenv.cfg").touch()
+    (work / "venv" / "bin" / "activate").write_text(f"PYTHON={sys.executable}")
+    (work / "train.sh").write_text(". venv/bin/activate; $PYTHON train.py | tee train.log")
+    launched = partial(run, tmp_path, "print('it trains')", guard, command=["sh", "train.sh"])
+    if guard == "copy":
+        with pytest.raises(AssertionError, match="sh is not run, since it is no Python"):
+            launched()
+    else:
+        assert "it trains" in launched()["text"]
+    assert (work / "train.log").read_text() == "mine"
+
+
+@posix
+@pytest.mark.parametrize(
+    "start",
+    [
+        "subprocess.run(['rm', f])",
+        "subprocess.run('rm ' + f, shell=True)",
+        "subprocess.run([sys.executable, '-X', 'utf8', '-E', '-c', f'open({f!r}, \"w\")'])",
+        "subprocess.run([sys.executable, '-c', f'open({f!r}, \"w\")'], env={})",
+        "os.execvp('rm', ['rm', f])",
+        "os.posix_spawnp('rm', ['rm', f], os.environ)",
+    ],
+)
+def test_with_no_guard_from_the_system_no_other_program_starts(start, tmp_path):
     (tmp_path / "best.pt").write_text("mine")
-    with suppress(OSError):
-        (tmp_path / "link").symlink_to("best.pt")
-    if not (tmp_path / "link").is_symlink():
-        pytest.skip("Windows makes links only with a privilege, and Wine makes none")
-    source = "open('link', 'w').write('newer'); print('it holds', open('best.pt').read())"
-    assert "it holds newer" in run(tmp_path, source)["text"]
+    source = f"import os, subprocess, sys; f = {str(tmp_path / 'best.pt')!r}; {start}"
+    assert "from your files on this system" in run(tmp_path, source, "copy")["text"]
 
 
 def test_a_route_that_is_not_redirected_is_refused(tmp_path):
     (tmp_path / "best.pt").write_text("mine")
-    report = run(tmp_path, "import io; io.FileIO('best.pt', 'w')")
+    report = run(tmp_path, f"import io; io.FileIO({str(tmp_path / 'best.pt')!r}, 'w')", "copy")
     assert "cannot redirect" in report["text"]
 
 
-def test_a_puppet_never_replaces_a_checkpoint(tmp_path):
-    """It is saved while training, from a `finally` and from an `atexit`, which a crash sets off."""
+@posix
+def test_a_guard_that_does_not_hold_is_passed_over(tmp_path, monkeypatch):
+    broken = [("overlay", ["env"]), ("landlock", ["no-such-program"]), ("copy", [])]
+    monkeypatch.setattr(guards, "_prefixes", lambda scratch: broken)
+    monkeypatch.chdir(tmp_path)
+    assert listen(Request([sys.executable, "-c", "open('new', 'w')"]), None, 60).guard == "copy"
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("guard", ["overlay"], indirect=True)
+def test_the_overlay_needs_no_root(guard, tmp_path):
+    (tmp_path / "best.pt").write_text("mine")
+    source = "import os; os.system('echo new > best.pt'); print(os.getuid(), *open('best.pt'))"
+    command = [*AS_A_USER, sys.executable, "-m", "minirl", "audit", "--", sys.executable, "-c"]
+    said = subprocess.run([*command, source], cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "overlay" in said
+    assert "1000 new" in said
+    assert (tmp_path / "best.pt").read_text() == "mine"
+
+
+def test_a_script_finds_what_it_finds_alone(guard, tmp_path, monkeypatch):
+    (tmp_path / "beside.py").write_text("")
+    (work := tmp_path / "work").mkdir()
+    with (work / "large.bin").open("wb") as file:  # more than a copy takes
+        file.truncate(2**28 + 1)
+    (long := tmp_path / ("long" * 20)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(long))
+    (work / "train.py").write_text("""
+import ctypes, multiprocessing, os, shutil, sys
+if __name__ == "__main__":
+    sys.path.append("..")
+    import beside
+    assert os.path.getsize("large.bin") == 2**28 + 1
+    multiprocessing.Manager().dict()
+    for name in "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR":  # a library that was just written
+        ctypes.CDLL(shutil.copy(sys.modules["_ctypes"].__file__, os.environ[name]))
+    print("all found")
+""")
+    report = audit(work, options=[f"--guard={guard}"])
+    assert "all found" in report["text"], report["text"]
+
+
+def test_in_a_copy_the_report_is_the_same_and_no_puppet_replaces_a_checkpoint(tmp_path):
     (tmp_path / "best.pt").write_text("mine")
     save = f"torch.save(agent.state_dict(), {str(tmp_path / 'best.pt')!r})"
     loop = "    for _ in range(500):\n"
-    saving = f"""\
-    __import__("atexit").register(lambda: {save})
-    try:
-        {save}
-        agent.load_state_dict(torch.load("best.pt"))
-        raise KeyError("loaded what it saved")
-    finally:
-        {save}
-"""
-    write_trainer(tmp_path, "vector_ppo", [(loop, saving + loop)])
-    report = run(tmp_path, (tmp_path / "train.py").read_text())
-    assert "KeyError: 'loaded what it saved'" in report["text"]
-    assert report["exit_code"] == 3
+    edits = [(loop, f"{loop}        {save}\n"), ("(1 - terminated)", "(1 - ended)")]
+    write_trainer(tmp_path, "vector_ppo", edits)
+    report = run(tmp_path, (tmp_path / "train.py").read_text(), "copy")
+    assert [(c["rule"], c["where"][:9]) for c in report["causes"]] == [("time_limit", "train.py:")]
 
 
-def test_no_process_is_left_behind(tmp_path):
-    report = run(
-        tmp_path,
-        """
-        import subprocess, sys, time
-        sleep = [sys.executable, "-c", "import time; time.sleep(600)"]
-        child, loner = subprocess.Popen(sleep), subprocess.Popen(sleep, start_new_session=True)
-        print("started", child.pid, loner.pid)
-        """,
-    )
-    pids = list(map(int, report["text"].split("started ")[1].split()))
-    assert len(pids) == 2
-    for pid in filter(psutil.pid_exists, pids):
-        assert psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+def test_torchscript_is_read_and_saved(tmp_path):
+    edits = [("mlp(env.observation_space.shape[0], outputs)", "torch.jit.script(mlp(4, 2))")]
+    edits += [("    obs = tensor([env", "    agent.actor.save('actor.pt')\n    obs = tensor([env")]
+    write_trainer(tmp_path, "vector_ppo", edits)
+    assert_clean(audit(tmp_path), "ppo", gamma=0.97)
 
 
 def test_trackers_are_switched_off_whatever_the_script_asks_for(tmp_path):
-    (tmp_path / "wandb.py").write_text("def init(mode): print('wandb is', mode)")
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work" / "wandb.py").write_text("def init(mode): print('wandb is', mode)")
     report = run(tmp_path, "import wandb; wandb.init(mode='online')")
     assert "wandb is disabled" in report["text"]
 
@@ -132,18 +208,72 @@ def test_a_python_that_would_skip_the_recorder_is_not_started(flag, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_audit_ends_the_script(number):
-    script = [sys.executable, "-c", "import time; time.sleep(600)"]
-    # A job that a shell puts in the background ignores SIGINT, and so would its children.
-    listen = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
-    command = [sys.executable, "-m", "minirl", "audit", "--", *script]
-    with psutil.Popen(command, preexec_fn=listen) as auditing:
-        while not auditing.children():
-            time.sleep(0.05)
-        (child,) = auditing.children()
-        time.sleep(0.2)
-        auditing.send_signal(number)
-        assert auditing.wait() == 130
-    assert not child.is_running()
+def named(word):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            found += [process] * (
+                process.cmdline()[1:] == ["-c", "__import__('time').sleep(99)", word]
+            )
+    return found
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+@posix
+@pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL", "its own"])
+def test_however_the_audit_ends_nothing_is_left(ending, tmp_path):
+    word = uuid.uuid4().hex
+    (tmp_path / "train.py").write_text(f"""
+import os, subprocess, sys, time
+sleep = [sys.executable, "-c", "__import__('time').sleep(99)", "{word}"]
+child = subprocess.Popen(sleep)
+if not os.fork():  # an orphan, in a session of its own
+    subprocess.Popen(sleep, start_new_session=True)
+    os._exit(0)
+child.wait()
+""")
+    (tmp_path / "a.json").write_text('{"exit_code": 0}')
+    (tmp_path / "a.html").write_text("24 pass")
+    command = [sys.executable, "-m", "minirl", "audit", "--json=a.json", "--html=a.html"]
+
+    def obey_signals():  # which a job in the background, or under nohup, would ignore
+        for number in signal.SIGINT, signal.SIGHUP:
+            signal.signal(number, signal.SIG_DFL)
+
+    command += ["--", sys.executable, "train.py"]
+    with psutil.Popen(command, cwd=tmp_path, preexec_fn=obey_signals) as auditing:
+        until(lambda: len(named(word)) == 2)
+        processes = auditing.children(recursive=True)
+        scratch = Path(named(word)[0].environ()["TMPDIR"]).parents[1]
+        assert scratch.exists()
+        if ending == "its own":
+            next(p for p in named(word) if "train.py" in p.parent().cmdline()).kill()
+        else:
+            auditing.send_signal(getattr(signal, ending))
+        assert auditing.wait() != 0
+
+    def has_ended(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    until(lambda: all(map(has_ended, processes)) and not named(word) and not scratch.exists())
+    assert json.loads((tmp_path / "a.json").read_text())["exit_code"] == 3
+    assert "24 pass" not in (tmp_path / "a.html").read_text()
+
+
+def test_the_output_that_is_shown_is_short_and_plain():
+    printed = (
+        "early\n" * 99 + "\x1b]0;title\x07\x1b[2J\x1b[31mred\x1b[0m\x07\r\n1%\r2%\n" + "x" * 9999
+    )
+    *early, red, progress, long = tail(printed).splitlines()
+    assert (len(early), progress, long) == (17, "2%", "x" * 200 + "...")
+    assert red.endswith("red")
+    assert red.isprintable()

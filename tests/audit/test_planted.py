@@ -20,6 +20,7 @@ TOGETHER = [
     "clipped-action-scored advantage-sign ratio-against-itself clip-before-backward reward-negated",
     "reset-row-trained softmax-twice",
     "own-sum-runs-on",
+    "clip-before-unscale",
     "q-time-limit-as-termination networks-swapped polyak-swapped weights-inverted plays-the-worst",
     "n-step-one-discount dueling-over-batch priorities-inverted buffer-stops-filling",
     "q-target-attached",

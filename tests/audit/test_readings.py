@@ -15,6 +15,9 @@ QUICK = [
     "asynchronous",
     "images-in-a-dict-and-several-choices",
 ]
+CLIP_BY_HAND = """norm = sum(p.grad.square().sum() for p in agent.parameters()).sqrt()
+    for p in agent.parameters():
+        p.grad *= min(1, 1000 / norm)"""
 HANDWRITTEN_CELL = "self.cell(torch.cat([obs[:, t], state * (1 - first[:, t, None])], 1)).tanh()"
 
 
@@ -44,3 +47,18 @@ def test_sac_is_not_judged_as_another_algorithm(tmp_path):
     assert (report["algorithm"], report["exit_code"]) == ("unknown", 3)
     assert [result["rule"] for result in report["results"]] == ["algorithm"]
     assert "SAC" in report["text"]
+
+
+def test_a_setting_that_did_not_show_is_unread_and_one_that_did_may_fail(tmp_path):
+    """The script has all three limits, each too wide to be reached."""
+    limits = [
+        ("nn.utils.clip_grad_norm_(agent.parameters(), 0.5)", CLIP_BY_HAND),
+        ("(values - old_values).clamp(-0.3, 0.3)", "(values - old_values).clamp(-50, 50)"),
+        ("    clipped = ", "    if -ratio.log().mean() > 9:\n        return\n    clipped = "),
+    ]
+    write_trainer(tmp_path, "vector_ppo", limits)
+    unseen = ["max_grad_norm=1000", "value_clip=50", "kl_stop=9"]
+    refuted = ["max_grad_norm=0.001", "value_clip=0.2", "loss=huber"]
+    report = audit(tmp_path, options=["--expect", *unseen, *refuted])
+    verdicts = [r["verdict"] for r in report["results"] if r["rule"].startswith("expect_")]
+    assert verdicts == ["unread"] * 3 + ["fail"] * 3, report["text"]

@@ -199,7 +199,8 @@ class _Judge:
         if self.clips:
             yield ratios.judge_ratio(played, surrogate, advantages)
             if limit := advantages.ratio.limit:
-                yield Setting("target_ratio_max", None if limit == math.inf else limit)
+                hidden = (1, limit) if limit == math.inf else None  # only a few limits are tried
+                yield Setting("target_ratio_max", None if hidden else limit, hidden=hidden)
             yield from regularizers.judge_kl_penalty(played, surrogate, weights)
             if surrogate.power == 1 and advantages.ratio.is_right:
                 yield from judge_clip(played, surrogate, advantages)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.findings import Check, Diagnosis, Finding, Result, Setting
+from minirl.audit.findings import ANYTHING, Check, Diagnosis, Finding, Result, Setting
 from minirl.audit.judges import faults
 from minirl.audit.judges.targets import LOSSES
 from minirl.audit.table import Array
@@ -80,11 +80,13 @@ def judge_bootstrap(replayed: Replayed, name: str, reached: Array) -> Iterator[F
     site = replayed.recording.site(replayed.layers, *LOSSES)
     check = Check("bootstrap", f"Q(next) = {PLAIN}, or {DOUBLE}", site)
     value, fault = BOOTSTRAPS[name]
+    q = replayed.at(reached)
     if fault is None:
-        yield Setting("double_q", name == DOUBLE)
+        # A target network that is copied at every update never disagrees with the online one.
+        are_alike = np.array_equal(q.online, q.target, equal_nan=True)
+        yield Setting("double_q", name == DOUBLE, hidden=ANYTHING if are_alike else None)
         yield check.passed(f"Q(next) = {name}")
         return
-    q = replayed.at(reached)
     row = np.argmax(
         np.nan_to_num(np.abs(value(q) - BOOTSTRAPS[PLAIN].value(q))) + ~np.isnan(value(q))
     )

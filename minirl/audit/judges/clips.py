@@ -104,7 +104,7 @@ def _read_widths(above: tuple[float, float], below: tuple[float, float]) -> Iter
         yield _width("clip", *below)
         yield _width("clip_above", *above)
     elif min(above[0], below[0]) > FAR:
-        yield Setting("clip", None)
+        yield Setting("clip", None, hidden=(max(above[0], below[0]), math.inf))
 
 
 def _width(name: str, low: float, high: float) -> Setting:

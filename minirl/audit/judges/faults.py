@@ -267,6 +267,10 @@ STALE_GRADIENTS = Diagnosis(
     "gradients are not cleared",
     "Call `zero_grad()` after each step, or before each step's first `backward`.",
 )
+SCALED_GRADIENT_CLIP = Diagnosis(
+    "the gradient is clipped while it is scaled",
+    "Call `scaler.unscale_(optimizer)` before `clip_grad_norm_`.",
+)
 IDLE_GRADIENT_CLIP = Diagnosis(
     "the gradient clip has no effect",
     "Call `clip_grad_norm_` between `backward` and `step`, on the parameters that are trained.",

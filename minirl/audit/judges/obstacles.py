@@ -83,6 +83,14 @@ MOVED_BEFORE = Diagnosis(
 NO_OPTIMIZER = Diagnosis(
     "no step of a torch optimizer was seen", "Use one of `torch.optim`, and call its `step`."
 )
+OWN_UNSCALING = Diagnosis(
+    "the clip comes before `unscale_`, and the script may allow for the scale itself",
+    "Unless it does, that is a bug. Call `scaler.unscale_(optimizer)` before the clip.",
+)
+ROUNDED_RATIOS = Diagnosis(
+    "the first ratios differ from 1 by no more than a GPU's TF32 would make them",
+    "Audit the script on the CPU, with TF32 switched off.",
+)
 UNLIKE_NETWORKS = Diagnosis(
     "the online and the target network have different layers", "Make one a copy of the other."
 )

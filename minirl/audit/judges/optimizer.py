@@ -76,10 +76,21 @@ def _judge_clipping(recording: Recording) -> Iterator[Finding]:
     norms = [float(np.linalg.norm(list(step.norms.values()))) for step in steps]
     if not clips:  # the script may clip by hand
         limit = _ceiling(norms)
-        yield Setting("max_grad_norm", limit, "" if limit else "no gradient reached a limit")
+        note = "" if limit else "no gradient reached a limit"
+        hidden = None if limit else (0.999 * max(norms), np.inf)
+        yield Setting("max_grad_norm", limit, note, hidden=hidden)
         if limit := _ceiling([step.largest for step in steps]):
             yield Setting("max_grad_value", limit)
         yield CLIPPING.passed("no call of `clip_grad_norm_`")
+        return
+    if scaled := next((clip for clip in clips if clip.scaled), None):
+        found = "the clip comes between the scaled `backward` and `unscale_`"
+        example = f"at the usual scale of 65,536, the limit acts as {scaled.limit / 2**16:.2g}."
+        check = CLIPPING._replace(site=scaled.site)
+        yield check.failed(faults.SCALED_GRADIENT_CLIP, found, example)
+        return
+    if any(clip.scaled is None for clip in clips):
+        yield CLIPPING.unread(obstacles.OWN_UNSCALING)
         return
     yield Setting("max_grad_norm", clips[0].limit)
     waiting: list[Clipping] = []  # those that no backward has undone

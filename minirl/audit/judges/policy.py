@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from minirl.audit.findings import Check, Finding, Result, Setting
+from minirl.audit.findings import ANYTHING, Check, Finding, Result, Setting
 from minirl.audit.judges import faults, obstacles
 from minirl.audit.judges.advantages import TOGETHER, Advantages
 from minirl.audit.judges.fitting import group_mean, share
@@ -80,7 +80,13 @@ def judge_advantages(
     if advantages.axis == TOGETHER:
         yield check.passed()
         over = _normalization(played, advantages)  # V-trace makes each update's advantages anew
-        yield Setting("advantage_normalization", over if formula is GAE else over and "minibatch")
+        first = played.all[played.all.round == played.all.round[0]]
+        is_one_batch = len(np.unique(first.observation)) <= first.batch_size().max()
+        yield Setting(
+            "advantage_normalization",
+            over if formula is GAE else over and "minibatch",
+            hidden=ANYTHING if over and is_one_batch else None,
+        )
     else:
         centre = -advantages.shift[row] / advantages.scale[row]
         example = f"{step}. It was centred on {centre:.4g}, and others of its update elsewhere."

@@ -10,7 +10,9 @@ from minirl.audit.judges.advantages import RIGHT_RATIO, Advantages
 from minirl.audit.judges.fitting import share
 from minirl.audit.judges.played import Played
 from minirl.audit.judges.surrogate import Surrogate
-from minirl.audit.recorder.records import Applied
+from minirl.audit.recorder.records import Applied, Remark
+
+TF32_ROUNDING = 2**-10  # it keeps ten bits of each factor
 
 
 def judge_ratio(played: Played, surrogate: Surrogate, advantages: Advantages) -> Result:
@@ -44,12 +46,20 @@ def judge_first_ratio(played: Played) -> Result:
     if not len(rows) or first_step < scores.time[0]:
         return check.unread(obstacles.MOVED_BEFORE)
     worst = np.abs(ratios - 1).argmax()
+    if abs(ratios[worst] - 1) < TF32_ROUNDING and _may_use_tf32(played):
+        return check.unread(obstacles.ROUNDED_RATIOS)
     example = (
         f"{played.describe(rows[worst])}: no weight had moved since it acted, and its ratio was "
         f"{ratios[worst]:.6f}."
     )
     found = f"ratios from {ratios.min():.6f} to {ratios.max():.6f}"
     return check.failed(faults.UNSTEADY_NETWORK, found, example)
+
+
+def _may_use_tf32(played: Played) -> bool:
+    """The recorder switches it off, but cannot see whether each library obeys."""
+    asked = any(remark.text == "TF32" for remark in played.recording.all(Remark))
+    return asked or any(p.device != "cpu" for p in played.recording.parameters.values())
 
 
 def _judge_later_rounds(check: Check, played: Played) -> Result:

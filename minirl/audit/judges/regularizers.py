@@ -50,7 +50,7 @@ def judge_kl_penalty(played: Played, surrogate: Surrogate, weights: Array) -> It
     # A real network hardly moves, so its KL is too small to read.
     values, scripted = surrogate.kl / weights, ~played.scores.real
     read = _coefficient("kl_coef", played, values, scripted, surrogate.penalty or "")
-    penalty, setting = read or (0.0, Setting("kl_coef", 0.0))
+    penalty, setting = read or (0.0, Setting("kl_coef", 0.0, hidden=(-NEGLIGIBLE, NEGLIGIBLE)))
     yield setting
     yield Setting("kl_term", bool(surrogate.penalty))
     term = f"{abs(penalty):g} {surrogate.penalty or 'KL'}"
@@ -85,7 +85,7 @@ def _coefficient(
         for rows in (rounds <= rounds[:200][-1], rounds >= rounds[-200:][0])
     )
     if abs(first) < NEGLIGIBLE:
-        return 0.0, Setting(name, 0.0)
+        return 0.0, Setting(name, 0.0, hidden=(-NEGLIGIBLE, NEGLIGIBLE))
     if abs(last - first) > 3 * MARGIN * abs(first):
         note = f"{note}; at first, and later {last:.3g}".removeprefix("; ")
     value = rounded(first, MARGIN)

@@ -18,7 +18,7 @@ def judge_buffer(replayed: Replayed) -> Iterator[Finding]:
         bounds = 0.98 * oldest, 1.15 * oldest + 50  # some buffers count resets too
         yield Setting("buffer_size", oldest, "the age of the oldest step drawn", bounds)
     else:
-        yield Setting("buffer_size", oldest, "at least: it had not filled", (oldest, np.inf))
+        yield Setting("buffer_size", oldest, "at least: it had not filled", hidden=(oldest, np.inf))
 
     right = "steps that are taken after the first update are drawn too"
     check = Check("buffer", right, replayed.recording.site(()))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.findings import NOT_READ, Check, Diagnosis, Finding, Setting
+from minirl.audit.findings import ANYTHING, NOT_READ, Check, Diagnosis, Finding, Setting
 from minirl.audit.judges import faults, obstacles
 from minirl.audit.judges.fitting import roundest
 from minirl.audit.judges.played import Played
@@ -75,7 +75,7 @@ def judge_row_use(played: Played) -> Iterator[Finding]:
     yield check.passed()
     epochs = max(math.ceil(np.median(one.uses)) if len(one.fresh) else 1 for one in named)
     if len({one.passes for one in _finished(played, named)}) > 1:
-        yield Setting("epochs", epochs, "at least: rounds stop early", (epochs, np.inf))
+        yield Setting("epochs", epochs, "at least: rounds stop early", hidden=(epochs, np.inf))
     else:
         yield Setting("epochs", epochs)
     yield Setting("minibatch_size", int(played.all.batch_size().max()))
@@ -87,7 +87,7 @@ def read_kl_stop(played: Played) -> Setting:
     most = max((one.passes for one in rounds), default=0)
     stops = [one.visits.time[-1] for one in rounds if one.passes < most]
     if not stops:
-        return Setting("kl_stop", None, "no round was seen to stop early")
+        return Setting("kl_stop", None, "no round was seen to stop early", hidden=ANYTHING)
     log_ratios = played.log_ratios()
     times, update = np.unique(played.scores.time, return_inverse=True)
     kl = np.bincount(update, np.expm1(log_ratios) - log_ratios) / np.bincount(update)

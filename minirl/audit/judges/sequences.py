@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from minirl.audit.findings import Setting
+from minirl.audit.findings import ANYTHING, Setting
 from minirl.audit.judges.fitting import share
 from minirl.audit.recorder.records import TIME_LIMIT
 from minirl.audit.table import Array
@@ -39,8 +39,9 @@ def read_sequences(recording: Recording, table: Errors | Scores) -> Iterator[Set
     )
     inside = steps.previous[histories.observation[roots]] >= 0
     if not inside.any():
-        yield Setting("initial_state", "zero", "every sequence starts with its episode")
-        yield Setting("burn_in", int(np.median(unrolled)) - 1)
+        note = "every sequence starts with its episode"
+        yield Setting("initial_state", "zero", note, hidden=ANYTHING)
+        yield Setting("burn_in", int(np.median(unrolled)) - 1, hidden=(TIME_LIMIT, np.inf))
         return
     is_zero = share(histories.parent[roots[inside]] == EMPTY) > 0.5
     yield Setting("initial_state", "zero" if is_zero else "stored")
@@ -61,4 +62,6 @@ def _length(name: str, rows: int, is_capped: bool = True) -> Setting:
     """What stops at an episode's end cannot show a length beyond the scripted episodes'."""
     if rows < TIME_LIMIT - 2 or (rows > TIME_LIMIT + 1 and not is_capped):
         return Setting(name, rows)
-    return Setting(name, rows, "at least: the scripted episodes are no longer", (rows, np.inf))
+    return Setting(
+        name, rows, "at least: the scripted episodes are no longer", hidden=(rows, np.inf)
+    )

@@ -4,16 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from minirl.audit.findings import Check, Finding, Result, Setting
+from minirl.audit.findings import ANYTHING, Check, Finding, Result, Setting
 from minirl.audit.judges import faults, obstacles
 from minirl.audit.judges.fitting import bracket, group_mean, rounded, roundest, share
 from minirl.audit.judges.targets import LOSSES
+from minirl.audit.recorder.records import Use
 from minirl.audit.table.critic import Critic
 from minirl.audit.table.errors import Errors
 from minirl.audit.table.roles import Roles
 from minirl.audit.table.visits import groups
 
 CLIPPED_ERROR = "((V - target)^2, (old + clamp(V - old) - target)^2)"
+BENDS = {"huber_loss", "smooth_l1_loss", "abs"}  # without one of these, no loss is Huber's
 
 
 def judge_detached(roles: Roles, errors: Errors) -> Result:
@@ -53,7 +55,9 @@ def judge_value_loss(roles: Roles, errors: Errors) -> Iterator[Finding]:
     recording, curved = roles.recording, errors.weight != 0
     sizes = np.abs(errors.target - errors.value)
     straight = ~curved & (errors.gradient != 0)
-    yield Setting("loss", "huber" if straight.any() else "squared")
+    uses = {use.operation for use in recording.all(Use) if use.layers & roles.value_layers}
+    hidden = ANYTHING if uses & BENDS and not straight.any() else None  # no error got that large
+    yield Setting("loss", "huber" if straight.any() else "squared", hidden=hidden)
     if straight.any():
         # Beyond the bend, the gradient is weight * delta. Importance weights hide the weight there.
         typical_weight = group_mean(errors.weight, groups(errors.time), curved)
@@ -88,7 +92,7 @@ def judge_value_clipping(critic: Critic) -> Iterator[Finding]:
     distance, stopped = np.abs(move), ~errors.trained & ~np.isnan(move)
     if stopped.sum() <= (0 if critic.recording.names.exact else 0.01 * len(errors)):
         if (distance > 0.5).any() or not (distance > 0).any():
-            yield Setting("value_clip", None)
+            yield Setting("value_clip", None, hidden=(np.nanmax(distance, initial=0), np.inf))
             yield check.passed("values are not clipped")
         else:
             yield check.too_few("values far from their old ones")

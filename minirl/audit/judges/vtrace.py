@@ -97,7 +97,9 @@ def judge_weights(found: VTrace, played: Played) -> Iterator[Finding]:
     if found.fault is None:
         yield Setting("vtrace_policy", found.policy)
         for name, level in zip(("rho_max", "c_max"), found.levels, strict=True):
-            yield Setting(name, None if level == math.inf else level)
+            largest = float(np.nanmax(found.w))
+            hidden = (largest, math.inf) if level >= largest else None
+            yield Setting(name, None if level == math.inf else level, hidden=hidden)
         yield check.passed(found.formula)
         return
     w = _ratios(critic, played)["learner", "behaviour"]

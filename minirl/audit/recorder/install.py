@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import Any
 
-from . import sandbox
+from . import imports, journal, records, takeover, trackers
+from .guard import programs, redirects, renames
 
 
 def install() -> None:
-    sandbox.install()  # first, since some modules keep the file functions that they find
-    from . import imports, journal, records, takeover, trackers
-
+    (renames if journal.ORDERS.guard == "overlay" else redirects).install()
+    if journal.ORDERS.guard == "copy":
+        programs.install()
     trackers.install()
     takeover.install(journal.ORDERS.env)
     imports.after_import("torch", _watch_torch)
     journal.write(records.Started())
+    if sys.platform == "win32" and sys.version_info < (3, 10):
+        text = "before Python 3.10, processes on Windows share no fine clock"
+        journal.obstacle(text, "Run the script on Python 3.10 or newer.")
 
 
 def _watch_torch(torch: Any) -> None:
-    import_module(f"{__package__}.watcher").install()
+    for name in "eager", "precision", "watcher":
+        import_module(f"{__package__}.{name}").install()

@@ -12,9 +12,11 @@ from functools import cache
 from multiprocessing.connection import Client
 from typing import Any
 
+from .guard.shadows import Shadows
 from .records import VARIABLE, Orders, Remark, Site
 
 ORDERS = Orders(**json.loads(os.environ[VARIABLE]))
+SHADOWS = Shadows(ORDERS.scratch, ORDERS.read_only)
 _HERE = os.path.dirname(__file__)
 _handed_out, _numbering = [0], threading.Lock()
 
@@ -32,9 +34,16 @@ def numbers(count: int = 1) -> int:
     return (os.getpid() << 32) + first
 
 
+def now() -> int:
+    """Nanoseconds, alike in all processes. Before Python 3.10, `perf_counter` is not on macOS."""
+    if sys.platform == "win32":
+        return time.perf_counter_ns()
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC_RAW)
+
+
 def write(record: tuple[Any, ...]) -> None:
     """Blocks while the audit is behind, so that the script does no work that nobody will read."""
-    message = pickle.dumps((threading.get_native_id(), time.perf_counter_ns(), record), protocol=4)
+    message = pickle.dumps((threading.get_native_id(), now(), record), protocol=4)
     try:
         connection, lock = _line_to_audit(os.getpid())
         with lock:
@@ -62,7 +71,7 @@ def caller() -> tuple[Site, str | None]:
         elif not frame.f_code.co_filename.startswith(_HERE):
             break
         frame = frame.f_back
-    return Site(frame.f_code.co_filename, frame.f_lineno), called
+    return Site(SHADOWS.original(frame.f_code.co_filename), frame.f_lineno), called
 
 
 def skimming() -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 import numpy as np
@@ -94,7 +93,7 @@ class Layers:
         if new:
             self.sighted.update(rows.tolist())
             journal.write(Sight(shape, rows[new], glimpses[new]))
-        since = time.perf_counter_ns() if glimpses.any() else 0  # zeros are an empty state
+        since = journal.now() if glimpses.any() else 0  # zeros are an empty state
         return Trace(np.stack([rows, np.zeros_like(rows)], 1), since=since)
 
     def _answer(self, result: Tensor, trace: Trace, weight: Tensor) -> None:
@@ -102,9 +101,6 @@ class Layers:
         width = result.shape[-1]
         if trace.rows is None:
             return
-        if result.dtype in (torch.float16, torch.bfloat16):
-            text = "the network computes in half precision, which is too coarse to read"
-            journal.obstacle(text, "Switch autocast off for the audit.")
         checksum = puppet.checksum(weight)
         version = self.puppet.version(min(trace.layers), checksum)
         # A real memory answers differently in each sequence, so a target network must not stay so.

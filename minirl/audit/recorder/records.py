@@ -24,6 +24,8 @@ class Orders(NamedTuple):
     scratch: str  # the only folder that the script really writes to
     seed: int
     env: str | None  # the class or factory to take over, in place of `gym.make`
+    guard: str  # of the user's files
+    read_only: list[str]  # folders that the copy only links to
 
 
 class Site(NamedTuple):
@@ -140,6 +142,7 @@ class Clipping(NamedTuple):
     parameters: frozenset[int]
     limit: float
     site: Site
+    scaled: bool | None = False  # by a GradScaler; None if the script may have undone that itself
 
 
 class Weights(NamedTuple):
@@ -168,7 +171,7 @@ class Use(NamedTuple):
 class Remark(NamedTuple):
     """Something that the recorder met. The judges know what each topic means."""
 
-    topic: str  # "obstacle", "softmax" or "memory"
+    topic: str  # "obstacle", "softmax", "memory" or "precision"
     text: str
     site: Site | None = None
     fix: str = ""

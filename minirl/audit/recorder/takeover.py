@@ -66,12 +66,12 @@ class _Named:
     def __init__(self, spec: str) -> None:
         self.where, _, self.name = spec.rpartition(":")
         if self.where.endswith(".py"):
-            self.where = os.path.abspath(self.where)
+            self.where = journal.SHADOWS.original(os.path.abspath(self.where))
         self.build_class = builtins.__build_class__
 
     def is_home(self, namespace: dict[str, Any]) -> bool:
-        file, module = os.path.abspath(namespace.get("__file__", "")), namespace.get("__name__", "")
-        stem = os.path.splitext(os.path.basename(file))[0]
+        file = journal.SHADOWS.original(os.path.abspath(namespace.get("__file__", "")))
+        stem, module = os.path.splitext(os.path.basename(file))[0], namespace.get("__name__", "")
         return self.where in ("", file, stem) or f"{module}.".startswith(f"{self.where}.")
 
     def on_class(self, body: Any, name: str, /, *bases: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from . import derivatives, env, journal, moves, stages, traces, vmap
+from . import derivatives, env, journal, moves, precision, stages, traces
 from .layers import LAYERS, Layers
 from .records import Backward, Use
 from .traces import Trace, mark, tensors_in, trace_of
@@ -58,6 +57,8 @@ class Watcher(TorchFunctionMode):
         name = _name(func)
         if name in OPTIMIZER_KERNELS and not self.has_optimizer:
             self.parameters.record_applied(args[0], args[1])
+        if name in LAYERS and args and isinstance(args[0], Tensor):
+            precision.refuse_half(args[0])  # first, since without autocast the layer may crash
         result = func(*args, **kwargs)
         if name in LAYERS:
             self.layers.follow(name, args, kwargs, result)
@@ -90,6 +91,8 @@ class Watcher(TorchFunctionMode):
         if blends:
             trace = trace._replace(blended=True)
         if trace.outputs:
+            for tensor in results:
+                precision.refuse_half(tensor)
             self._note_use(name, trace, any(tensor.requires_grad for tensor in results))
         if name in stages.SOFTMAXES and found[0] and found[0].outputs:
             axis = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
@@ -160,12 +163,14 @@ class Watcher(TorchFunctionMode):
 
 def _with_rows(trace: Trace, rows: Any) -> Trace:
     is_same = rows is not None and trace.rows is not None and rows.tobytes() == trace.rows.tobytes()
-    return trace if is_same else trace._replace(rows=rows, since=time.perf_counter_ns())
+    return trace if is_same else trace._replace(rows=rows, since=journal.now())
 
 
 def _follow_write(func: Any, args: Any, kwargs: Any, result: Tensor) -> None:
     """Features that are gathered in a tensor, step by step or between padding."""
     trace = trace_of(args[-1])
+    if trace and trace.outputs:
+        precision.refuse_half(result)
     if trace and trace.rows is not None and not trace.outputs and result.is_floating_point():
         mark(result, _with_rows(trace, moves.rows_after_write(func, args, kwargs)))
 
@@ -202,7 +207,7 @@ def _watch_clipping(parameters_seen: Parameters, real: Callable[..., Any]) -> Ca
     def clip_grad_norm_(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
         given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         if float(args[0] if args else kwargs.get("norm_type", 2)) == 2:
-            parameters_seen.record_clipping(given, float(max_norm))
+            parameters_seen.record_clipping(given, float(max_norm), precision.SCALING.holds(given))
         return real(given, max_norm, *args, **kwargs)
 
     return clip_grad_norm_
@@ -229,5 +234,4 @@ def install() -> None:
     register_optimizer_step_pre_hook(watcher.before_step)
     env.before_step.append(watcher.before_env_step)
     _watch_threads(watcher)
-    vmap.install()
     watcher.__enter__()  # type: ignore[no-untyped-call]  # for the rest of the process

@@ -109,9 +109,9 @@ class Parameters:
         journal.write(Applied(norms, largest, samples, rank, journal.caller()[0]))
         self.has_stepped = True
 
-    def record_clipping(self, parameters: list[Tensor], limit: float) -> None:
+    def record_clipping(self, parameters: list[Tensor], limit: float, scaled: bool | None) -> None:
         known = frozenset(self.numbers[id(p)] for p in parameters if id(p) in self.numbers)
-        journal.write(Clipping(known, limit, journal.caller()[0]))
+        journal.write(Clipping(known, limit, journal.caller()[0], scaled))
 
     def _describe(self) -> None:
         names: dict[int, str] = {}

@@ -25,7 +25,7 @@ def run_hidden_sitecustomize() -> None:
 
 try:
     start_recorder()
-except BaseException:  # Python would print the error and run the script, with its files unguarded
+except BaseException:  # Python would print the error and run the script without it
     sys.excepthook(*sys.exc_info())
     os._exit(1)
 run_hidden_sitecustomize()

@@ -1,4 +1,4 @@
-"""Sends the script's file functions through the overlay, so that it changes nothing real."""
+"""Sends the script's file functions to the shadows, where no overlay does so."""
 
 from __future__ import annotations
 
@@ -7,19 +7,37 @@ import functools
 import genericpath
 import importlib
 import io
-import json
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from .imports import after_import
-from .overlay import Overlay
-from .records import VARIABLE
+from ..imports import after_import
+from ..journal import SHADOWS
 
-OVERLAY = Overlay(json.loads(os.environ[VARIABLE])["scratch"])
+PREFIXES = {os.path.join(prefix, "") for prefix in (sys.prefix, sys.base_prefix)}
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+# These write from native code, where the copy stops only a relative path. Each has a module, a
+# name in it, and the place and the name of its argument.
+NATIVE_WRITERS = [
+    ("torch", "_C.PyTorchFileWriter", 0, ""),
+    ("torch", "_C.ScriptModule.save", 1, "filename"),
+    ("torch", "jit.load", 0, "f"),  # which must find what was saved
+    ("torch", "autograd.profiler.profile.export_chrome_trace", 1, "path"),
+    ("torch", "distributed.FileStore.__init__", 1, "file_name"),
+    ("safetensors._safetensors_rust", "serialize_file", 1, "filename"),
+    ("cv2", "imwrite", 0, "filename"),
+    ("cv2", "VideoWriter", 0, "filename"),
+    ("h5py", "File.__init__", 1, "name"),
+    ("pyarrow", "OSFile", 0, "path"),
+    ("pyarrow.parquet", "ParquetWriter.__init__", 1, "where"),
+    ("pyarrow.feather", "write_feather", 1, "dest"),
+    ("pyarrow.dataset", "write_dataset", 1, "base_dir"),
+    ("pygame.image", "save", 1, "file"),
+]
 _state = threading.local()
 
 
@@ -52,7 +70,7 @@ class Redirected:
 
 def _resolve(path: Any, follow: bool = True, dir_fd: int | None = None) -> str:
     folder = "" if dir_fd is None else os.readlink(f"/proc/self/fd/{dir_fd}")
-    return OVERLAY.resolve(os.path.join(folder, os.fsdecode(path)), follow)
+    return SHADOWS.resolve(os.path.join(folder, os.fsdecode(path)), follow)
 
 
 def _open(real: Any, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +79,7 @@ def _open(real: Any, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> A
         return real(path, mode, *args, **kwargs)
     where = _resolve(path)
     where = (
-        OVERLAY.writing(where, "w" not in mode) if {*mode} & {*"wax+"} else OVERLAY.reading(where)
+        SHADOWS.writing(where, "w" not in mode) if {*mode} & {*"wax+"} else SHADOWS.reading(where)
     )
     file = real(where, mode, *args, **kwargs)
     raw = getattr(file, "buffer", file)
@@ -72,8 +90,8 @@ def _open(real: Any, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> A
 def _os_open(real: Any, path: Any, flags: int, mode: int = 0o777, dir_fd: int | None = None) -> Any:
     where = _resolve(path, dir_fd=dir_fd)
     if flags & WRITE_FLAGS:
-        return real(OVERLAY.writing(where), flags, mode)
-    return real(OVERLAY.reading(where), flags, mode)
+        return real(SHADOWS.writing(where), flags, mode)
+    return real(SHADOWS.reading(where), flags, mode)
 
 
 def _through(place: Callable[[str], str], follow: bool = True) -> Callable[..., Any]:
@@ -87,29 +105,43 @@ def _through(place: Callable[[str], str], follow: bool = True) -> Callable[..., 
 
 
 def _reading(follow: bool = True) -> Callable[..., Any]:
-    """Importing torch looks at many thousands of paths, before anything has been changed."""
-    through = _through(OVERLAY.reading, follow)
+    """Importing torch looks at many thousands of paths in Python's own folders."""
+    through = _through(SHADOWS.reading, follow)
 
     def handler(real: Any, *args: Any, **kwargs: Any) -> Any:
-        return real(*args, **kwargs) if OVERLAY.is_untouched() else through(real, *args, **kwargs)
+        path = os.path.join(os.fsdecode(args[0]), "") if args else ""
+        for prefix in PREFIXES:
+            if path.startswith(prefix) and ".." not in path and SHADOWS.is_untouched(prefix):
+                return real(*args, **kwargs)
+        return through(real, *args, **kwargs)
 
     return handler
 
 
+def _chdir(real: Any, path: Any) -> None:
+    """Into a copy, so that native code's relative paths stay harmless."""
+    folder = _resolve(path)
+    if not os.path.isdir(SHADOWS.reading(folder)):
+        real(SHADOWS.reading(folder))  # for its error
+    SHADOWS.copy_folder(folder)
+    real(SHADOWS.writing(folder))
+
+
 def _remove(real: Any, path: Any, dir_fd: int | None = None) -> None:
-    OVERLAY.remove(_resolve(path, False, dir_fd), folder=real.__name__ == "rmdir")
+    SHADOWS.remove(_resolve(path, False, dir_fd), folder=real.__name__ == "rmdir")
 
 
 def _rename(real: Any, src: Any, dst: Any, src_dir_fd: Any = None, dst_dir_fd: Any = None) -> None:
-    OVERLAY.rename(_resolve(src, False, src_dir_fd), _resolve(dst, False, dst_dir_fd))
+    SHADOWS.rename(_resolve(src, False, src_dir_fd), _resolve(dst, False, dst_dir_fd))
 
 
 def _link(real: Any, src: Any, dst: Any, **kwargs: Any) -> None:
-    real(OVERLAY.writing(_resolve(src)), OVERLAY.creating(_resolve(dst, False)))
+    real(SHADOWS.writing(_resolve(src)), SHADOWS.creating(_resolve(dst, False)))
 
 
 def _symlink(real: Any, src: Any, dst: Any, *args: Any, dir_fd: Any = None, **kwargs: Any) -> None:
-    real(src, OVERLAY.creating(_resolve(dst, False, dir_fd)), *args, **kwargs)
+    link = SHADOWS.creating(_resolve(dst, False, dir_fd))
+    real(SHADOWS.link_to(os.fsdecode(src)), link, *args, **kwargs)
 
 
 class _Entry:
@@ -129,7 +161,7 @@ class _Entry:
 
 class _Scan:
     def __init__(self, real: Any, path: Any = ".") -> None:
-        self.entries = iter([_Entry(e, os.fspath(path)) for e in OVERLAY.entries(_resolve(path))])
+        self.entries = iter([_Entry(e, os.fspath(path)) for e in SHADOWS.entries(_resolve(path))])
 
     def __iter__(self) -> Iterator[_Entry]:
         return self
@@ -154,15 +186,16 @@ def _connect(real: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
     name, mark, query = os.fsdecode(database).partition("?")
     scheme = "file:" if name.startswith("file:") else ""
     if ":memory:" not in name and "mode=memory" not in query:
-        name = scheme + OVERLAY.writing(_resolve(name[len(scheme) :]))
+        name = scheme + SHADOWS.writing(_resolve(name[len(scheme) :]))
     return real(name + mark + query, *args, **kwargs)
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {
-    "stat access chdir listxattr getxattr": _reading(),
+    "stat access listxattr getxattr": _reading(),
     "lstat readlink": _reading(follow=False),
-    "chmod chown utime truncate setxattr removexattr": _through(OVERLAY.writing),
-    "mkdir mkfifo": _through(OVERLAY.creating, follow=False),
+    "chdir": _chdir,
+    "chmod chown utime truncate setxattr removexattr": _through(SHADOWS.writing),
+    "mkdir mkfifo": _through(SHADOWS.creating, follow=False),
     "remove unlink rmdir": _remove,
     "rename replace": _rename,
     "link": _link,
@@ -182,25 +215,53 @@ def _refuse_other_writes(event: str, args: tuple[Any, ...]) -> None:
     if event == "open" and sys._getframe(1).f_code is _open.__code__:
         return  # with an opener, which is judged by what it calls
     for path in args[: 2 if event == "os.rename" else 1]:
-        if not OVERLAY.is_exempt(os.path.abspath(os.fsdecode(path))):
+        if not SHADOWS.is_exempt(os.path.abspath(os.fsdecode(path))):
             raise PermissionError(f"minirl audit cannot redirect this change to {path}")
 
 
 def _redirect(owner: Any, name: str, handler: Callable[..., Any], keyword: str = "path") -> None:
     if hasattr(owner, name):
-        setattr(owner, name, Redirected(getattr(owner, name), handler, keyword))
+        real = getattr(owner, name)
+        setattr(owner, name, Redirected(real, handler, keyword))
+        if real in os.supports_follow_symlinks:  # shutil asks
+            os.supports_follow_symlinks.add(getattr(owner, name))
 
 
-def _redirect_safetensors(module: Any) -> None:
-    def save_file(tensors: Any, filename: Any, metadata: Any = None) -> None:
-        with open(filename, "wb") as file:
-            file.write(module.save(tensors, metadata))
+def _redirect_native(dotted: str, place: int, keyword: str, module: Any) -> None:
+    *owners, name = dotted.split(".")
+    with suppress(AttributeError):  # of another version
+        owner = functools.reduce(getattr, owners, module)
+        real = getattr(owner, name)
 
-    module.save_file = save_file
+        @functools.wraps(real)
+        def writer(*args: Any, **kwargs: Any) -> Any:
+            given, words = [*args], {a for a in (*args, *kwargs.values()) if isinstance(a, str)}
+            place_of = SHADOWS.reading if words & {"r", "rb"} else SHADOWS.writing
+            redirected = Redirected(_unchanged, _through(place_of))
+            if keyword in kwargs:
+                kwargs[keyword] = redirected(kwargs[keyword])
+            elif place < len(given):
+                given[place] = redirected(given[place])
+            return real(*given, **kwargs)
+
+        setattr(owner, name, writer)
+
+
+def _unchanged(path_or_file: Any) -> Any:
+    return path_or_file
+
+
+class _BeyondTheCopy:
+    """Finds a module that the copy lacks, as after `sys.path.append("..")`."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        folders = [SHADOWS.original(os.path.abspath(folder)) for folder in path or sys.path]
+        return PathFinder.find_spec(name, folders)
 
 
 def _shadow_with_folder(real: Any, path: Any) -> str:
-    shadow = OVERLAY.shadow(_resolve(path))
+    shadow = SHADOWS.shadow(_resolve(path))
     os.makedirs(os.path.dirname(shadow), exist_ok=True)
     return shadow
 
@@ -221,16 +282,15 @@ def install() -> None:
             _redirect(os, name, handler, "src" if handler in (_rename, _link, _symlink) else "path")
     for owner in (builtins, io):
         _redirect(owner, "open", _open, "file")
-    if sys.platform == "win32":  # its native shortcuts would go past the overlay
+    if sys.platform == "win32":  # its native shortcuts would go past the shadows
         for name in ("exists", "isdir", "isfile", "islink", "lexists"):
             setattr(os.path, name, getattr(genericpath, name, getattr(os.path, name)))
         vars(importlib.import_module("_winapi")).pop("CopyFile2", None)
         after_import("filelock", _redirect_filelock)
-    # These write from native code.
-    anew = _through(lambda path: OVERLAY.writing(path, keep=False))
-    after_import("torch", lambda torch: _redirect(torch._C, "PyTorchFileWriter", anew))
+    for module, *writer in NATIVE_WRITERS:
+        after_import(module, functools.partial(_redirect_native, *writer))  # type: ignore[arg-type]
     after_import(
         "sqlite3.dbapi2", lambda module: _redirect(module, "connect", _connect, "database")
     )
-    after_import("safetensors.torch", _redirect_safetensors)
+    sys.meta_path.append(_BeyondTheCopy)
     sys.addaudithook(_refuse_other_writes)

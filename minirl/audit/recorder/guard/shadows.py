@@ -7,24 +7,31 @@ it. Shadows and marks are on disk, so all of the script's processes share one vi
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 import stat
+from collections.abc import Sequence
+from contextlib import suppress
 from hashlib import sha256
+from pathlib import PurePath
 
 # Devices and kernel files are not the user's data, and cannot be copied.
 SYSTEM = ("/dev/", "/proc/", "/sys/", "\\\\.\\")
 MAX_LINKS = 40
+# A copy of a folder has this many entries at most, and files above SMALL up to BUDGET in all.
+MAX_ENTRIES, SMALL, BUDGET = 10_000, 2**18, 2**28
 
 
 def _error(code: int, path: str) -> OSError:
     return OSError(code, os.strerror(code), path)
 
 
-class Overlay:
+class Shadows:
     """Its methods take paths from `resolve`, and need the file functions to be the real ones."""
 
-    def __init__(self, scratch: str) -> None:
-        self.scratch = scratch + os.sep
+    def __init__(self, scratch: str, read_only: Sequence[str] = ()) -> None:
+        """`read_only` are folders that are left to the system's guard."""
+        self.exempt = (*(folder + os.sep for folder in (scratch, *read_only)), *SYSTEM)
         self.shadows, self.marks = os.path.join(scratch, "files"), os.path.join(scratch, "hidden")
 
     def resolve(self, path: str, follow: bool = True, links: int = 0) -> str:
@@ -32,33 +39,36 @@ class Overlay:
         path = os.path.join(os.getcwd(), path)
         if path.startswith(SYSTEM):
             return path
-        if (path + os.sep).startswith(self.shadows + os.sep):  # as `getcwd` and `scandir` may give
-            path = self._original(path)
+        path = self.original(path)  # `getcwd` and `scandir` give shadows
         folder, name = os.path.split(path.rstrip(os.sep) or path)
         if not name:
             return path
         path = os.path.normpath(os.path.join(self.resolve(folder, True, links), name))
-        if follow and os.path.islink(self.reading(path)):
+        may_be_link = follow and (os.path.islink(path) or os.path.islink(self.shadow(path)))
+        if may_be_link and os.path.islink(self.reading(path)):
             if links > MAX_LINKS:
                 raise _error(errno.ELOOP, path)
             target = os.path.join(os.path.dirname(path), os.readlink(self.reading(path)))
             return self.resolve(target, True, links + 1)
         return path
 
-    def is_untouched(self) -> bool:
-        return not os.access(self.shadows, os.F_OK) and not os.access(self.marks, os.F_OK)
+    def is_untouched(self, folder: str) -> bool:
+        """Whether nothing was written below it."""
+        return self.is_exempt(folder) or not os.access(self.shadow(folder), os.F_OK)
 
     def is_exempt(self, path: str) -> bool:
-        return (path + os.sep).startswith((self.scratch, *SYSTEM))
+        return (path + os.sep).startswith(self.exempt)
 
     def shadow(self, path: str) -> str:
         drive, rest = os.path.splitdrive(path)
         folder = os.path.join(self.shadows, drive.upper().encode().hex()) if drive else self.shadows
         return path if self.is_exempt(path) else folder + rest
 
-    def _original(self, shadow: str) -> str:
+    def original(self, path: str) -> str:
         """On Windows, each drive has a folder of its own among the shadows."""
-        rest = shadow[len(self.shadows) + 1 :]
+        if not (path + os.sep).startswith(self.shadows + os.sep):
+            return path
+        rest = path[len(self.shadows) + 1 :]
         drive, _, rest = rest.partition(os.sep) if os.name == "nt" else ("", "", rest)
         return bytes.fromhex(drive).decode() + os.sep + rest
 
@@ -78,13 +88,54 @@ class Overlay:
         if not os.path.isdir(self.reading(os.path.dirname(path))):
             raise _error(errno.ENOENT, path)
         os.makedirs(os.path.dirname(shadow), exist_ok=True)
-        if source != shadow and os.path.isdir(source) and not os.path.islink(source):
+        if source != shadow and keep and os.path.islink(source):
+            os.symlink(self.link_to(os.readlink(source)), shadow)
+        elif source != shadow and os.path.isdir(source) and not os.path.islink(source):
             os.makedirs(shadow, exist_ok=True)
         elif source != shadow and keep and os.path.lexists(source):
             import shutil  # not before the file functions are replaced
 
-            shutil.copy2(source, shadow, follow_symlinks=False)
+            shutil.copy2(source, shadow)
         return shadow
+
+    def link_to(self, target: str) -> str:
+        """A link must not lead native code from the shadows to a real file."""
+        return self.shadow(self.resolve(target)) if os.path.isabs(target) else target
+
+    def copy_folder(self, folder: str) -> list[str]:
+        """Gives shadows to its files and to what its links lead to, the nearest first.
+
+        Native code sees only those. Returns the tools' own folders, which are left out.
+        """
+        if os.path.isdir(done := self._mark(folder) + "-copied"):
+            return []
+        os.makedirs(done, exist_ok=True)
+        queue, seen, copied, tools, budget = [folder], {folder}, set(), [], BUDGET
+        for path in itertools.islice(queue, MAX_ENTRIES):
+            if path != folder and _is_tool(path):
+                tools.append(path)
+                continue
+            with suppress(OSError):  # what cannot be read is left out
+                source, further = self.reading(path), []
+                size = os.lstat(source).st_size
+                if self.is_exempt(path) or size > max(SMALL, budget):
+                    continue
+                budget -= size
+                self.writing(path)
+                if os.path.islink(source):
+                    further = [self.resolve(path)]
+                elif os.path.isdir(source):
+                    further = [os.path.join(path, entry.name) for entry in self.entries(path)]
+                queue += [other for other in further if other not in seen]
+                seen.update(further)
+                copied.add(path)
+        # What is whole hides its original, which must not come back when `rm` removes the copy.
+        partial = {str(parent) for path in seen - copied for parent in PurePath(path).parents}
+        whole = copied - partial
+        for path in whole:
+            if os.path.dirname(path) not in whole:
+                self._hide(path)
+        return tools
 
     def creating(self, path: str) -> str:
         if os.path.lexists(self.reading(path)):
@@ -131,10 +182,14 @@ class Overlay:
             os.makedirs(self._mark(path), exist_ok=True)
 
     def _is_hidden(self, path: str) -> bool:
-        if not os.path.isdir(self.marks):
-            return False
         folder = os.path.dirname(path)
         return os.path.isdir(self._mark(path)) or (folder != path and self._is_hidden(folder))
+
+
+def _is_tool(path: str) -> bool:
+    """Git's folder, or a Python environment."""
+    has_python = any(os.path.exists(os.path.join(path, n)) for n in ("pyvenv.cfg", "conda-meta"))
+    return not os.path.islink(path) and (has_python or os.path.basename(path) == ".git")
 
 
 def _is_special(path: str) -> bool:
