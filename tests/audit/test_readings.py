@@ -62,3 +62,26 @@ def test_a_setting_that_did_not_show_is_unread_and_one_that_did_may_fail(tmp_pat
     report = audit(tmp_path, options=["--expect", *unseen, *refuted])
     verdicts = [r["verdict"] for r in report["results"] if r["rule"].startswith("expect_")]
     assert verdicts == ["unread"] * 3 + ["fail"] * 3, report["text"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "unread"),
+    [
+        # With the real env's long episodes, this script would reach its refreshes.
+        ("if ended and step > 900:\n            break\n        if step % 2000 == 0:", "refresh"),
+        ("if ended and (episodes := locals().get('episodes', 0) + 1) % 10 == 0:", "period"),
+    ],
+)
+def test_what_depends_on_the_length_of_real_episodes_is_unread(edit, unread, tmp_path):
+    write_trainer(tmp_path, "rainbow_dqn", [("if step % PERIOD == 0:", edit)])
+    report = audit(tmp_path, options=["--expect", "target_period=5000"])
+    verdicts = {r["rule"]: r["verdict"] for r in report["results"] if "target_" in r["rule"]}
+    refresh = "unread" if unread == "refresh" else "pass"
+    assert verdicts == {"target_refresh": refresh, "expect_target_period": "unread"}
+
+
+def test_a_priority_of_another_form_is_not_read_as_r2d2s(tmp_path):
+    mixed = "MIX * sizes.amax(1) + (1 - MIX) * sizes.sum(1) / counts"
+    write_trainer(tmp_path, "sequence_dqn", [(mixed, "sizes.square().sum(1).sqrt()")])
+    settings = audit(tmp_path)["settings"]
+    assert (settings["prioritized"], settings["priority_mix"]) == (True, "unread")

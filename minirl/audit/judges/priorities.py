@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.findings import Check, Finding, Setting
+from minirl.audit.findings import NOT_READ, Check, Finding, Setting
 from minirl.audit.judges import faults
 from minirl.audit.judges.fitting import SIGMAS, group_mean, rounded, share
 from minirl.audit.judges.targets import LOSSES
@@ -16,6 +16,7 @@ from minirl.audit.table.visits import groups
 SMALLEST_LOG_ERROR = np.log(0.02)  # below it, a priority is mostly the constant that scripts add
 ALPHAS = np.linspace(-2, 2, 17)
 MIXES = np.linspace(1, 0, 101)
+MISFIT = 0.005  # in a log weight; half a step of MIXES moves one by less
 
 
 class Draws:
@@ -67,7 +68,7 @@ def judge_priorities(replayed: Replayed, errors: Array) -> Iterator[Finding]:
     weighing = Check(rule, f"weight ~ P({item})^-beta", site)
 
     weightings = [_read_weights(draws, mix) for mix in MIXES[: None if draws.is_sequence else 1]]
-    _, mix, exponent, weighted = min(weightings, key=lambda weighting: weighting.misfit)
+    misfit, mix, exponent, weighted = min(weightings, key=lambda weighting: weighting.misfit)
     alpha, deviation = _read_sampling(draws, draws.log_priorities(mix if exponent else 0.9))
     prioritized = abs(alpha) > SIGMAS * deviation
     if deviation > 0.05:
@@ -77,18 +78,23 @@ def judge_priorities(replayed: Replayed, errors: Array) -> Iterator[Finding]:
         return
     yield Setting("prioritized", prioritized)
     margin = 4 * deviation + 0.05
+    sizes = []
     if prioritized:
-        note = f"from how often {item}s are drawn"
-        yield Setting("priority_alpha", round(alpha, 2), note, (alpha - margin, alpha + margin))
+        note, bounds = f"from how often {item}s are drawn", (alpha - margin, alpha + margin)
+        sizes.append(Setting("priority_alpha", round(alpha, 2), note, bounds))
     if exponent:
         value = rounded(exponent, 0.01)
-        yield Setting("importance_exponent", value, "alpha times beta", precision=0.03)
+        sizes.append(Setting("importance_exponent", value, "alpha times beta", precision=0.03))
     if exponent > 0 and alpha > margin:
-        bounds = exponent / (alpha + margin), exponent / (alpha - margin)
-        yield Setting("priority_beta", round(exponent / alpha, 2), "as uncertain as alpha", bounds)
+        value, bounds = exponent / alpha, (exponent / (alpha + margin), exponent / (alpha - margin))
+        sizes.append(Setting("priority_beta", round(value, 2), "as uncertain as alpha", bounds))
     if exponent and draws.is_sequence:
         note = "priority = mix x the largest error + (1 - mix) x the mean one"
-        yield Setting("priority_mix", round(float(mix), 2), note, precision=0.01)
+        sizes.append(Setting("priority_mix", round(float(mix), 2), note, precision=0.01))
+        if misfit > MISFIT:  # all of these were read with R2D2's form
+            note = "the priority is no mix of the largest and the mean error"
+            sizes = [Setting(setting.name, NOT_READ, note) for setting in sizes]
+    yield from sizes
 
     found = f"P({item}) ~ {size}^{alpha:.2f}"
     example = f"a {item} with twice the error was drawn {2**alpha:.2f} times as often"

@@ -9,6 +9,7 @@ from minirl.audit.judges import faults, obstacles
 from minirl.audit.judges.fitting import rounded, roundest
 from minirl.audit.table import Array
 from minirl.audit.table.recording import Recording
+from minirl.audit.table.steps import NEVER
 
 RIGHT = "target = (1 - tau) target + tau online, every so often"
 # The longest period in common use is 10,000 updates. A script that ends sooner is judged then.
@@ -38,7 +39,9 @@ def judge_refresh(
     moved = target[1:] != target[:-1]
     refreshes = np.flatnonzero(moved.any(1))
     stale = np.flatnonzero((np.ptp(online, axis=0) > 0) & ~moved.any(0))
-    if not len(refreshes) and updates < (SHORTEST_RUN if recording.finished else PATIENCE):
+    # A script that counts episodes ends early here, since the scripted ones are short.
+    is_whole = recording.finished and not _at_episode_ends(recording, np.array([NEVER]))
+    if not len(refreshes) and updates < (SHORTEST_RUN if is_whole else PATIENCE):
         yield check.too_few("updates to reach a refresh of the target network")
     elif not len(refreshes):
         example = f"after {updates} updates, none of its weights had changed."
@@ -85,8 +88,21 @@ def _read_period(recording: Recording, refreshed: Array) -> Iterator[Setting]:
     # A refresh may wait for a round, so where rounds are uneven, each gap is a little off.
     strides = np.diff(np.unique(steps.taken_before(update_times, trained)))
     slack = strides.max() if np.ptp(strides) else 0
-    yield _period("target_period", steps.taken_before(refreshed, trained), slack, "env steps")
-    yield _period("target_period_updates", np.searchsorted(update_times, refreshed))
+    by_episode = len(refreshed) > 3 and _at_episode_ends(recording, refreshed)
+    for setting in (
+        _period("target_period", steps.taken_before(refreshed, trained), slack, "env steps"),
+        _period("target_period_updates", np.searchsorted(update_times, refreshed)),
+    ):
+        unread = Setting(setting.name, NOT_READ, "it depends on the length of the episodes")
+        yield unread if by_episode and setting.bounds else setting
+
+
+def _at_episode_ends(recording: Recording, times: Array) -> bool:
+    """Whether the script has one env, whose last step before each time ended an episode."""
+    steps, played = recording.steps, np.flatnonzero(recording.playing)
+    if len(np.unique(steps.env[played])) != 1:
+        return False
+    return bool(steps.ended[played[np.searchsorted(steps.stepped_at[played], times) - 1]].all())
 
 
 def _period(name: str, counts: Array, slack: float = 0, note: str = "") -> Setting:
