@@ -32,11 +32,6 @@ def main(argv: list[str]) -> int:
     if options.list:
         terminal.print_catalogue()
         return 0
-    for path in filter(None, (options.json, options.html)):
-        _prepare(path, options.known, [*stray, *command])
-    # An earlier report must not stand for this run, however this one ends.
-    unfinished = Outcome(NOTHING, 0, 0, trouble="This audit has not finished.")
-    _write(Report.of(command, unfinished), options, only_existing=True)
     if stray and command:
         raise SettingsError(
             f"`{stray[0]}` is no option of the audit. The script's own go after `--`"
@@ -45,6 +40,11 @@ def main(argv: list[str]) -> int:
         raise SettingsError(
             "put `--` and then the command that trains: minirl audit -- python ppo.py"
         )
+    for path in filter(None, (options.json, options.html)):
+        _prepare(path, options.known, command)
+    # An earlier report must not stand for this run, however this one ends.
+    unfinished = Outcome(NOTHING, 0, 0, trouble="This audit has not finished.")
+    _write(Report.of(command, unfinished), options, only_existing=True)
     if not options.max_seconds > 0:
         raise SettingsError(f"--max-seconds must be more than 0, not {options.max_seconds:g}")
     expectations = [parse_expectation(text) for text in options.expect]

@@ -80,6 +80,7 @@ class Script:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
+            stack.callback(self._hang_up)  # last, or the script would have time to react
             self.keeper = subprocess.Popen(
                 [sys.executable, "-P", keeper.__file__],
                 stdin=subprocess.PIPE,
@@ -97,7 +98,7 @@ class Script:
             self.listener = stack.enter_context(Listener(address, backlog=128))
             accepting = threading.Thread(target=self._accept, daemon=True)
             accepting.start()
-            stack.callback(self._hang_up, accepting)
+            stack.callback(self._stop_accepting, accepting)
             self._start()
             threading.Thread(target=self._await_exit, daemon=True).start()
             self.cleanup = stack.pop_all()
@@ -180,10 +181,12 @@ class Script:
         while not self.closing:
             self.connections.append(self.listener.accept())
 
-    def _hang_up(self, accepting: threading.Thread) -> None:
+    def _stop_accepting(self, accepting: threading.Thread) -> None:
         self.closing = True
         with Client(self.listener.address):  # wakes the thread
             accepting.join()
+
+    def _hang_up(self) -> None:
         for connection in self.connections:
             connection.close()
 

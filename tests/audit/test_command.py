@@ -156,3 +156,9 @@ def test_the_page_keeps_text_as_text():
 def test_the_manual_names_every_rule_and_setting():
     manual = (HERE.parents[1] / "docs" / "audit.md").read_text(encoding="utf-8")
     assert [name for name in [*RULES, *SETTINGS] if f"`{name}`" not in manual] == []
+
+
+def test_a_report_option_that_is_taken_for_a_flag_costs_no_file(tmp_path):
+    (script := tmp_path / "train.py").write_text("mine")
+    assert main(["audit", "--html", str(script)]) == 2
+    assert script.read_text() == "mine"

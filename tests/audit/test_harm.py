@@ -160,17 +160,19 @@ def test_a_script_finds_what_it_finds_alone(guard, tmp_path, monkeypatch):
     (work := tmp_path / "work").mkdir()
     with (work / "large.bin").open("wb") as file:  # more than a copy takes
         file.truncate(2**28 + 1)
-    (long := tmp_path / ("long" * 20)).mkdir()
-    monkeypatch.setenv("TMPDIR", str(long))
+    if os.name == "posix":  # where a socket's path is limited
+        (long := tmp_path / ("long" * 20)).mkdir()
+        monkeypatch.setenv("TMPDIR", str(long))
     (work / "train.py").write_text("""
 import ctypes, multiprocessing, os, shutil, sys
+from markupsafe import _speedups
 if __name__ == "__main__":
     sys.path.append("..")
     import beside
     assert os.path.getsize("large.bin") == 2**28 + 1
     multiprocessing.Manager().dict()
     for name in "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR":  # a library that was just written
-        ctypes.CDLL(shutil.copy(sys.modules["_ctypes"].__file__, os.environ[name]))
+        ctypes.CDLL(shutil.copy(_speedups.__file__, os.environ[name]))
     print("all found")
 """)
     report = audit(work, options=[f"--guard={guard}"])
