@@ -172,7 +172,7 @@ if __name__ == "__main__":
     assert os.path.getsize("large.bin") == 2**28 + 1
     multiprocessing.Manager().dict()
     for name in "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR":  # a library that was just written
-        ctypes.CDLL(shutil.copy(_speedups.__file__, os.environ[name]))
+        ctypes.CDLL(shutil.copy(_speedups.__file__, f"{os.environ[name]}/{name}.so"))
     print("all found")
 """)
     report = audit(work, options=[f"--guard={guard}"])
