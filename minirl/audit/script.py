@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Self
 import psutil
 from rich.text import Text
 
-from minirl.audit import keeper
+from minirl.audit import supervisor
 from minirl.audit.guards import guarded
 from minirl.audit.recorder import records
 from minirl.audit.recorder.guard import programs
@@ -81,17 +81,17 @@ class Script:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             stack.callback(self._hang_up)  # last, or the script would have time to react
-            self.keeper = subprocess.Popen(
-                [sys.executable, "-P", keeper.__file__],
+            self.supervisor = subprocess.Popen(
+                [sys.executable, "-P", supervisor.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
                 start_new_session=True,  # Ctrl-C must not reach handlers that save
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # on Windows
             )
-            stack.enter_context(self.keeper)  # which waits for it to have cleaned up
-            stack.callback(self._tell_keeper, "")
-            if (scratch := self._hear_keeper()) is None:
+            stack.enter_context(self.supervisor)  # which waits for it to have cleaned up
+            stack.callback(self._tell_supervisor, "")
+            if (scratch := self._hear_supervisor()) is None:
                 raise MinirlError("the audit's scratch folder could not be made")
             self.scratch = Path(scratch)
             address = None if os.name == "nt" else str(self.scratch / "socket")
@@ -133,7 +133,7 @@ class Script:
         (self.scratch / "skim").touch()
 
     def runs_python(self) -> bool:
-        for process in psutil.Process(self.keeper.pid).children(recursive=True):
+        for process in psutil.Process(self.supervisor.pid).children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if process.name().startswith("python") and sum(process.cpu_times()[:2]) > 1:
                     return True
@@ -162,20 +162,20 @@ class Script:
         environment |= dict.fromkeys(SCRATCH_FOLDERS, str(temporary))
         environment |= {} if request.gpu else NO_GPU
         environment[records.VARIABLE] = json.dumps(orders._asdict())
-        self._tell_keeper(json.dumps([launch.command, launch.folder, environment]))
+        self._tell_supervisor(json.dumps([launch.command, launch.folder, environment]))
 
-    def _tell_keeper(self, line: str) -> None:
-        assert self.keeper.stdin
+    def _tell_supervisor(self, line: str) -> None:
+        assert self.supervisor.stdin
         with contextlib.suppress(OSError):
-            self.keeper.stdin.write(line.encode() + b"\n")
+            self.supervisor.stdin.write(line.encode() + b"\n")
 
-    def _hear_keeper(self) -> Any:
-        assert self.keeper.stdout
-        return json.loads(self.keeper.stdout.readline() or "null")
+    def _hear_supervisor(self) -> Any:
+        assert self.supervisor.stdout
+        return json.loads(self.supervisor.stdout.readline() or "null")
 
     def _await_exit(self) -> None:
         with contextlib.suppress(ValueError):  # the pipe is closed, as the audit is over
-            self.exit_code = self._hear_keeper()
+            self.exit_code = self._hear_supervisor()
 
     def _accept(self) -> None:
         while not self.closing:

@@ -106,7 +106,9 @@ class Session:
             elif isinstance(record, records.Backward) and self.learner in (None, process):
                 self.learner, self.learning = process, True
                 self.updates += 1
-                self.rows += max((len(slope.gradient) for slope in record.slopes), default=0)
+                self.rows += max(
+                    (len(derivative.gradient) for derivative in record.derivatives), default=0
+                )
             elif isinstance(record, records.Remark):
                 self.obstructed |= record.topic == "obstacle"
                 self.switched_off.update([record.text] if record.topic == "precision" else [])

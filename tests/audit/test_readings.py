@@ -85,3 +85,15 @@ def test_a_priority_of_another_form_is_not_read_as_r2d2s(tmp_path):
     write_trainer(tmp_path, "sequence_dqn", [(mixed, "sizes.square().sum(1).sqrt()")])
     settings = audit(tmp_path)["settings"]
     assert (settings["prioritized"], settings["priority_mix"]) == (True, "unread")
+
+
+def test_a_lag_that_the_audit_made_is_not_the_scripts(tmp_path):
+    """The objective is SPO's, and the clip is only for a statistic."""
+    objective = "(ratio * advantages - advantages.abs() / (2 * CLIP) * (ratio - 1) ** 2)"
+    edits = [
+        ("torch.min(ratio * advantages, clipped * advantages)", objective),
+        ("ratio.clamp(1 - CLIP", "ratio.detach().clamp(1 - CLIP"),
+    ]
+    write_trainer(tmp_path, "vector_ppo", edits)
+    verdicts = {r["rule"]: r["verdict"] for r in audit(tmp_path)["results"]}
+    assert verdicts["first_ratio"] == "unread"

@@ -1,6 +1,6 @@
 """Finds what multiplies each row's ratio, and which old policy that ratio is taken against.
 
-A row's slope is -weight * advantage * ratio. Normalisation is a line, so the right advantage and
+A row's gradient is -weight * advantage * ratio. Normalisation is a line, so the right advantage and
 the right ratio are those that put each update's rows on one.
 """
 
@@ -76,10 +76,10 @@ def read_advantages(
 
 
 def shown_advantages(surrogate: Surrogate, ratios: Array) -> Array:
-    """Weight times advantage, as each row's slope shows it. NaN where the row is clipped."""
-    power, slope = surrogate.power, surrogate.slope
-    shown = -slope / (power * ratios**power) if power else -slope
-    return np.where(surrogate.fits & (slope != 0), shown, np.nan)
+    """Weight times advantage, as each row's gradient shows it. NaN where the row is clipped."""
+    power, gradient = surrogate.power, surrogate.log_prob_gradient
+    shown = -gradient / (power * ratios**power) if power else -gradient
+    return np.where(surrogate.fits & (gradient != 0), shown, np.nan)
 
 
 def find_swapped_actions(played: Played, surrogate: Surrogate, critic: Critic) -> Array | None:

@@ -36,7 +36,7 @@ def judge_clip(played: Played, surrogate: Surrogate, advantages: Advantages) -> 
     weighted, ratios, time = advantages.weighted, advantages.ratios, played.scores.time
     clear = surrogate.fits & (np.abs(weighted) > 0.05 * np.nanmedian(np.abs(weighted)))
     clear &= np.abs(weighted * ratios) > 2 * surrogate.resolution  # a large KL term hides others
-    stopped = clear & (np.abs(surrogate.slope) < 0.02 * np.abs(weighted * ratios))
+    stopped = clear & (np.abs(surrogate.log_prob_gradient) < 0.02 * np.abs(weighted * ratios))
     gains = weighted * (ratios - 1) > 0
     if np.nanmedian(advantages.scale) < 0 and share(gains[stopped]) < 0.5:
         gains = ~gains  # the sign was flipped after the min, and that is reported as its own fault

@@ -94,7 +94,7 @@ def _judge_data(recordings: Sequence[Recording]) -> Result:
 
 def _batches(recording: Recording) -> Iterator[set[int]]:
     for update in recording.updates:
-        yield {o for answer, _ in update.slopes for o in answer.observations.tolist()} - {-1}
+        yield {o for answer, _ in update.derivatives for o in answer.observations.tolist()} - {-1}
 
 
 def _judge_row_weights(roles: Sequence[Roles]) -> Result:

@@ -67,7 +67,7 @@ def _judge_unmasked_terms(check: Check, played: Played) -> Result:
             answer = recording.answers[number]
             masked = [
                 other.output.values < HIDDEN
-                for other, _ in update.slopes
+                for other, _ in update.derivatives
                 if number in other.output.parents or other.output.parents == answer.output.parents
                 if other.output.values.shape == gradient.shape
             ]

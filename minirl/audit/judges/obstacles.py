@@ -76,6 +76,10 @@ ONE_UPDATE = Diagnosis(
     "each rollout gets one update, so no ratio ever leaves 1",
     "Run the script with more than one epoch.",
 )
+PUPPETS_LAG = Diagnosis(
+    "the loss clips no ratio, so the audit itself made the actor lag, as it does for V-trace",
+    "To have it read, run the script with PPO's clip.",
+)
 MOVED_BEFORE = Diagnosis(
     "other weights moved before the policy's first update, or that update had no named row",
     "To have it read, update the policy first, and switch off any observation normaliser.",

@@ -9,9 +9,9 @@ from minirl.audit.table.recording import Recording
 
 def judge_padding(recording: Recording) -> Result:
     check = Check("padding", "a padded or burn-in row gets no gradient", recording.site(()))
-    slopes = [pair for update in recording.updates for pair in update.slopes]
-    padded = sum(int(answer.padding.sum()) for answer, _ in slopes)
-    sizes = np.concatenate([np.abs(s.gradient[answer.padding]).max(1) for answer, s in slopes])
+    derivatives = [pair for update in recording.updates for pair in update.derivatives]
+    padded = sum(int(answer.padding.sum()) for answer, _ in derivatives)
+    sizes = np.concatenate([np.abs(s.gradient[answer.padding]).max(1) for answer, s in derivatives])
     if trained := np.count_nonzero(sizes):
         found = f"{trained} of {padded} padded outputs got a gradient"
         example = f"a row that is no observation had a gradient of {sizes.max():.3g}."
@@ -23,9 +23,9 @@ def _judge_burn_in(recording: Recording, check: Check) -> Result:
     """A burn-in row passes the memory without a graph, in a batch whose other rows have one."""
     histories = recording.world.histories
     has_graph = np.array([call.has_graph for call in histories.calls])[histories.call]
-    for answer, slope in (pair for update in recording.updates for pair in update.slopes):
+    for answer, derivative in (pair for update in recording.updates for pair in update.derivatives):
         moments = histories.find(answer.output.moments)
-        trained = slope.gradient.any(1) & (moments >= 0)
+        trained = derivative.gradient.any(1) & (moments >= 0)
         burned = trained & ~has_graph[moments]
         if 0 < burned.sum() < trained.sum():
             found = f"{burned.sum()} of a batch's {trained.sum()} trained rows are burn-in"

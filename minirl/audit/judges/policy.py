@@ -42,7 +42,7 @@ def judge_action(played: Played, surrogate: Surrogate) -> Result:
         example = f"{played.describe(-1)} played the mode, {_numbers(drawn[-1])}."
         return check.failed(faults.GREEDY, "every action was the most likely one", example)
     differs = np.any(np.abs(surrogate.actions - drawn) > 1e-3, axis=1)
-    rows = np.flatnonzero(differs & surrogate.fits & (surrogate.slope != 0))
+    rows = np.flatnonzero(differs & surrogate.fits & (surrogate.log_prob_gradient != 0))
     if not len(rows):
         return check.passed()
     example = (
@@ -58,7 +58,7 @@ def judge_advantages(
 ) -> Iterator[Finding]:
     """`formula` is the algorithm's rule for them."""
     site, estimate = played.site("mul"), advantages.estimate
-    row = int(np.nanargmax(np.abs(advantages.weighted) * (surrogate.slope != 0)))
+    row = int(np.nanargmax(np.abs(advantages.weighted) * (surrogate.log_prob_gradient != 0)))
     step = f"{played.describe(row)} has the advantage {estimate.values[row]:.4g}"
 
     check, found = formula._replace(site=site), f"advantage = {estimate.formula}"
@@ -96,10 +96,12 @@ def judge_advantages(
 def judge_unread_advantages(
     played: Played, surrogate: Surrogate, best: Advantages, formula: Check
 ) -> Result:
-    check, moving = formula._replace(site=played.site("mul")), surrogate.slope != 0
+    check, moving = formula._replace(site=played.site("mul")), surrogate.log_prob_gradient != 0
     if len(played.scores) < 100:
         return check.too_few("rows of the policy's loss")
-    sizes = np.log(np.abs(surrogate.slope / np.exp(played.log_ratios()) ** surrogate.power))
+    sizes = np.log(
+        np.abs(surrogate.log_prob_gradient / np.exp(played.log_ratios()) ** surrogate.power)
+    )
     distinct = len(np.unique(np.c_[played.scores.time, sizes.round(2)][moving], axis=0))
     if 0 < distinct <= 0.2 * moving.sum():
         found = "advantage = the same for all rows of an update"

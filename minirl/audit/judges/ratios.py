@@ -71,6 +71,8 @@ def _judge_later_rounds(check: Check, played: Played) -> Result:
     rows = np.flatnonzero((scores.time == next_update) & ~scores.real)
     if not played.recording.names.exact or share(np.abs(log_ratios[rows]) > 2e-5) < 0.3:
         return check.passed()
+    if any(remark.topic == "lag" for remark in played.recording.all(Remark)):
+        return check.unread(obstacles.PUPPETS_LAG)
     worst = rows[np.abs(log_ratios[rows]).argmax()]
     example = (
         f"{played.describe(worst)}: no weight had moved since it acted, and its ratio was "

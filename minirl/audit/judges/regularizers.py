@@ -25,7 +25,7 @@ TO_DEVIATION: list[tuple[Callable[[Array], Array], Callable[[Array], Array]]] = 
 
 def judge_entropy(played: Played, surrogate: Surrogate, weights: Array) -> Iterator[Finding]:
     check, in_loss = Check("entropy_sign", site=played.site("entropy")), surrogate.entropy
-    if played.policy.is_gaussian and not played.scores.nudges[..., -1].any():
+    if played.policy.is_gaussian and not played.scores.perturbations[..., -1].any():
         if not any(update.backward.bare for update in played.recording.updates):
             yield check.passed("the deviation is not learned, so entropy has no gradient")
             return
@@ -99,7 +99,9 @@ def _entropy_of_bare_deviation(played: Played, surrogate: Surrogate) -> Array:
     """
     scores, everyone, deviations = played.scores, played.all, slice(played.policy.width, None)
     entropy, *penalty = (term(scores.parameters) for term in shared_terms(played, surrogate))
-    others = surrogate.slope[:, None] * played.family.score(scores.parameters, surrogate.actions)
+    others = surrogate.log_prob_gradient[:, None] * played.family.score(
+        scores.parameters, surrogate.actions
+    )
     others += surrogate.kl[:, None] * sum(penalty)
     counts, found = played.rows_in_loss(), np.full(len(scores), np.nan)
     trained_times, read = everyone.time[everyone.trained], scores.trained & surrogate.fits

@@ -1,10 +1,10 @@
-"""Splits a policy's loss into its parts, from the gradient and the bends of each row.
+"""Splits a policy's loss into its parts, from the gradient and the curvatures of each row.
 
 Near the current policy, a row's loss is
 
-    slope * ratio^power / power + a * entropy + b * KL,
+    g * ratio^power / power + a * entropy + b * KL,
 
-where `slope` is the row's own, and a and b are its update's. The power is 1 for PPO, and 0 for the
+where g is the row's own, and a and b are its update's. The power is 1 for PPO, and 0 for the
 log-probability of A2C. A row has more derivatives than unknowns, so only the right power, the right
 action and the right terms fit.
 """
@@ -39,8 +39,8 @@ class Form:
 
 @dataclass(frozen=True)
 class Surrogate(Form):
-    slope: Array  # [rows], by the log-probability; exactly 0 where the row is clipped
-    resolution: Array  # [rows]: a smaller slope reads as 0 too
+    log_prob_gradient: Array  # [rows], g; exactly 0 where the row is clipped
+    resolution: Array  # [rows]: a smaller g reads as 0 too
     entropy: Array  # [rows], its coefficient in the loss
     kl: Array  # [rows]
     fits: Array  # [rows]
@@ -123,7 +123,7 @@ def _fit(played: Played, form: Form, rows: Array | slice = slice(None)) -> Surro
     terms = [_derivatives(gradient, scores) for gradient in shared_terms(played, form, rows)]
     shared = np.stack(terms, 2)  # [N, E, terms]
 
-    # Each row's own slope takes all that lies along its pattern. The shared terms fit the rest.
+    # Each row's own g takes all that lies along its pattern. The shared terms fit the rest.
     length = np.linalg.norm(pattern, axis=1) + 1e-30
     unit = pattern / length[:, None]
     rest = observed - unit * (unit * observed).sum(1, keepdims=True)
@@ -133,9 +133,9 @@ def _fit(played: Played, form: Form, rows: Array | slice = slice(None)) -> Surro
     weights, fits = fit_groups(rest, shared_rest, group, tolerance)
 
     along = (unit * (observed - np.einsum("nek,nk->ne", shared, weights))).sum(1)
-    slope = np.where(np.abs(along) > tolerance, along / length, 0)
+    own = np.where(np.abs(along) > tolerance, along / length, 0)
     kl = weights[:, 1] if form.penalty else np.zeros(len(scores))
-    read = dict(slope=slope, resolution=tolerance / length, entropy=weights[:, 0], kl=kl)
+    read = dict(log_prob_gradient=own, resolution=tolerance / length, entropy=weights[:, 0], kl=kl)
     return Surrogate(**vars(form), **read, fits=fits)
 
 
@@ -155,7 +155,7 @@ def _fit_any_action(played: Played, power: float) -> Surrogate:
 
 
 def _pattern(played: Played, scores: Scores, actions: Array, power: float) -> Array:
-    """The derivatives that a slope of 1 gives."""
+    """The derivatives that a g of 1 gives."""
     family = played.family
     now = family.log_prob(scores.parameters, actions)
 
@@ -167,9 +167,12 @@ def _pattern(played: Played, scores: Scores, actions: Array, power: float) -> Ar
 
 
 def _derivatives(gradient: Gradient, scores: Scores) -> Array:
-    """[N, 3 * width], as in `Scores.derivatives`. The bends are central differences."""
+    """[N, 3 * width], as in `Scores.derivatives`. The curvatures are central differences."""
     at, step = scores.parameters, 1e-5
-    nudges = step * scores.nudges.swapaxes(0, 1).astype(float)
-    bends = [(gradient(at + nudge) - gradient(at - nudge)) / (2 * step) for nudge in nudges]
-    recorded = scores.nudges[:, :1] != 0
-    return np.asarray(np.stack([gradient(at), *bends], 1) * recorded).reshape(len(at), -1)
+    perturbations = step * scores.perturbations.swapaxes(0, 1).astype(float)
+    curvatures = [
+        (gradient(at + perturbation) - gradient(at - perturbation)) / (2 * step)
+        for perturbation in perturbations
+    ]
+    recorded = scores.perturbations[:, :1] != 0
+    return np.asarray(np.stack([gradient(at), *curvatures], 1) * recorded).reshape(len(at), -1)

@@ -15,7 +15,11 @@ from minirl.audit.table.roles import Roles
 from minirl.audit.table.visits import groups
 
 CLIPPED_ERROR = "((V - target)^2, (old + clamp(V - old) - target)^2)"
-BENDS = {"huber_loss", "smooth_l1_loss", "abs"}  # without one of these, no loss is Huber's
+HUBER_OPERATIONS = {
+    "huber_loss",
+    "smooth_l1_loss",
+    "abs",
+}  # without one of these, no loss is Huber's
 
 
 def judge_detached(roles: Roles, errors: Errors) -> Result:
@@ -24,10 +28,10 @@ def judge_detached(roles: Roles, errors: Errors) -> Result:
     coupled = [
         {
             answer.kind
-            for answer, slope in slopes
-            if slope.coupled and recording.is_optimized(answer)
+            for answer, derivative in derivatives
+            if derivative.coupled and recording.is_optimized(answer)
         }
-        for *_, slopes in recording.updates
+        for *_, derivatives in recording.updates
     ]
     pairs = [kinds for kinds in coupled if len(kinds) > 1]
     if any(kinds & roles.policy_kinds for kinds in pairs):
@@ -56,10 +60,12 @@ def judge_value_loss(roles: Roles, errors: Errors) -> Iterator[Finding]:
     sizes = np.abs(errors.target - errors.value)
     straight = ~curved & (errors.gradient != 0)
     uses = {use.operation for use in recording.all(Use) if use.layers & roles.value_layers}
-    hidden = ANYTHING if uses & BENDS and not straight.any() else None  # no error got that large
+    hidden = (
+        ANYTHING if uses & HUBER_OPERATIONS and not straight.any() else None
+    )  # no error got that large
     yield Setting("loss", "huber" if straight.any() else "squared", hidden=hidden)
     if straight.any():
-        # Beyond the bend, the gradient is weight * delta. Importance weights hide the weight there.
+        # Beyond delta, the gradient is weight * delta. Importance weights hide the weight there.
         typical_weight = group_mean(errors.weight, groups(errors.time), curved)
         deltas = np.abs(errors.gradient / typical_weight)[straight & (typical_weight != 0)]
         is_exact = len(deltas) and np.ptp(deltas) < 0.01 * deltas.max()

@@ -174,7 +174,7 @@ def _read_lag(played: Played) -> Iterator[Setting]:
     held_at = {
         answer.output.version: index
         for index, update in enumerate(played.recording.updates)
-        for answer, _ in update.slopes
+        for answer, _ in update.derivatives
         if answer.kind in played.policy.roles.policy_kinds
     }
     ages = [

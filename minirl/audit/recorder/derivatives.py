@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from . import journal, puppet
-from .records import HIDDEN, Backward, Output, Slope
+from .records import HIDDEN, Backward, Derivative, Output
 from .weights import Parameters, sample
 
 POLICY_STAGES = ("logits", "mean", "std")
@@ -28,7 +28,7 @@ class Tap(NamedTuple):
     number: int
     parents: tuple[int, ...]
     layers: frozenset[int]
-    group: Any  # the outputs of one group are nudged together
+    group: Any  # the outputs of one group are perturbed together
     result: int  # which of its node's results
     rows: bytes
     hidden: bytes  # for logits, whether each is masked
@@ -70,17 +70,19 @@ def record_backward(losses: Sequence[Tensor], seeds: Any, parameters: Parameters
     }
     heads = {n: leaf for n, leaf in zip(numbers, leaves) if any(n in t.layers for t in taps)}
     places: dict[Any, Any] = {**taps, **bare, **heads}
-    found, slopes = {}, []
+    found, derivatives = {}, []
     if taps:
         with torch.enable_grad():
             gradients = torch.autograd.grad(
                 losses, list(places.values()), seeds, create_graph=True, allow_unused=True
             )
             found = {place: g for place, g in zip(places, gradients) if g is not None}
-            slopes = _slopes(taps, {t: found[t] for t in _last_stages(taps) if t in found})
+            derivatives = _derivatives(
+                taps, {t: found[t] for t in _last_stages(taps) if t in found}
+            )
     journal.write(
         Backward(
-            slopes,
+            derivatives,
             carried,
             {n: (as_array(bare[n], 1)[0], as_array(found[n], 1)[0]) for n in bare if n in found},
             {t.number: as_array(found[t], t.length) for t in _unmasked(taps) if t in found},
@@ -124,35 +126,39 @@ def _walk(losses: Sequence[Tensor]) -> tuple[dict[Tap, Any], list[Tensor]]:
     return taps, leaves
 
 
-def _slopes(edges: dict[Tap, Any], gradients: dict[Tap, Tensor]) -> list[Slope]:
-    nudges: dict[Tap, list[Any]] = {entry: [] for entry in gradients}
-    bends: dict[Tap, list[Any]] = {entry: [] for entry in gradients}
+def _derivatives(edges: dict[Tap, Any], gradients: dict[Tap, Tensor]) -> list[Derivative]:
+    perturbations: dict[Tap, list[Any]] = {entry: [] for entry in gradients}
+    curvatures: dict[Tap, list[Any]] = {entry: [] for entry in gradients}
     coupled = set()
     for group in dict.fromkeys(entry.group for entry in gradients):
-        for nudge in range(2):
+        for perturbation in range(2):
             members = {t: g for t, g in gradients.items() if t.group == group}
-            directions = {t: _direction(t, g, nudge) for t, g in members.items()}
-            for entry, bend in _bend(edges, gradients, directions).items():
+            directions = {t: _direction(t, g, perturbation) for t, g in members.items()}
+            for entry, curvature in _curvature(edges, gradients, directions).items():
                 if entry in directions:
-                    nudges[entry].append(as_array(directions[entry], entry.length))
-                    bends[entry].append(as_array(bend, entry.length))
-                elif bend.abs().max() > 1e-5 * gradients[entry].abs().max():
+                    perturbations[entry].append(as_array(directions[entry], entry.length))
+                    curvatures[entry].append(as_array(curvature, entry.length))
+                elif curvature.abs().max() > 1e-5 * gradients[entry].abs().max():
                     coupled.add(entry)
     return [
-        Slope(
-            t.number, as_array(g, t.length), np.stack(nudges[t]), np.stack(bends[t]), t in coupled
+        Derivative(
+            t.number,
+            as_array(g, t.length),
+            np.stack(perturbations[t]),
+            np.stack(curvatures[t]),
+            t in coupled,
         )
         for t, g in gradients.items()
     ]
 
 
-def _direction(entry: Tap, like: Tensor, nudge: int) -> Tensor:
-    """It depends on the row alone, so the bends add up where a batch is evaluated twice.
+def _direction(entry: Tap, like: Tensor, perturbation: int) -> Tensor:
+    """It depends on the row alone, so the curvatures add up where a batch is evaluated twice.
 
     No element is near zero, so that one can divide by it. A masked logit's is zero, since its
-    bend would overflow.
+    curvature would overflow.
     """
-    seeds = puppet.scramble(np.frombuffer(entry.rows, np.uint64) + np.uint64(nudge + 1))
+    seeds = puppet.scramble(np.frombuffer(entry.rows, np.uint64) + np.uint64(perturbation + 1))
     numbers = 2 * puppet.uniform(seeds, like.numel() // entry.length) - 1
     numbers += 0.5 * np.sign(numbers)
     if entry.hidden:
@@ -160,7 +166,7 @@ def _direction(entry: Tap, like: Tensor, nudge: int) -> Tensor:
     return torch.as_tensor(numbers, dtype=like.dtype, device=like.device).view(like.shape)
 
 
-def _bend(
+def _curvature(
     edges: dict[Tap, Any], gradients: dict[Tap, Tensor], directions: dict[Tap, Tensor]
 ) -> dict[Tap, Tensor]:
     """The Hessian times the directions, at every output."""
@@ -180,6 +186,6 @@ def _bend(
         journal.obstacle(text, "Write that operation with others for the audit.")
         return {entry: torch.full_like(g, torch.nan) for entry, g in gradients.items()}
     return {
-        entry: torch.zeros_like(gradient) if bend is None else bend
-        for (entry, gradient), bend in zip(gradients.items(), found)
+        entry: torch.zeros_like(gradient) if curvature is None else curvature
+        for (entry, gradient), curvature in zip(gradients.items(), found)
     }

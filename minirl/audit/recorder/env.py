@@ -145,12 +145,12 @@ class ScriptedEnv:
 
     def _show(self) -> Step:
         self.legal = masks.draw(self.masked_sizes, self.random) if self.masked_sizes else None
-        self.painted, glimpses = self.painter.paint(tag(self.number, self.shown), self.legal)
+        self.painted, subsamples = self.painter.paint(tag(self.number, self.shown), self.legal)
         self.shown += 1
         if self.emulator:
             self.emulator.show(self.painted)
-        glimpse = np.concatenate([np.zeros(0), *glimpses]).astype(np.float32)
-        return Step(self.number, glimpse, self.legal)
+        subsample = np.concatenate([np.zeros(0), *subsamples]).astype(np.float32)
+        return Step(self.number, subsample, self.legal)
 
     def _observation(self) -> Any:
         return copy.deepcopy(self.painted)

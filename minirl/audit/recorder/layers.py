@@ -1,4 +1,4 @@
-"""A layer's part in the recording: the first one sights the rows, and a head becomes the puppet."""
+"""A layer's part in the recording: the first one names the rows, and a head becomes the puppet."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from . import journal, memory, puppet, tags
-from .records import Sight
+from .records import LayerInput
 from .stages import record_output
 from .traces import Trace, fitted, mark, tensors_in, trace_of
 from .weights import Parameters
@@ -26,7 +26,7 @@ LAYERS = {*ROW_AXES, *NORMS}
 class Layers:
     def __init__(self, parameters: Parameters) -> None:
         self.parameters, self.puppet = parameters, puppet.Puppet()
-        self.sighted: set[int] = set()
+        self.seen: set[int] = set()
         self.first_weights: set[int] = set()  # by id
         self.has_loop = self.has_memory = False
 
@@ -34,11 +34,11 @@ class Layers:
         inputs, *others = tensors_in([*args, *kwargs.values()])
         trace = trace_of(inputs)
         if trace is None or not (trace.layers or trace.rows is not None):
-            trace = self._sight(inputs, ROW_AXES.get(name, inputs.dim() - 1))
+            trace = self._record_input(inputs, ROW_AXES.get(name, inputs.dim() - 1))
             self.first_weights.update(map(id, others[:1] if name == "linear" else ()))
         elif trace.has_raw and name == "linear" and id(others[0]) in self.first_weights:
             # A hand-written memory, which is given the observation beside its own last result.
-            trace = self._sight(inputs, 1)._replace(layers=trace.layers)
+            trace = self._record_input(inputs, 1)._replace(layers=trace.layers)
         if name in memory.MEMORIES:
             others = memory.weights(name, args)
         origins = (self.parameters.origin(t, name not in NORMS | ATTENTION) for t in others)
@@ -79,21 +79,21 @@ class Layers:
             rows=np.tile(grid[:, -1] if is_batch_first else grid[-1], (args[4], 1))
         )
 
-    def _sight(self, inputs: Tensor, axes: int) -> Trace:
-        """Name each row by a hash of its glimpse. The audit works out which observation it is."""
+    def _record_input(self, inputs: Tensor, axes: int) -> Trace:
+        """Name each row by a hash of its subsample. The audit works out which observation it is."""
         if not inputs.numel():
             return Trace(None)
         shape = tuple(inputs.shape[-axes:])
         flat = inputs.detach().reshape(-1, int(np.prod(shape)))
         kept = tags.pixels(*shape) if len(shape) == 3 else tags.columns(flat.shape[1])
         flat = flat if len(kept) == flat.shape[1] else flat[:, torch.as_tensor(kept)]
-        glimpses = flat.to("cpu", torch.float32).numpy() + np.float32(0)  # a copy, without -0.0
-        rows = puppet.hashes(glimpses)
-        new = [index for index, row in enumerate(rows.tolist()) if row not in self.sighted]
+        subsamples = flat.to("cpu", torch.float32).numpy() + np.float32(0)  # a copy, without -0.0
+        rows = puppet.hashes(subsamples)
+        new = [index for index, row in enumerate(rows.tolist()) if row not in self.seen]
         if new:
-            self.sighted.update(rows.tolist())
-            journal.write(Sight(shape, rows[new], glimpses[new]))
-        since = journal.now() if glimpses.any() else 0  # zeros are an empty state
+            self.seen.update(rows.tolist())
+            journal.write(LayerInput(shape, rows[new], subsamples[new]))
+        since = journal.now() if subsamples.any() else 0  # zeros are an empty state
         return Trace(np.stack([rows, np.zeros_like(rows)], 1), since=since)
 
     def _answer(self, result: Tensor, trace: Trace, weight: Tensor) -> None:

@@ -97,7 +97,7 @@ def _agreed(proposal: Version) -> Version:
 def _answers(seeds: NDArray[Any], width: int, ages: NDArray[Any]) -> NDArray[Any]:
     """[N] -> [N, width]: a part that stays, and a part that changes as the weights do.
 
-    Both come in small and in large sizes, to fall on each side of any clip or of Huber's bend.
+    Both come in small and in large sizes, to fall on each side of any clip or of Huber's delta.
     """
     traits = uniform(seeds, 3 + width)
     size = np.where(traits[:, :1] < 0.15, 1.6, 0.4)

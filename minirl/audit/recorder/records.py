@@ -52,7 +52,7 @@ class Step(NamedTuple):
     """The scripted env showed an observation, after a step or a reset."""
 
     env: int
-    glimpse: Array  # [columns]
+    subsample: Array  # [columns]
     legal: Array | None = None  # [actions], if the env has masks
     action: Array | None = None  # [dimensions], as the env received it; None at a reset
     reward: float = 0.0
@@ -67,12 +67,12 @@ class Seeded(NamedTuple):
     seed: int
 
 
-class Sight(NamedTuple):
+class LayerInput(NamedTuple):
     """A network's first layer was given rows that it had not seen before."""
 
     shape: tuple[int, ...]  # of one whole row
     rows: Array  # [N]
-    glimpses: Array  # [N, columns]
+    subsamples: Array  # [N, columns]
 
 
 class Recurrence(NamedTuple):
@@ -107,18 +107,18 @@ class Output(NamedTuple):
     site: Site
 
 
-class Slope(NamedTuple):
+class Derivative(NamedTuple):
     """A loss's derivatives at one output."""
 
     output: int
     gradient: Array  # [N, width]
-    nudges: Array  # [2, N, width], random directions
-    bends: Array  # [2, N, width], how the gradient changes along each; NaN if torch cannot say
+    perturbations: Array  # [2, N, width], random directions
+    curvatures: Array  # [2, N, width], how the gradient changes along each; NaN if torch cannot say
     coupled: bool  # whether this gradient changes with the answers of another head
 
 
 class Backward(NamedTuple):
-    slopes: list[Slope]
+    derivatives: list[Derivative]
     carried: dict[int, bool]  # for each parameter that it reaches: was a gradient already there?
     bare: dict[int, tuple[Array, Array]]  # the value and gradient of those that are in no layer
     unmasked: dict[int, Array]  # the gradient at logits that are also used with a mask, by output
@@ -171,7 +171,7 @@ class Use(NamedTuple):
 class Remark(NamedTuple):
     """Something that the recorder met. The judges know what each topic means."""
 
-    topic: str  # "obstacle", "softmax", "memory" or "precision"
+    topic: str  # "obstacle", "softmax", "memory", "lag" or "precision"
     text: str
     site: Site | None = None
     fix: str = ""

@@ -1,4 +1,4 @@
-"""Observations that never recur, and the glimpse of one by which it is known again.
+"""Observations that never recur, and the subsample of one by which it is known again.
 
 A tag is a point of a Kronecker sequence. Such points fill the unit cube evenly, so they stay far
 apart, and a running normaliser settles on them within a few steps.
@@ -52,27 +52,27 @@ class Painter:
             self.span = np.minimum(high - low, 2)
             self.low = np.clip(-self.span / 2, low, high - self.span)
         self.dimensions = np.arange(int(np.prod(shape))).reshape(shape)
-        self.glimpsed = columns(self.dimensions.size)
+        self.subsampled = columns(self.dimensions.size)
         if len(shape) in (2, 3) and sorted(shape)[-2] >= 2 * BLOCKS:
             channel = int(np.argmin(shape)) if len(shape) == 3 else None
             down, across = (axis for axis in range(len(shape)) if axis != channel)
             grid = np.indices(shape)
             blocks = [grid[axis] * BLOCKS // shape[axis] for axis in (down, across)]
             self.dimensions = blocks[0] * BLOCKS + blocks[1]
-            self.glimpsed = np.unique(self.dimensions, return_index=True)[1]
-        self.size = len(self.glimpsed)
+            self.subsampled = np.unique(self.dimensions, return_index=True)[1]
+        self.size = len(self.subsampled)
         self.dimensions = (first + self.dimensions) % len(STRIDES)
 
     def paint(self, tag: NDArray[Any], legal: Any) -> tuple[Any, list[NDArray[Any]]]:
-        """-> the observation, and a glimpse of each of its arrays."""
+        """-> the observation, and a subsample of each of its arrays."""
         if self.parts:
             painted = {key: part.paint(tag, legal) for key, part in self.parts.items()}
             values = {key: value for key, (value, _) in painted.items()}
-            glimpses = [glimpse for _, some in painted.values() for glimpse in some]
-            return (values if self.kind == "Dict" else tuple(values.values())), glimpses
+            subsamples = [subsample for _, some in painted.values() for subsample in some]
+            return (values if self.kind == "Dict" else tuple(values.values())), subsamples
         if self.size:
             value = np.asarray(self.low + self.span * tag.take(self.dimensions), self.space.dtype)
-            return value, [value.ravel()[self.glimpsed]]
+            return value, [value.ravel()[self.subsampled]]
         if self.kind == "Discrete":
             return int(getattr(self.space, "start", 0)), []
         ones = self.kind == "MultiBinary"  # it may be a mask by another name
@@ -80,7 +80,7 @@ class Painter:
 
 
 def columns(width: int) -> NDArray[Any]:
-    """Which numbers of a vector a glimpse keeps."""
+    """Which numbers of a vector a subsample keeps."""
     if width <= MAX_COLUMNS:
         return np.arange(width)
     half = MAX_COLUMNS // 2
@@ -88,7 +88,7 @@ def columns(width: int) -> NDArray[Any]:
 
 
 def pixels(channels: int, height: int, width: int) -> NDArray[Any]:
-    """Which numbers of a flattened image a glimpse keeps: the blocks' centres, in the first and
+    """Which numbers of a flattened image a subsample keeps: the blocks' centres, in the first and
     the last channel, one of which is a stack's newest frame."""
     down, across = (((np.arange(BLOCKS) + 0.5) * n / BLOCKS).astype(int) for n in (height, width))
     grid = np.ix_(np.unique([0, channels - 1]), down, across)

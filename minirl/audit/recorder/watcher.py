@@ -142,6 +142,8 @@ class Watcher(TorchFunctionMode):
         self.skimming, self.learner = journal.skimming(), threading.get_native_id()
         # V-trace limits ratios that carry no gradient. PPO, which has no need of a lag, does not.
         self.layers.puppet.lagging = self.plays and self.limits == {False}
+        if self.layers.puppet.lagging:
+            journal.remark("lag", "the puppet acts as if its weights were older")
         if self.skimming:
             self.parameters.record()
             journal.write(Backward([], {}, {}, {}, {}, journal.caller()[0]))

@@ -23,7 +23,11 @@ class Critic:
     def __init__(self, roles: Roles, errors: Errors) -> None:
         self.recording, self.steps = roles.recording, roles.recording.steps
         self.layers, self.errors, self.answers = roles.value_layers, errors, roles.values()
-        trained = {slope.output for update in self.recording.updates for _, slope in update.slopes}
+        trained = {
+            derivative.output
+            for update in self.recording.updates
+            for _, derivative in update.derivatives
+        }
         self.update_times = np.array([0, *(update.time for update in self.recording.updates)])
         self.values = Lookup(self.answers, 1)
         self.detached = Lookup([a for a in self.answers if a.output.number not in trained], 1)

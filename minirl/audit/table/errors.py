@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from minirl.audit.recorder.records import Slope
+from minirl.audit.recorder.records import Derivative
 from minirl.audit.table import Array
 from minirl.audit.table.answers import Answer
 from minirl.audit.table.roles import Roles
@@ -37,21 +37,21 @@ class Errors(Visits):
 def read_errors(roles: Roles) -> Errors:
     return Errors.of(
         [
-            (update, answer, _columns(answer, slope))
+            (update, answer, _columns(answer, derivative))
             for update in roles.recording.updates
-            for answer, slope in update.slopes
+            for answer, derivative in update.derivatives
             if roles.value and answer.kind == roles.value.kind
         ]
     )
 
 
-def _columns(answer: Answer, slope: Slope) -> tuple[Array, ...]:
-    sizes = np.abs(slope.gradient)
+def _columns(answer: Answer, derivative: Derivative) -> tuple[Array, ...]:
+    sizes = np.abs(derivative.gradient)
     chosen = np.arange(len(sizes)), sizes.argmax(1)
-    # Both nudges show the same weight, unless another row's nudge leaks in.
-    first, second = np.nan_to_num(slope.bends.astype(float) / slope.nudges)
+    # Both perturbations show the same weight, unless another row's perturbation leaks in.
+    first, second = np.nan_to_num(derivative.curvatures.astype(float) / derivative.perturbations)
     tangled = np.abs(first - second).max(1) > 1e-3 * np.abs(first).max()
     columns = (sizes > 1e-4 * sizes.max(1, keepdims=True)).sum(1)
-    value, gradient = answer.output.values[chosen], slope.gradient[chosen]
+    value, gradient = answer.output.values[chosen], derivative.gradient[chosen]
     weight = (first + second)[chosen] / 2
     return chosen[1], columns, value.astype(float), gradient.astype(float), weight, tangled

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.recorder.records import Sight
+from minirl.audit.recorder.records import LayerInput
 from minirl.audit.recorder.tags import BLOCKS
 from minirl.audit.table import Array
 from minirl.audit.table.steps import Steps
 
 MIN_PAIRS, MAX_ENVS, CHUNK = 8, 64, 512
-Sights = Sequence[tuple[int, int, Sight]]  # each with its time and its process
+LayerInputs = Sequence[tuple[int, int, LayerInput]]  # each with its time and its process
 
 
 class Map(NamedTuple):
-    """tags[:, tag_columns] = glimpses[:, row_columns] * slopes + offsets."""
+    """tags[:, tag_columns] = subsamples[:, row_columns] * slopes + offsets."""
 
     tag_columns: Array
     row_columns: Array
@@ -31,28 +31,32 @@ class Map(NamedTuple):
 
 
 class Names:
-    def __init__(self, sights: Sights, steps: Steps) -> None:
-        by_bytes = {glimpse.tobytes(): number for number, glimpse in enumerate(steps.glimpses)}
-        counts = Counter(glimpse.tobytes() for glimpse in steps.glimpses)
+    def __init__(self, layer_inputs: LayerInputs, steps: Steps) -> None:
+        by_bytes = {
+            subsample.tobytes(): number for number, subsample in enumerate(steps.subsamples)
+        }
+        counts = Counter(subsample.tobytes() for subsample in steps.subsamples)
         self.observations: dict[int, int] = {}
         self.exact = True  # whether no name is a guess
         self.blanks = {0}  # rows of zeros, or of any one number
         changed = defaultdict(list)
-        for time, process, sight in sights:
-            keys = [glimpse.tobytes() for glimpse in sight.glimpses]
-            is_blank = (np.ptp(sight.glimpses, axis=1) == 0) & (sight.glimpses.shape[1] > 1)
-            is_blank |= ~sight.glimpses.any(1)
-            self.blanks.update(sight.rows[is_blank].tolist())
-            for row, key in zip(sight.rows.tolist(), keys, strict=True):
+        for time, process, layer_input in layer_inputs:
+            keys = [subsample.tobytes() for subsample in layer_input.subsamples]
+            is_blank = (np.ptp(layer_input.subsamples, axis=1) == 0) & (
+                layer_input.subsamples.shape[1] > 1
+            )
+            is_blank |= ~layer_input.subsamples.any(1)
+            self.blanks.update(layer_input.rows[is_blank].tolist())
+            for row, key in zip(layer_input.rows.tolist(), keys, strict=True):
                 if counts[key] == 1:
                     self.observations[row] = by_bytes[key]
             if not all(is_blank | [key in by_bytes for key in keys]):
-                rest = sight._replace(
-                    rows=sight.rows[~is_blank], glimpses=sight.glimpses[~is_blank]
+                rest = layer_input._replace(
+                    rows=layer_input.rows[~is_blank], subsamples=layer_input.subsamples[~is_blank]
                 )
-                changed[sight.shape].append((time, process, rest))
+                changed[layer_input.shape].append((time, process, rest))
         for same_shape in changed.values():
-            guesses = _guess(same_shape, steps) if len(steps.glimpses) > MIN_PAIRS else {}
+            guesses = _guess(same_shape, steps) if len(steps.subsamples) > MIN_PAIRS else {}
             self.exact &= not guesses
             self.observations = guesses | self.observations
 
@@ -60,17 +64,21 @@ class Names:
         return np.array([self.observations.get(row, -1) for row in rows.tolist()], int)
 
 
-def _guess(sights: Sights, steps: Steps) -> dict[int, int]:
-    """For sights of one shape."""
-    width = Counter(map(len, steps.glimpses)).most_common(1)[0][0]
-    tags = np.stack([np.resize(glimpse, width) for glimpse in steps.glimpses]).astype(float)
-    rows = np.concatenate([sight.rows for *_, sight in sights])
-    glimpses = np.nan_to_num(np.concatenate([sight.glimpses for *_, sight in sights])).astype(float)
-    times = np.concatenate([np.full(len(sight.rows), time) for time, _, sight in sights])
+def _guess(layer_inputs: LayerInputs, steps: Steps) -> dict[int, int]:
+    """For inputs of one shape."""
+    width = Counter(map(len, steps.subsamples)).most_common(1)[0][0]
+    tags = np.stack([np.resize(subsample, width) for subsample in steps.subsamples]).astype(float)
+    rows = np.concatenate([layer_input.rows for *_, layer_input in layer_inputs])
+    subsamples = np.nan_to_num(
+        np.concatenate([layer_input.subsamples for *_, layer_input in layer_inputs])
+    ).astype(float)
+    times = np.concatenate(
+        [np.full(len(layer_input.rows), time) for time, _, layer_input in layer_inputs]
+    )
     shown = np.searchsorted(steps.shown_at, times)
 
     def match(found: Map) -> dict[int, int]:
-        points = glimpses[:, found.row_columns] * found.slopes + found.offsets
+        points = subsamples[:, found.row_columns] * found.slopes + found.offsets
         own = tags[:, found.tag_columns]
         centre, spread = own.mean(0), own.std(0) + 1e-12
         nearest, clear = _nearest((points - centre) / spread, (own - centre) / spread, shown)
@@ -78,34 +86,38 @@ def _guess(sights: Sights, steps: Steps) -> dict[int, int]:
 
     envs = np.unique(steps.env[:-1])[:MAX_ENVS]
     by_process = defaultdict(list)
-    for time, process, sight in sights:
-        by_process[process].append((time, sight))
+    for time, process, layer_input in layer_inputs:
+        by_process[process].append((time, layer_input))
     pairs = product(by_process.values(), envs)
     taught = filter(None, (_map_by_actor(own, steps, tags, env) for own, env in pairs))
     widest = max(taught, key=lambda found: len(found.tag_columns), default=None)
     names, most = match(widest) if widest else {}, max(100, 0.8 * len(set(rows)))
     if len(names) > most:
         return names
-    by_range = map(match, _maps_by_range(glimpses, tags, is_image=len(sights[0][2].shape) == 3))
+    by_range = map(
+        match, _maps_by_range(subsamples, tags, is_image=len(layer_inputs[0][2].shape) == 3)
+    )
     return next((found for found in by_range if len(found) > most), names)
 
 
 def _map_by_actor(
-    sights: Sequence[tuple[int, Sight]], steps: Steps, tags: Array, env: int
+    layer_inputs: Sequence[tuple[int, LayerInput]], steps: Steps, tags: Array, env: int
 ) -> Map | None:
     """If the first row that an actor is shown is this env's latest observation."""
     sizes = Counter(
-        len(sight.rows) for _, sight in sights if len(sight.rows) <= steps.env.max() + 1
+        len(layer_input.rows)
+        for _, layer_input in layer_inputs
+        if len(layer_input.rows) <= steps.env.max() + 1
     )
     acting_size, own = (
         max(sizes, key=sizes.__getitem__, default=0),
         np.flatnonzero(steps.env == env),
     )
-    latest = np.searchsorted(steps.shown_at[own], [time for time, _ in sights]) - 1
+    latest = np.searchsorted(steps.shown_at[own], [time for time, _ in layer_inputs]) - 1
     pairs = {
-        own[index]: sight.glimpses[0]
-        for index, (_, sight) in zip(latest, sights, strict=True)
-        if index >= 0 and len(sight.rows) == acting_size
+        own[index]: layer_input.subsamples[0]
+        for index, (_, layer_input) in zip(latest, layer_inputs, strict=True)
+        if index >= 0 and len(layer_input.rows) == acting_size
     }
     if len(pairs) < MIN_PAIRS:
         return None
@@ -131,13 +143,13 @@ def _line(x: Array, y: Array) -> tuple[float, float] | None:
     return (slope, offset) if misses[kept].std() < 0.05 * y.std() else None
 
 
-def _maps_by_range(glimpses: Array, tags: Array, is_image: bool) -> Iterator[Map]:
+def _maps_by_range(subsamples: Array, tags: Array, is_image: bool) -> Iterator[Map]:
     """Tags fill their range evenly. A row's last columns are taken for some run of a tag's."""
-    count = min(BLOCKS**2 if is_image else glimpses.shape[1], tags.shape[1])
-    row_columns = np.arange(glimpses.shape[1])[-count:]
+    count = min(BLOCKS**2 if is_image else subsamples.shape[1], tags.shape[1])
+    row_columns = np.arange(subsamples.shape[1])[-count:]
     ends = 0.02, 0.98  # a script may have tried its network on a few made-up rows
     (low, high), tag_ends = (
-        np.quantile(glimpses[:, row_columns], ends, 0),
+        np.quantile(subsamples[:, row_columns], ends, 0),
         np.quantile(tags, ends, 0),
     )
     for first in range(tags.shape[1] - count + 1):

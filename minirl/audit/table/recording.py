@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from minirl.audit.recorder import records
-from minirl.audit.recorder.records import Site, Slope
+from minirl.audit.recorder.records import Derivative, Site
 from minirl.audit.table import Array
 from minirl.audit.table.answers import Answer
 from minirl.audit.table.world import World
@@ -24,7 +24,7 @@ class Update(NamedTuple):
     round: int
     round_began: int
     backward: records.Backward
-    slopes: list[tuple[Answer, Slope]]
+    derivatives: list[tuple[Answer, Derivative]]
 
 
 class Recording:
@@ -104,7 +104,9 @@ class Recording:
     def _seen(self, by: Callable[[int], bool]) -> Array:
         """Whether each observation was in a loss of those learners."""
         backwards = [b for _, process, b in self.world.entries(records.Backward) if by(process)]
-        in_a_loss = {slope.output for backward in backwards for slope in backward.slopes}
+        in_a_loss = {
+            derivative.output for backward in backwards for derivative in backward.derivatives
+        }
         seen = np.zeros(len(self.steps.env), bool)
         for answer in self.world.answers:
             if answer.output.number in in_a_loss:
@@ -118,12 +120,12 @@ class Recording:
             before, shown = shown, int(np.searchsorted(stepped_at, time))
             if shown != before:
                 rounds, began = rounds + 1, time
-            slopes = [
-                (answer, slope)
-                for answer, slope in self._added_up(backward.slopes)
+            derivatives = [
+                (answer, derivative)
+                for answer, derivative in self._added_up(backward.derivatives)
                 if not all((time, layer) in discarded for layer in answer.output.layers)
             ]
-            yield Update(time, rounds, began, backward, slopes)
+            yield Update(time, rounds, began, backward, derivatives)
 
     def _discarded(self) -> set[tuple[int, int]]:
         """(time, parameter) of each gradient that was cleared before an optimizer saw it."""
@@ -139,17 +141,24 @@ class Recording:
                 waiting[number].append(time)
         return discarded
 
-    def _added_up(self, slopes: list[Slope]) -> list[tuple[Answer, Slope]]:
+    def _added_up(self, derivatives: list[Derivative]) -> list[tuple[Answer, Derivative]]:
         """A batch that went through a network twice counts once, with its derivatives added."""
-        merged: dict[Any, tuple[Answer, Slope]] = {}
-        for slope in (slope for slope in slopes if slope.output in self.answers):
-            answer = self.answers[slope.output]
+        merged: dict[Any, tuple[Answer, Derivative]] = {}
+        for derivative in (
+            derivative for derivative in derivatives if derivative.output in self.answers
+        ):
+            answer = self.answers[derivative.output]
             sources = tuple(parent.kind for parent in self.ancestors(answer))
             key = answer.kind, sources, answer.output.rows.tobytes(), answer.output.values.tobytes()
             if key in merged:
                 answer, other = merged[key]
-                gradient, bends = slope.gradient + other.gradient, slope.bends + other.bends
-                coupled = slope.coupled or other.coupled
-                slope = Slope(other.output, gradient, slope.nudges, bends, coupled)
-            merged[key] = answer, slope
+                gradient, curvatures = (
+                    derivative.gradient + other.gradient,
+                    derivative.curvatures + other.curvatures,
+                )
+                coupled = derivative.coupled or other.coupled
+                derivative = Derivative(
+                    other.output, gradient, derivative.perturbations, curvatures, coupled
+                )
+            merged[key] = answer, derivative
         return list(merged.values())

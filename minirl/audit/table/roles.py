@@ -11,7 +11,7 @@ from minirl.audit.table.recording import Recording
 class Roles:
     def __init__(self, recording: Recording) -> None:
         self.recording, answers = recording, recording.answers.values()
-        self.trained = [answer for update in recording.updates for answer, _ in update.slopes]
+        self.trained = [answer for update in recording.updates for answer, _ in update.derivatives]
         stages = ("logits",) if recording.actions.sizes else ("mean", "std")
         self.policies = [answer for answer in answers if answer.output.stage in stages]
         draws = [answer for answer in answers if answer.output.stage == "draw"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from minirl.audit.recorder.records import HIDDEN, Slope
+from minirl.audit.recorder.records import HIDDEN, Derivative
 from minirl.audit.table import Array
 from minirl.audit.table.answers import Answer, Lookup
 from minirl.audit.table.recording import Update
@@ -22,8 +22,10 @@ FLOOR = 10 * HIDDEN  # every masked logit is given this value, where a script ma
 @dataclass(frozen=True)
 class Scores(Visits):
     parameters: Array  # [visits, width]
-    nudges: Array  # [visits, 2, width]; 0 for deviations that come from no head
-    derivatives: Array  # [visits, 3, width]: the gradient, and its bend along each nudge
+    perturbations: Array  # [visits, 2, width]; 0 for deviations that come from no head
+    derivatives: (
+        Array  # [visits, 3, width]: the gradient, and its curvature along each perturbation
+    )
 
     @property
     def trained(self) -> Array:
@@ -91,22 +93,29 @@ class Policy:
         return scores
 
     def _visits(self, update: Update) -> Iterator[tuple[Update, Answer, list[Array]]]:
-        by_rows: dict[bytes, list[tuple[Answer, Slope]]] = defaultdict(list)
-        for answer, slope in update.slopes:
+        by_rows: dict[bytes, list[tuple[Answer, Derivative]]] = defaultdict(list)
+        for answer, derivative in update.derivatives:
             if answer.kind in self.roles.policy_kinds:
-                by_rows[answer.output.rows.tobytes()].append((answer, slope))
+                by_rows[answer.output.rows.tobytes()].append((answer, derivative))
         for parts in by_rows.values():
             answer = parts[0][0]
             values = np.concatenate([part.output.values for part, _ in parts], 1).astype(float)
             values = values.clip(min=FLOOR)
-            nudges = np.concatenate([slope.nudges for _, slope in parts], 2)
-            derivatives = np.concatenate([[s.gradient, *s.bends] for _, s in parts], 2)
+            perturbations = np.concatenate([derivative.perturbations for _, derivative in parts], 2)
+            derivatives = np.concatenate([[s.gradient, *s.curvatures] for _, s in parts], 2)
             if self.is_gaussian and values.shape[1] == self.width:
                 values = np.c_[values, self._deviation(answer)]
                 padding = (0, 0), (0, 0), (0, self.width)
-                nudges, derivatives = np.pad(nudges, padding), np.pad(derivatives, padding)
+                perturbations, derivatives = (
+                    np.pad(perturbations, padding),
+                    np.pad(derivatives, padding),
+                )
             if values.shape[1] == self.width * (1 + self.is_gaussian):
-                yield update, answer, [values, nudges.swapaxes(0, 1), derivatives.swapaxes(0, 1)]
+                yield (
+                    update,
+                    answer,
+                    [values, perturbations.swapaxes(0, 1), derivatives.swapaxes(0, 1)],
+                )
 
     def _bare_deviation(self) -> list[tuple[int, Array, Array]]:
         """At each update, the time, value and gradient of the parameter that is in no layer."""
@@ -123,7 +132,7 @@ class Policy:
         return {
             answer.output.version: np.exp(logarithms[update.time])
             for update in self.recording.updates
-            for answer, _ in update.slopes
+            for answer, _ in update.derivatives
             if update.time in logarithms and answer.kind in self.roles.policy_kinds
         }
 

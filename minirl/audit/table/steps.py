@@ -15,7 +15,7 @@ class Steps:
 
     def __init__(self, records: Sequence[tuple[int, Step]]) -> None:
         size = len(records) + 1
-        self.glimpses = [step.glimpse for _, step in records]
+        self.subsamples = [step.subsample for _, step in records]
         self.env = np.array([*(step.env for _, step in records), -1])
         self.shown_at = np.array([*(time for time, _ in records), NEVER])
         self.stepped_at = np.full(size, NEVER)

@@ -26,7 +26,7 @@ class World:
         for time, (process, record) in enumerate(in_order):
             self._by_type[type(record)].append((time, process, record))
         self.steps = Steps([(time, step) for time, _, step in self.entries(records.Step)])
-        self.names = Names(self.entries(records.Sight), self.steps)
+        self.names = Names(self.entries(records.LayerInput), self.steps)
         self.ranks = {process: step.rank for _, process, step in self.entries(records.Applied)}
         learners = {process for _, process, _ in self.entries(records.Backward)}
         self.learners = sorted(learners, key=lambda process: self.ranks.get(process) or 0)

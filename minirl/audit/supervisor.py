@@ -1,4 +1,4 @@
-"""The script's parent, which outlives the audit to clean up: `python keeper.py`.
+"""The script's parent, which outlives the audit to clean up: `python supervisor.py`.
 
 It prints the name of a new scratch folder, reads a command as JSON, and prints that command's exit
 code when it ends. At the next line, or when the audit dies and so closes the pipe, it kills every
@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-MARK = "MINIRL_KEEPER"  # of the environment, where it outlasts a process's parent
+MARK = "MINIRL_SUPERVISOR"  # of the environment, where it outlasts a process's parent
 PR_SET_CHILD_SUBREAPER = 36
 LONGEST_TMPDIR = 30  # the script's sockets lie below it, and their paths have at most 103 bytes
 
@@ -33,7 +33,9 @@ def run(scratch: Path, command: list[str], folder: str, environment: dict[str, s
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                process_group=None if os.name == "nt" else 0,  # `kill 0` must not reach the keeper
+                process_group=None
+                if os.name == "nt"
+                else 0,  # `kill 0` must not reach the supervisor
             )
         except OSError as error:
             output.write(f"cannot run {command[0]}: {error.strerror}".encode())
@@ -69,7 +71,9 @@ def kill_all(scratch: Path) -> None:
 def main() -> None:
     for name in "SIGINT", "SIGTERM", "SIGHUP":  # handled, as the script would inherit SIG_IGN
         signal.signal(getattr(signal, name, signal.SIGINT), lambda *_: None)
-    if sys.platform == "linux":  # an orphan becomes the keeper's child, whatever its environment
+    if (
+        sys.platform == "linux"
+    ):  # an orphan becomes the supervisor's child, whatever its environment
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     is_long = os.name == "posix" and len(os.path.realpath(tempfile.gettempdir())) > LONGEST_TMPDIR
     with tempfile.TemporaryDirectory(prefix="audit-", dir="/tmp" if is_long else None) as folder:
