@@ -1,22 +1,26 @@
-"""Every algorithm and feature on a pretend second device, to catch tensors in the wrong place."""
+"""Every algorithm and feature on a pretend second device, and GPUs as torch would report them."""
 
 import subprocess
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
+import torch.distributed as dist
 from gymnasium.spaces import Box, MultiDiscrete
 
 import minirl
 from minirl.core.learners import Learners
-from minirl.errors import LearnerLostError
+from minirl.errors import LearnerLostError, SettingsError, TrainingError
 from minirl.recurrent import RecurrentCore
+from minirl.runner.devices import choose_devices, join_torchrun
+from minirl.runner.seeding import seeded
 from tests.helpers import (
     ALGORITHMS,
+    LOOPBACK,
     NormedEncoder,
     Wander,
     experience,
@@ -129,3 +133,85 @@ def test_it_runs_there_and_learns_what_it_does_on_the_cpu(algorithm):
     script = f"import tests.test_devices as t; t.run_on_the_pretend_device({algorithm!r})"
     command = [sys.executable, "-X", "faulthandler", "-c", script]
     assert subprocess.call(command, cwd=Path(__file__).parents[1]) == 0
+
+
+NO_SHARED_MEMORY = """NCCL error in: ProcessGroupNCCL.cpp:1970, unhandled system error
+ncclSystemError: System call (e.g. socket, malloc) or external library call failed or device error.
+Last error:
+Error while creating shared memory segment /dev/shm/nccl-abc (size 9637888)"""
+
+
+@pytest.mark.parametrize(
+    ("error", "is_lost"),
+    [
+        (dist.DistBackendError(NO_SHARED_MEMORY), False),
+        (torch.OutOfMemoryError("CUDA out of memory"), False),
+        (RuntimeError(""), False),
+        (RuntimeError("[gloo/transport/tcp/pair.cc:1] Socket closed\nand a second line"), True),
+        (RuntimeError("Application timeout caused pair closure"), True),
+    ],
+)
+def test_a_failed_exchange_keeps_its_cause_and_blames_only_a_peer_that_is_lost(error, is_lost):
+    with patch.object(dist, "all_reduce", side_effect=error), pytest.raises(TrainingError) as seen:
+        Learners(torch.device("cpu"), size=2).count(1)
+    assert str(error) in str(seen.value)
+    assert isinstance(seen.value, LearnerLostError) == is_lost
+
+
+def test_a_default_group_without_a_cpu_backend_is_left_alone(tmp_path, monkeypatch):
+    for name, value in (LOOPBACK | {"RANK": "0", "WORLD_SIZE": "1"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(Learners, "joined", True)  # or a group of one would skip its vote
+    store = dist.FileStore(str(tmp_path / "store"), 1)
+    dist.init_process_group("cuda:gloo", store=store, rank=0, world_size=1)  # as NCCL alone is
+    try:
+        with join_torchrun("cpu", timeout=60) as learners:
+            assert learners.count(3) == 3
+    finally:
+        dist.destroy_process_group()
+
+
+V100, GTX_1080, T4, RTX_4090, FUTURE = (7, 0), (6, 1), (7, 5), (8, 9), (13, 0)
+CUDA_13 = "sm_75 sm_80 sm_86 sm_90a sm_100 sm_120"
+
+
+@pytest.mark.parametrize(
+    ("built", "cards", "chosen"),
+    [
+        (CUDA_13, [V100], "cpu cpu"),
+        (CUDA_13, [T4, RTX_4090], "cuda:0 cuda:1"),
+        (CUDA_13, [GTX_1080, RTX_4090], "cuda:1 cuda:1"),
+        (CUDA_13, [FUTURE], "cpu cpu"),
+        (f"{CUDA_13} compute_120", [FUTURE, V100], "cuda:0 cuda:0"),
+        ("gfx90a gfx1100", [(9, 0)], "cuda:0 cuda:0"),
+    ],
+)
+def test_only_a_gpu_that_torch_has_kernels_for_is_used(built, cards, chosen):
+    answers = {"is_available": True, "device_count": len(cards), "get_arch_list": built.split()}
+    fakes = {name: Mock(return_value=answer) for name, answer in answers.items()}
+    fakes |= {"get_device_capability": cards.__getitem__, "get_device_name": lambda _: "Old"}
+    with patch.multiple(torch.cuda, **fakes):
+        assert " ".join(map(str, choose_devices("auto", 2))) == chosen
+        if "cuda:0" not in chosen:
+            with pytest.raises(SettingsError, match=r"no kernels for cuda:0 \(Old\): install"):
+                choose_devices("cuda", 1)
+
+
+def test_a_seed_that_waits_for_cuda_to_start_is_kept():
+    with patch.object(torch.cuda, "is_initialized", bool):
+        torch.cuda.manual_seed_all(5)
+        queued = torch.cuda._lazy_seed_tracker.get_calls()
+        train(small("ppo"), Wander)
+        assert torch.cuda._lazy_seed_tracker.get_calls() == queued
+
+
+def test_every_gpus_generator_is_seeded_for_a_block_and_given_back():
+    generators = [torch.Generator().manual_seed(seed) for seed in (5, 6)]
+    fakes = {"is_initialized": lambda: True, "device_count": lambda: 2}
+    with (
+        patch.multiple(torch.cuda, default_generators=generators, current_device=int, **fakes),
+        patch.multiple(torch.cuda.random, is_initialized=lambda: True, device_count=lambda: 2),
+    ):
+        with seeded(9):
+            assert [each.initial_seed() for each in generators] == [9, 9]
+        assert [each.initial_seed() for each in generators] == [5, 6]

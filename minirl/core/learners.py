@@ -4,6 +4,7 @@ Every process runs the same loop on its own envs, and all that they must agree o
 `Learners`. A learner on its own has no process group, and its methods cost nothing.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,10 +14,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from minirl.errors import LearnerLostError
+from minirl.errors import LearnerLostError, TrainingError
 from minirl.system.watchdog import WATCHDOG
 
 T = TypeVar("T")
+
+# gloo raises a plain RuntimeError, so only its words tell that a peer has gone or is late.
+LOST_PEER = re.compile(r"gloo.transport|by peer|timed out|timeout", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -99,8 +103,12 @@ class Learners:
         try:
             with WATCHDOG.waiting():
                 yield
-        except RuntimeError as error:
+        except RuntimeError as error:  # NCCL names the cause in its last line
+            if not LOST_PEER.search(str(error)):
+                raise TrainingError(
+                    f"learner {self.rank} failed in an exchange with the others: {error}"
+                ) from error
             raise LearnerLostError(
                 f"learner {self.rank} lost the others: one died, or stalled for longer than "
-                f"timeout_seconds ({str(error).splitlines()[0]})"
+                f"timeout_seconds ({error})"
             ) from None

@@ -164,6 +164,7 @@ def _act(
 ) -> None:
     torch.set_num_threads(1)
     seed_globals(seed)
+    torch.manual_seed(seed)  # for the GPUs too, which have not started in this new process
     weights = np.frombuffer(weight_memory, _weight_dtype(network))
     if device.type == "cuda":
         torch.cuda.set_device(device)

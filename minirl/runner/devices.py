@@ -1,6 +1,7 @@
 """Gives each learner its device, and joins the learners into one group."""
 
 import os
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,22 +23,45 @@ def choose_devices(device: str, learners: int) -> list[torch.device]:
     """The device of each learner on one machine."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if device == "auto":
-        names = [f"cuda:{rank % gpus}" if gpus else "cpu" for rank in range(learners)]
+        usable = [f"cuda:{gpu}" for gpu in range(gpus) if _has_kernels(gpu)] or ["cpu"]
+        names = [usable[rank % len(usable)] for rank in range(learners)]
     else:
         names = [f"cuda:{rank}" if device == "cuda" else device for rank in range(learners)]
     try:
         devices = [torch.device(name) for name in names]
     except (RuntimeError, TypeError):
         raise SettingsError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}") from None
-    if devices[0].type == "cuda" and (needed := devices[-1].index + 1) > gpus and device != "auto":
+    if devices[0].type == "cuda" and (needed := devices[-1].index + 1) > gpus:
         fix = "use fewer learners, or share one GPU with device cuda:0" if gpus else _why_no_gpu()
         raise SettingsError(f"device {device} needs {needed} GPU(s) here, and {gpus} found: {fix}")
+    for each in devices:
+        if each.type == "cuda" and not _has_kernels(each.index):
+            raise SettingsError(
+                f"torch {torch.__version__} has no kernels for {each} "
+                f"({torch.cuda.get_device_name(each)}): install a build of torch that has, or use "
+                "another GPU or device cpu"
+            )
     try:
         if devices[0].type not in ("cpu", "cuda"):
             torch.zeros(1, dtype=torch.float64, device=devices[0]).cpu()
     except Exception:  # torch has a different error for each kind of missing backend
         raise SettingsError(f"device {device} cannot be used here: try auto, cpu or cuda") from None
     return devices
+
+
+def _has_kernels(gpu: int) -> bool:
+    """Without any, torch calls a GPU available all the same, and fails at its first operation.
+
+    A binary (sm) runs on later GPUs of its major version, and PTX (compute) on every later one.
+    """
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not built:  # as under ROCm
+        return True
+    own = torch.cuda.get_device_capability(gpu)
+    return any(
+        (int(major), int(minor)) <= own and (kind == "compute" or int(major) == own[0])
+        for kind, major, minor in built
+    )
 
 
 def _why_no_gpu() -> str:
@@ -112,12 +136,14 @@ def _join(
     if not dist.is_initialized():  # the group stays, for a script that trains more than once
         startup = timedelta(seconds=STARTUP_SECONDS)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=startup)
+    # The default group may be the user's, with NCCL alone, which takes no tensor on the CPU.
+    patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=20))
     # NCCL needs a GPU for each learner, on every machine.
     own_gpu = device.type == "cuda" and len(set(devices)) == len(devices)
-    nccl = Learners(device, rank, size).all(own_gpu and dist.is_nccl_available())
+    over_gloo = Learners(device, rank, size, group=patient_group)
+    nccl = over_gloo.all(own_gpu and dist.is_nccl_available())
     backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
     group = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout + SECONDS_TO_REPORT))
-    patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=20))
     yield Learners(device, rank, size, len(devices), group, nccl, patient_group)
     for each in (group, patient_group):  # not after an error: it could wait for the lost learner
         dist.destroy_process_group(each)

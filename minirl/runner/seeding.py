@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,16 @@ def env_seed(seed: int, start_step: int, stream: int) -> int:
     return base + (stream - PROBE_STREAM) * MAX_ENVS
 
 
+def _started_gpus() -> list[Any]:
+    """Until it starts, a backend only queues a seed, in place of one that cannot be read back."""
+    return [backend for backend in (torch.cuda, torch.xpu) if backend.is_initialized()]
+
+
 def seed_globals(seed: int) -> None:
-    """Networks draw from torch's global generator, and some envs from Python's or numpy's."""
-    torch.manual_seed(seed)
+    """Networks draw from torch's global generators, and some envs from Python's or numpy's."""
+    torch.default_generator.manual_seed(seed)
+    for gpus in _started_gpus():
+        gpus.manual_seed_all(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
@@ -34,16 +41,14 @@ def seed_globals(seed: int) -> None:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators for a block, and then give the caller's states back."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    own_gpu = [gpu for gpu in gpus if gpu == torch.cuda.current_device()]
-    with torch.random.fork_rng(own_gpu, device_type="cuda"):
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        for gpus in _started_gpus():
+            restore.callback(gpus.set_rng_state_all, gpus.get_rng_state_all())
         seed_globals(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        yield
 
 
 def generator_states(rng: np.random.Generator, device: torch.device) -> dict[str, Any]:
