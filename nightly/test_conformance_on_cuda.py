@@ -1,9 +1,8 @@
 """The conformance suite on the reference, with the learners on GPUs."""
 
-import subprocess
-import sys
-
 import pytest
+
+from nightly.checking import check_on
 
 ONE_GPU, TWO_GPUS = pytest.mark.profile("gpu", gpus=1), pytest.mark.profile("multi-gpu", gpus=2)
 
@@ -21,7 +20,6 @@ ONE_GPU, TWO_GPUS = pytest.mark.profile("gpu", gpus=1), pytest.mark.profile("mul
         ),
     ],
 )
-def test_conformance_on_cuda(name, selection, sample, out, smoke):
-    options = ["--device=cpu", "-k", sample] if smoke else ["--device=cuda", *selection]
-    options += [f"--{kind}={out}/conformance-{name}.{kind}" for kind in ("json", "html")]
-    assert subprocess.call([sys.executable, "-m", "minirl", "check", *options]) == 0
+def test_conformance_on_cuda(name, selection, sample, out, smoke, note):
+    options = ["-k", sample] if smoke else selection
+    check_on("cpu" if smoke else "cuda", options, out / f"conformance-{name}", note)

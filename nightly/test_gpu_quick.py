@@ -1,11 +1,9 @@
 """A first half hour on one GPU, in order of value. `-k part3` runs one part alone."""
 
 import dataclasses
-import json
 import subprocess
 import sys
 import time
-from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -14,6 +12,7 @@ import pytest
 
 from minirl.nightly.convergence import as_smoke_test, is_halfway, run_seed
 from minirl.nightly.jobs import nightly_jobs
+from nightly.checking import check_on
 from nightly.speed.sides import Side, by_turns, ratios
 from nightly.speed.workloads import BY_NAME
 
@@ -31,14 +30,8 @@ def test_part1_checks(checks, out, smoke, note):
         "audit": ("audit_", "test_audit_gae[ppo]"),
         "suite": ("not audit_", "test_reward[ppo]"),
     }[checks]
-    files = {kind: out / f"quick-{checks}.{kind}" for kind in ("json", "html")}
-    files["json"].unlink(missing_ok=True)
-    options = ["--device=cpu", "-k", sample] if smoke else ["--device=cuda", "-k", selection]
-    options += [f"--{kind}={path}" for kind, path in files.items()]
-    code = subprocess.call([sys.executable, "-m", "minirl", "check", "--quick", *options])
-    cells = json.loads(files["json"].read_text(encoding="utf-8"))["results"]
-    note(**Counter(f"{cell['verdict']}_on_{cell['device'] or 'no_device'}" for cell in cells))
-    assert code == 0, f"see {files['html']}"
+    options = ["--quick", "-k", sample if smoke else selection]
+    check_on("cpu" if smoke else "cuda", options, out / f"quick-{checks}", note)
 
 
 def train_in_two_halves(job, out, smoke, note):

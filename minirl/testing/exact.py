@@ -92,7 +92,7 @@ def _report(lab: Lab, value_clip: float | None = None) -> Report:
             bench.audits[key] = _audit(lab, Box(-1, 1, (2,)), value_clip)
     report = bench.audits[key]
     outcome = report.outcome
-    lab.device = " and ".join(outcome.devices) or bench.device
+    lab.device = " and ".join(outcome.devices)
     if refusal := re.search(r"\bUnsupported: (.*)", outcome.output):
         raise Unsupported(refusal[1])
     if outcome.trouble and outcome.steps and not outcome.updates and not outcome.exit_code:
