@@ -6,6 +6,9 @@ PEERS ?= .venv-peers
 SCORES ?= runs/peers
 READY := $(VENV)/.installed
 
+# Through these, a shell could make pytest leave tests out, or exit with 0 before any has run.
+unexport $(filter-out PYTEST_XDIST_AUTO_NUM_WORKERS,$(filter PYTEST_%,$(.VARIABLES)))
+
 .PHONY: check test lint docs nightly bench peers peers-audit wine oldest
 
 check: $(READY)  ## the conformance suite, on the reference; ARGS=--quick passes options

@@ -16,6 +16,7 @@ class Recorder:
     def __init__(self, out, smoke, history, night):
         self.out, self.smoke, self.history, self.night = out, smoke, history, night
         self.waiting = {}  # the selected jobs that have no verdict yet, by name
+        self.has_run = False  # whether any was not skipped
 
     def write(self, results, trouble=UNFINISHED):
         about = {"history": read_history(self.history), "night": self.night.isoformat()}
@@ -35,6 +36,7 @@ class Recorder:
             return report
         verdict = "unfinished" if hasattr(report, "wasxfail") else report.outcome
         message = call.excinfo.exconly(tryshort=True) if call.excinfo else ""
+        self.has_run |= verdict != "skipped"
         if verdict == "skipped":
             message = report.longrepr[2]
             if not self.smoke:  # a job that did not run is no evidence
@@ -54,6 +56,8 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)  # before the JUnit file is written
     def pytest_sessionfinish(self, session):
+        if session.exitstatus == pytest.ExitCode.OK and not self.has_run:
+            session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
         if self.waiting:
             self._fail_in_junit(session.config)
         elif session.items and session.exitstatus in (0, 1):
@@ -85,6 +89,8 @@ class Recorder:
                     write(f"  {name}: {value}")
         for name in self.waiting:
             write(f"not run: {name}", red=True)
+        if not self.has_run:
+            write("No job was run.", red=True)
         write(f"report: {self.out / 'report.html'}, and results.md")
         if self.smoke:
             terminalreporter.section("smoke run: this proves no convergence", "!", yellow=True)

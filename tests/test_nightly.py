@@ -6,7 +6,9 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 from xml.etree import ElementTree
 
 import pytest
@@ -19,6 +21,7 @@ from minirl.nightly.history import add_to_history, read_history
 from minirl.nightly.jobs import PROFILES, NightlyJob, nightly_jobs
 from minirl.nightly.report import write_report
 from minirl.store.runfiles import read_metrics
+from nightly.checking import check_on
 from nightly.kills import wait_until
 from nightly.schedule import expected_minutes
 from tests.helpers import MINIRL
@@ -64,6 +67,37 @@ def test_every_job_runs_in_smoke_and_is_labelled_so(profile, tmp_path):
 
     refused = nightly(f"--profile={profile}", f"--out={tmp_path}")
     assert "holds a smoke run" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("verdict", "device", "is_green"),
+    [
+        ("pass", "cuda:0", True),
+        ("unsupported", "cuda:0", False),
+        ("pass", "cpu", False),
+        ("pass", "", False),
+    ],
+)
+def test_a_gpu_job_needs_each_rule_read_on_the_card(verdict, device, is_green, tmp_path):
+    cells = [dict(check="audit_gae", case="ppo", verdict=verdict, device=device)]
+    cells += [dict(check="audit_ratio", case="ppo", verdict="pass", device="cuda:0")]
+
+    def minirl_check(command):
+        (tmp_path / "r.json").write_text(json.dumps({"results": cells}))
+        return 0
+
+    outcome = nullcontext() if is_green else pytest.raises(AssertionError, match="audit_gae")
+    with patch("subprocess.call", minirl_check), outcome:
+        check_on("cuda", [], tmp_path / "r", note=dict)
+
+
+def test_a_night_in_which_no_job_ran_fails_whatever_the_shell_says(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--collect-only")
+    skipped = "--smoke", "--profile=gpu-quick", "-k", "part4 and ppo"
+    done = nightly(*skipped, f"--out={tmp_path}")
+    assert done.returncode != 0
+    assert "2 skipped" in done.stdout
+    assert "No job was run" in json.loads((tmp_path / "results.json").read_text())["trouble"]
 
 
 def test_a_job_asks_for_gpus_only_if_it_trains_on_one():

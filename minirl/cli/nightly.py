@@ -4,14 +4,12 @@ import argparse
 from datetime import date
 from pathlib import Path
 
-import pytest
-
 from minirl.errors import Aborted
 from minirl.nightly.jobs import PROFILES
 from minirl.system.paths import require_writable, user_path
 from minirl.system.signals import handling_stop_signals
 from minirl.system.watchdog import kill_descendants
-from minirl.testing.suites import suite_path
+from minirl.testing.command import run_suite
 
 
 def main(argv: list[str]) -> int:
@@ -40,11 +38,9 @@ def main(argv: list[str]) -> int:
     given = parser.parse_args(argv)
 
     name = f"{given.profile}-{date.today()}" + ("-smoke" if given.smoke else "")
-    suite, out = suite_path("nightly"), (given.out or Path("runs", "nightly", name)).resolve()
+    out = (given.out or Path("runs", "nightly", name)).resolve()
     history = given.history or (out if given.out else out.parent) / "history.jsonl"
-    # The suite's own settings and root keep the user's project and its conftest.py out of the run.
-    arguments = [str(suite), f"--config-file={suite / 'pytest.ini'}", f"--confcutdir={suite}"]
-    arguments += [f"--profile={given.profile}", f"--out={out}", f"--history={history}"]
+    arguments = [f"--profile={given.profile}", f"--out={out}", f"--history={history}"]
     arguments += ["--capture=tee-sys"] + (["--all"] if given.all else [])
     arguments += ["--collect-only", "-qqq"] if given.list else ["-v", f"--junitxml={out}/junit.xml"]
     arguments += ["--smoke"] if given.smoke else []
@@ -61,7 +57,7 @@ def main(argv: list[str]) -> int:
         raise Aborted(number)  # a job that trains handles the signal itself, and saves
 
     with handling_stop_signals(abort):
-        code = int(pytest.main(arguments))
+        code = run_suite("nightly", arguments)
     if caught:
         kill_descendants()
     return 128 + caught[0] if caught else code

@@ -1,6 +1,7 @@
 """`minirl check` and `minirl new-adapter`."""
 
 import argparse
+import os
 import re
 import signal
 import sys
@@ -36,10 +37,24 @@ def main(argv: list[str]) -> int:
     if given.junitxml:  # pytest writes it at the end, and this run may not get there
         user_path(given.junitxml).unlink(missing_ok=True)
     with handling_stop_signals(signal.default_int_handler):  # so SIGTERM keeps the results too
-        status = pytest.main(_pytest_arguments(given))
+        status = run_suite("conformance", _pytest_arguments(given))
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
         print(f"No check matches -k {given.k!r}. See `minirl check --list`.", file=sys.stderr)
-    return int(status)
+    return status
+
+
+def run_suite(name: str, arguments: list[str]) -> int:
+    """Pytest over one suite, without the user's pytest variables, plugins, settings or conftest.py.
+
+    Any of those could leave cells out, or end the run with 0 before anything has run.
+    """
+    suite = suite_path(name)
+    own = [str(suite), f"--config-file={suite / 'pytest.ini'}", f"--confcutdir={suite}"]
+    hidden = {key: os.environ.pop(key) for key in list(os.environ) if key.startswith("PYTEST_")}
+    try:
+        return int(pytest.main([*own, "--disable-plugin-autoload", *arguments]))
+    finally:
+        os.environ.update(hidden)
 
 
 def _list(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
@@ -88,10 +103,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _pytest_arguments(given: argparse.Namespace) -> list[str]:
-    suite = suite_path("conformance")
-    # The suite's own settings and root keep the user's project and its conftest.py out of the run.
-    arguments = [str(suite), f"--config-file={suite / 'pytest.ini'}", f"--confcutdir={suite}"]
-    arguments += ["--quiet", "--tb=no", "-rN", "--no-header"]
+    arguments = ["-p", "xdist", "--quiet", "--tb=no", "-rN", "--no-header"]
     arguments += ["-o", "conformance_progress=true", "-o", "console_output_style=classic"]
     arguments += ["--quick"] if given.quick else []
     arguments += ["-k", _whole_algorithm_names(given.k)] if given.k else []

@@ -11,6 +11,7 @@ from collections import Counter
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from minirl.testing.reports.summary import NOTHING_PASSED
 from minirl.testing.verdicts import BAD
 
 LIBRARIES = tomllib.loads(Path(__file__).with_name("findings.toml").read_text(encoding="utf-8"))
@@ -123,10 +124,20 @@ def findings(name, results, folder):
     return blocks if len(blocks) > 1 else []
 
 
+def require_evidence(reports):
+    """A run that ended early has the same exit code as one whose cells failed."""
+    for name, report in reports.items():
+        if trouble := [line for line in report["shortfalls"] if line != NOTHING_PASSED]:
+            sys.exit(f"{name}: {' '.join(trouble)}")
+    if not any(report["checked"] for report in reports.values()):
+        sys.exit("No cell was checked in any library.")
+
+
 def page(folder, audit=False):
     ending = "-audit.json" if audit else ".json"
     names = [name for name, library in LIBRARIES.items() if library.get("torch", True) or not audit]
     reports = {name: json.loads((folder / f"{name}{ending}").read_bytes()) for name in names}
+    require_evidence(reports)
     blocks = [(AUDIT_INTRODUCTION if audit else INTRODUCTION).strip(), summary(reports)]
     for name, report in reports.items():
         blocks += findings(name, report["results"], folder)

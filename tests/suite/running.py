@@ -24,8 +24,8 @@ class Outcome:
         return {c: r["verdict"] for c, r in self.cells.items() if r["verdict"] != "unsupported"}
 
 
-def python(folder, *arguments, site=None):
-    """`site` is a folder whose packages come before the installed ones."""
+def python(folder, *arguments, site=None, shell=None):
+    """`shell` has variables. `site` is a folder whose packages come before the installed ones."""
     path = os.pathsep.join(filter(None, [site and str(site), os.environ.get("PYTHONPATH")]))
     inherited = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
     report = Path(folder, "report.json")
@@ -33,7 +33,7 @@ def python(folder, *arguments, site=None):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=folder,
-        env=inherited | {"PYTHONPATH": path, "COLUMNS": "100", "PYTHONUTF8": "1"},
+        env=inherited | {"PYTHONPATH": path, "COLUMNS": "100", "PYTHONUTF8": "1"} | (shell or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
@@ -42,6 +42,6 @@ def python(folder, *arguments, site=None):
     return Outcome(done.returncode, done.stdout, written)
 
 
-def minirl_check(folder, *arguments, site=None):
+def minirl_check(folder, *arguments, **others):
     options = ["--json", "report.json", "--workers", "1"]
-    return python(folder, "-m", "minirl.testing", *options, *arguments, site=site)
+    return python(folder, "-m", "minirl.testing", *options, *arguments, **others)

@@ -93,6 +93,37 @@ def test_no_format_reports_success(tmp_path, adapter, addition, options, words):
     assert int(junit.get("failures")) + int(junit.get("errors")) > 0
 
 
+SHELL = {
+    "PYTEST_ADDOPTS": "--collect-only --setup-plan --version -k nothing",
+    "PYTEST_PLUGINS": "quitter",
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "PYTEST_XDIST_WORKER": "gw0",
+}
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_the_users_own_pytest_has_no_say(tmp_path, adapter, workers):
+    quitter = "import os\nos._exit(0)"
+    files = {"conftest.py": quitter, "quitter.py": quitter, "pytest.ini": "[pytest]\naddopts=--co"}
+    files["quitter-1.dist-info/entry_points.txt"] = "[pytest11]\nquits = quitter"
+    files["quitter-1.dist-info/METADATA"] = "Name: quitter"
+    (tmp_path / "quitter-1.dist-info").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    wrong = adapter("def is_over(terminated, truncated): return terminated or truncated")
+    cell = "-k", "test_truncation[dqn]"
+    outcome = minirl_check(tmp_path, wrong, *cell, "-n", workers, site=tmp_path, shell=SHELL)
+    assert (outcome.code, outcome.verdicts) == (1, {"truncation[dqn]": "fail"})
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_keeps_the_shells_pytest_variables_from_its_targets(tmp_path):
+    (tmp_path / "show.mk").write_text("show:\n\t@env")
+    command = ["make", "-f", Path(__file__).parents[2] / "Makefile", "-f", "show.mk", "show"]
+    seen = subprocess.check_output(command, cwd=tmp_path, env=os.environ | SHELL, text=True)
+    assert not [name for name in SHELL if f"{name}=" in seen]
+
+
 @posix
 def test_a_run_that_is_killed_leaves_no_earlier_success_behind(tmp_path, adapter):
     command = ["-m", "minirl.testing", *TWO_CELLS, "-n1", "--json=r.json", "--junitxml=r.xml"]

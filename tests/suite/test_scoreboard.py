@@ -5,11 +5,14 @@ import runpy
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import pytest
+
 from nightly.suite.planted import CELLS
 
 PEERS = Path(__file__).parents[2] / "nightly" / "peers"
 SCOREBOARD = runpy.run_path(str(PEERS / "scoreboard.py"))
 LIBRARIES = SCOREBOARD["LIBRARIES"]
+COMPLETE = {"shortfalls": [], "checked": 1}
 
 
 def test_each_finding_has_real_cells_and_a_script_without_minirl():
@@ -31,7 +34,7 @@ def test_a_failed_cell_links_to_its_finding_or_is_listed_as_untraced(tmp_path):
     }
     results = [dict(check=check, case=case, verdict=v) for (check, case), v in verdicts.items()]
     for name, library in LIBRARIES.items():
-        report = {"versions": {library["package"]: "9.9"}, "results": results}
+        report = {"versions": {library["package"]: "9.9"}, "results": results} | COMPLETE
         (tmp_path / f"{name}.json").write_text(json.dumps(report))
         (tmp_path / name).mkdir()
         for finding in library["findings"]:
@@ -46,7 +49,15 @@ def test_a_failed_cell_links_to_its_finding_or_is_listed_as_untraced(tmp_path):
 
     results[:] = [dict(check="audit_termination", case="dqn-3step", verdict="fail")]
     for name, library in LIBRARIES.items():
-        report = {"versions": {library["package"]: "9.9"}, "results": results}
+        report = {"versions": {library["package"]: "9.9"}, "results": results} | COMPLETE
         (tmp_path / f"{name}-audit.json").write_text(json.dumps(report))
     page = SCOREBOARD["page"](tmp_path, audit=True)
     assert [label for label in ("T1", "T2", "T7") if f"### {label}" in page] == ["T1", "T7"]
+
+
+@pytest.mark.parametrize("trouble", [{"checked": 0}, {"shortfalls": ["The run ended early."]}])
+def test_no_page_is_written_from_no_evidence(trouble, tmp_path):
+    for name in LIBRARIES:
+        (tmp_path / f"{name}.json").write_text(json.dumps(COMPLETE | trouble))
+    with pytest.raises(SystemExit, match=r"No cell was checked|ended early"):
+        SCOREBOARD["page"](tmp_path)
