@@ -9,7 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from minirl.testing.cases import APPO, DQN, MASKED, PLAIN, PPO, RECURRENT, only
-from minirl.testing.checks import check
+from minirl.testing.checks import check, contract_check
+from minirl.testing.controls import require_preferred
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, finish
 from minirl.testing.probes import Aim, Bullseye, Dice, Haystack
@@ -51,6 +52,7 @@ def test_shifted_discrete_actions(lab):
     agent = lab.train_unless_refused(SHIFTED, effort=0.5, epsilon=0.5)
     require_in_space(lab, agent, START_IGNORED, partial(contains, spaces.Discrete(3)))
     lab.expect({"greedy action": agent.act()}, {"greedy action": 6}, 0)
+    require_preferred(lab, agent, "A", best=1, other=0)
 
 
 COMPONENT_LOST = Fault(
@@ -168,7 +170,7 @@ def train_to_aim(lab):
     return lab.train_unless_refused(Aim, effort=2)
 
 
-@check(CONTINUOUS, UNBOUNDED, quick=PPO)
+@contract_check(CONTINUOUS, UNBOUNDED, quick=PPO)
 def test_box_bounds(lab):
     """Continuous actions stay within their bounds, in training and afterwards.
 

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from minirl.testing.cases import APPO, DQN, EACH_FEATURE, MASKED_RECURRENT, PLAIN, PPO, RECURRENT
-from minirl.testing.checks import check
+from minirl.testing.checks import check, contract_check
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import END, Mdp, finish, go
 
@@ -89,7 +89,7 @@ COUNTER_LOST = Fault(
 )
 
 
-@check(EACH_FEATURE, COUNTER_LOST, quick=PPO)
+@contract_check(EACH_FEATURE, COUNTER_LOST, quick=PPO)
 def test_resume_counts_on(lab):
     """A resumed run takes only the steps that were left."""
     resumed = lab.resume(train_steadily(lab, STOP), FINISH)

@@ -17,7 +17,7 @@ from minirl.testing.cases import (
     TWO_LEARNERS,
     only,
 )
-from minirl.testing.checks import check
+from minirl.testing.checks import check, contract_check
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, cut, finish, go
 from minirl.testing.probes import OneLongEpisode
@@ -45,7 +45,7 @@ MALFORMED_ACTION = Fault(
 )
 
 
-@check(EACH_FEATURE, MALFORMED_ACTION, quick=PLAIN)
+@contract_check(EACH_FEATURE, MALFORMED_ACTION, quick=PLAIN)
 def test_action_in_space(lab):
     """A Discrete action is one integer in range, greedy or not."""
     lab.needs_discrete()
@@ -62,7 +62,7 @@ INPUT_CHANGED = Fault(
 )
 
 
-@check(EACH_FEATURE, INPUT_CHANGED, quick=PLAIN)
+@contract_check(EACH_FEATURE, INPUT_CHANGED, quick=PLAIN)
 def test_input_untouched(lab):
     """Acting leaves the caller's observations as they were."""
     agent = train_briefly(lab)
@@ -95,14 +95,14 @@ NOT_RESET = Fault(
 )
 
 
-@check(PLAIN + ACTORS, NOT_RESET, quick=PLAIN)
+@contract_check(PLAIN + ACTORS, NOT_RESET, quick=PLAIN)
 def test_env_is_reset(lab):
     """An env is reset after a termination or a truncation, before it is stepped again."""
     count = sum(step.offence == NO_RESET for step in train_briefly(lab).journal.steps)
     lab.require(count == 0, "no step without a reset", f"{count} such steps", NOT_RESET)
 
 
-@check(EACH_FEATURE + ACTORS + TWO_LEARNERS, fidelity.ENVS_DROPPED, quick=PLAIN)
+@contract_check(EACH_FEATURE + ACTORS + TWO_LEARNERS, fidelity.ENVS_DROPPED, quick=PLAIN)
 def test_envs_made(lab):
     """Training steps as many copies of the env as were asked for."""
     agent = train_briefly(lab)
@@ -110,7 +110,9 @@ def test_envs_made(lab):
     lab.require(used == asked, f"{asked} envs", f"{used} took steps", fidelity.ENVS_DROPPED)
 
 
-@check(EACH_FEATURE + TWO_LEARNERS, fidelity.MISCOUNTED, fidelity.STEPS_DROPPED, quick=PLAIN)
+@contract_check(
+    EACH_FEATURE + TWO_LEARNERS, fidelity.MISCOUNTED, fidelity.STEPS_DROPPED, quick=PLAIN
+)
 def test_step_budget(lab):
     """Training takes as many env steps as were asked for, give or take two rollouts."""
     agent = train_briefly(lab)
@@ -135,7 +137,7 @@ def finished_episodes(lab, agent):
     return copies
 
 
-@check(PLAIN + ACTORS + TWO_LEARNERS, SAME_SEED, RESEEDED, quick=PLAIN)
+@contract_check(PLAIN + ACTORS + TWO_LEARNERS, SAME_SEED, RESEEDED, quick=PLAIN)
 def test_episodes_differ(lab):
     """No two episodes get the same random numbers: not in one env, nor across envs or learners.
 
@@ -155,7 +157,7 @@ SAME_NOISE = Fault(
 )
 
 
-@check(EACH_FEATURE + ACTORS + TWO_LEARNERS, SAME_NOISE)
+@contract_check(EACH_FEATURE + ACTORS + TWO_LEARNERS, SAME_NOISE)
 def test_envs_explore_apart(lab):
     """No two envs get the same random actions: not in one batch, nor across actors or learners."""
     agent = train_briefly(lab)
@@ -184,7 +186,7 @@ SEED_IGNORED = Fault(
 )
 
 
-@check(PLAIN, SEED_IGNORED)
+@contract_check(PLAIN, SEED_IGNORED)
 def test_seed_matters(lab):
     """Another seed gives other episodes."""
     other = train_briefly(lab, seed=lab.seed + 500)
@@ -228,7 +230,7 @@ def expect_score(lab, score):
     lab.expect({"return": score}, {"return": 5 * PAY}, 0.4, readings, final=True)
 
 
-@check(EACH_FEATURE + ACTORS + TWO_LEARNERS, FIRST_STEP_LOST, SCORE_CLIPPED, quick=PLAIN)
+@contract_check(EACH_FEATURE + ACTORS + TWO_LEARNERS, FIRST_STEP_LOST, SCORE_CLIPPED, quick=PLAIN)
 def test_reported_return(lab):
     """The return reported while training is the sum of one episode's raw rewards.
 
@@ -243,7 +245,7 @@ ABANDONED_STEPS = Fault(
 )
 
 
-@check(PPO + DQN, ABANDONED_STEPS)
+@contract_check(PPO + DQN, ABANDONED_STEPS)
 def test_return_after_early_reset(lab):
     """An episode that is abandoned leaves nothing in the score of the next.
 
@@ -256,7 +258,7 @@ def test_return_after_early_reset(lab):
     lab.expect(observed, {"return": 5 * PAY}, 0.4, wrong, final=True)
 
 
-@check(only(EACH_FEATURE, "ppo", "dqn"), FIRST_STEP_LOST, SCORE_CLIPPED, quick=PPO)
+@contract_check(only(EACH_FEATURE, "ppo", "dqn"), FIRST_STEP_LOST, SCORE_CLIPPED, quick=PPO)
 def test_evaluated_return(lab):
     """The library's own evaluation loop gives the mean of whole episodes' raw rewards."""
     expect_score(lab, lab.score(train_briefly(lab), CORRIDOR, 20))
@@ -268,7 +270,7 @@ SHORT_EPISODES_FAVOURED = Fault(
 )
 
 
-@check(PPO + only(MASKED, "ppo"), SHORT_EPISODES_FAVOURED)
+@contract_check(PPO + only(MASKED, "ppo"), SHORT_EPISODES_FAVOURED)
 def test_evaluation_waits(lab):
     """An evaluation counts the episodes that start first, not those that end first.
 

@@ -7,6 +7,7 @@ from statistics import fmean
 import numpy as np
 from gymnasium import spaces
 
+from minirl.testing import Unsupported
 from minirl.testing.cases import (
     ACTORS,
     APPO,
@@ -242,6 +243,12 @@ STALE_ACTOR = Fault(
 )
 
 
+def needs_a_leaning(chance):
+    """Sampling from the policy must differ both from greedy play and from play at random."""
+    if not 0.6 < max(chance, 1 - chance) < 0.92:
+        raise Unsupported("no evidence: the policy is too near to uniform, or to greedy, to tell")
+
+
 @check(POLICY_GRADIENT + ACTORS, GREEDY_WHILE_TRAINING, STALE_ACTOR, quick=PPO + APPO)
 def test_actor_samples_policy(lab):
     """While training, actions are drawn with the policy's own probabilities.
@@ -253,6 +260,7 @@ def test_actor_samples_policy(lab):
     believed = agent.probabilities()[0]
     wrong = {GREEDY_WHILE_TRAINING: {"share": round(believed)}, STALE_ACTOR: {"share": 0.5}}
     lab.expect({"share": share}, {"share": believed}, 0.07, wrong)
+    needs_a_leaning(believed)
 
 
 GREEDY_IS_RANDOM = Fault(
@@ -277,6 +285,7 @@ def test_greedy_and_sampled(lab):
     share = fmean(agent.act(greedy=False) == best[0] for _ in range(400))
     wrong = {SAMPLE_IS_GREEDY: {"share": 1.0}}
     lab.expect({"share": share}, {"share": probabilities.max()}, 0.07, wrong)
+    needs_a_leaning(probabilities.max())
 
 
 EPSILON_INVERTED = Fault(

@@ -2,7 +2,8 @@
 
 from minirl.testing import faults
 from minirl.testing.cases import ACTORS, MASKED, MASKED_RECURRENT, PRIORITIZED, having, only
-from minirl.testing.checks import check, value_check
+from minirl.testing.checks import check, contract_check, value_check
+from minirl.testing.controls import require_preferred
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, finish, go
 from minirl.testing.witness import ILLEGAL
@@ -39,7 +40,7 @@ UNMASKED_ACTOR = Fault(
 )
 
 
-@check(EVERY_MASKED + having(ACTORS, masked=True), UNMASKED_ACTOR, quick=MASKED)
+@contract_check(EVERY_MASKED + having(ACTORS, masked=True), UNMASKED_ACTOR, quick=MASKED)
 def test_mask_in_training(lab):
     """No illegal action reaches the env while training.
 
@@ -61,6 +62,7 @@ def test_mask_in_inference(lab):
     taken = {int(agent.act("X/shut", greedy=greedy)) for greedy in [True] + [False] * 50}
     lab.require(taken <= {2, 3}, "actions from [2, 3]", f"{sorted(taken)}", UNMASKED_INFERENCE)
     lab.expect({"greedy action": agent.act("X/shut")}, {"greedy action": 3}, 0)
+    require_preferred(lab, agent, "X/shut", best=3, other=2)
 
 
 LEAKY_MASK = Fault(
@@ -70,7 +72,7 @@ LEAKY_MASK = Fault(
 )
 
 
-@check(only(EVERY_MASKED, "ppo", "appo"), LEAKY_MASK, quick=only(MASKED, "ppo"))
+@contract_check(only(EVERY_MASKED, "ppo", "appo"), LEAKY_MASK, quick=only(MASKED, "ppo"))
 def test_masked_probabilities(lab):
     """Illegal actions have probability 0, and the legal ones' probabilities add up to 1."""
     probabilities = train_on_shutters(lab).probabilities("X/shut")
@@ -86,7 +88,7 @@ UNMASKED_EVALUATION = Fault(
 )
 
 
-@check(EVERY_MASKED, UNMASKED_EVALUATION, quick=MASKED)
+@contract_check(EVERY_MASKED, UNMASKED_EVALUATION, quick=MASKED)
 def test_mask_in_evaluation(lab):
     """No illegal action reaches the env in the library's own evaluation loop."""
     _, journal = lab.evaluate(train_on_shutters(lab), SHUTTERS, 10)

@@ -7,6 +7,7 @@ import numpy as np
 from minirl.testing import faults
 from minirl.testing.cases import ACTORS, MASKED_RECURRENT, PRIORITIZED, RECURRENT, having, only
 from minirl.testing.checks import check, value_check
+from minirl.testing.controls import require_preferred
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, cut, finish, go
 
@@ -245,3 +246,6 @@ def test_last_episode_forgotten(lab):
     # Of 600 guesses or more, luck gets 65% right less than once in a billion runs.
     lab.require(share < 0.65, "50% right", f"{share:.0%} right", MEMORY_LEAK)
     lab.expect({"right answers": share}, {"right answers": 0.5}, 0.08)
+    # A policy that never learns would answer by chance too.
+    require_preferred(lab, agent, "Left", best=0, other=1)
+    require_preferred(lab, agent, "Right", best=1, other=0)

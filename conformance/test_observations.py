@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from minirl.testing import Unsupported
 from minirl.testing.cases import APPO, DQN, EACH_FEATURE, MASKED, PLAIN, PPO, RECURRENT, only
-from minirl.testing.checks import check
+from minirl.testing.checks import check, contract_check
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import END, Mdp, cut, finish, go, in_a_dict
 
@@ -48,6 +48,7 @@ def require_told_apart(lab, probe, **settings):
         with lab.blaming(PART_LOST, lambda: lab.expect(learned(ONE_HOT), rewards, 0.1)):
             lab.expect(values, rewards, 0.1)
     lab.expect(values, rewards, 0.1)
+    lab.has_seen_learning = True  # a library that takes only this space could not take the control
 
 
 def floats(*numbers):
@@ -238,7 +239,7 @@ def require_upright(lab, inputs):
         lab.require(misplaced == 0, expected, f"{observed}; {misplaced} misplaced", fault)
 
 
-@check(PLAIN, SCRAMBLED, quick=PPO)
+@contract_check(PLAIN, SCRAMBLED, quick=PPO)
 def test_image_layout(lab):
     """The first convolution gets [channels, height, width], whichever layout the env uses."""
     require_upright(lab, first_layer_inputs(lab))
@@ -259,7 +260,7 @@ def require_scaled_once(lab, inputs):
         lab.require(0.99 < span < 2.01, "white 1 or 2 above black", observed, fault)
 
 
-@check(PLAIN, UNSCALED, SCALED_TWICE, quick=PPO)
+@contract_check(PLAIN, UNSCALED, SCALED_TWICE, quick=PPO)
 def test_image_scale(lab):
     """Pixels are scaled exactly once: at the first layer, white is 1 or 2 away from black."""
     require_scaled_once(lab, first_layer_inputs(lab))
@@ -271,7 +272,7 @@ SCALED_ANYWAY = Fault(
 )
 
 
-@check(PPO + DQN, SCALED_ANYWAY)
+@contract_check(PPO + DQN, SCALED_ANYWAY)
 def test_image_left_raw(lab):
     """With scaling switched off, white is 255 away from black at the first layer."""
     for _, seen in first_layer_inputs(lab, raw_pixels=True):
@@ -279,7 +280,7 @@ def test_image_left_raw(lab):
         lab.expect({"white": np.ptp(seen)}, {"white": 255}, 0.01, wrong, final=True)
 
 
-@check(PPO + DQN, SCRAMBLED, UNSCALED, SCALED_TWICE)
+@contract_check(PPO + DQN, SCRAMBLED, UNSCALED, SCALED_TWICE)
 def test_dict_image(lab):
     """An image inside a Dict is laid out and scaled as one that stands alone."""
     inputs = list(first_layer_inputs(lab, {k: in_a_dict(probe) for k, probe in LAYOUTS.items()}))

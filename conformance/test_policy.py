@@ -15,6 +15,7 @@ from minirl.testing.cases import (
     only,
 )
 from minirl.testing.checks import check
+from minirl.testing.controls import require_preferred
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, finish, go, in_a_dict
 from minirl.testing.probes import Wages
@@ -88,6 +89,8 @@ def test_delayed_reward(lab):
     waits = {f"waits in {state}": agent.act(state) for state in "AB"}
     wrong = {IMPATIENT: dict.fromkeys(waits, 0), TOO_PATIENT: dict.fromkeys(waits, 1)}
     lab.expect(waits, {"waits in A": 1, "waits in B": 0}, 0, wrong)
+    require_preferred(lab, agent, "A", best=1, other=0)
+    require_preferred(lab, agent, "B", best=0, other=1)
 
 
 ONE_ENV_ONLY = Fault(

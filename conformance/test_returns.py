@@ -82,7 +82,7 @@ def test_episode_isolation():
         {
             "A": [cut("A", restart="X/good")],
             "X/good": [finish(1, restart="B")],
-            "B": [finish(0, restart="X/bad")],
+            "B": [finish(1, restart="X/bad")],
             "X/bad": [finish(-1, restart="A")],
         },
         starts=["A", "B"],
@@ -92,7 +92,7 @@ def test_episode_isolation():
 
 LONG_FORK = Mdp(
     {
-        "A": [go("X/good")],
+        "A": [go("X/good", 0.5)],  # or a one-step learner's values would all be 0
         "X/good": [go("Y/good", 0.5)],
         "Y/good": [go("Z/good", 0.5)],
         "Z/good": [finish(0.5, restart="B")],

@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from minirl.testing.controls import learns
 from minirl.testing.faults import Fault
 from minirl.testing.fidelity import ENVS_DROPPED
 from minirl.testing.host.bench import Bench, BrokenAdapter
@@ -54,6 +55,7 @@ class Check:
     body: Callable[[Lab], None]
     values: Values | None = None
     exact: bool = False  # whether it is the audit's, which names faults by its own evidence
+    contract: bool = False  # whether it holds whatever was learned
 
 
 Test = Callable[[Case, Callable[[Check, Case], None]], None]
@@ -67,6 +69,16 @@ def check(
     The first paragraph of its docstring is the rule, and the rest says how the rule is tested.
     """
     return lambda body: as_test(_declare(body, cases, faults, quick))
+
+
+def contract_check(
+    cases: Sequence[Case], *faults: Fault, quick: Sequence[Case] = ()
+) -> Callable[[Callable[[Lab], None]], Test]:
+    """As `check`, for a rule about what the env, the caller or the first layer is given.
+
+    No weight has a part in its evidence, so a trainer that learns nothing may pass it.
+    """
+    return lambda body: as_test(replace(_declare(body, cases, faults, quick), contract=True))
 
 
 def value_check(
@@ -156,8 +168,7 @@ def _attempt(declared: Check, case: Case, bench: Bench, seed: int, result: Resul
     misses: list[Miss] = []
     for attempt in range(ATTEMPTS):
         result.attempts += 1
-        # Seeds lie far apart, since libraries give their env copies seed, seed + 1, ...
-        lab = Lab(bench, case, (seed * ATTEMPTS + attempt) * 1000, attempt, declared.faults)
+        lab = _lab(bench, case, seed, attempt, declared.faults)
         try:
             declared.body(lab)
         except Miss as miss:
@@ -172,10 +183,29 @@ def _attempt(declared: Check, case: Case, bench: Bench, seed: int, result: Resul
                 return
         else:
             assert lab.findings, f"{declared.name} judged nothing"
+            _rule_out_empty_pass(declared, lab, seed)
             result.record(lab.findings[-1])
             return
         finally:
             result.device = lab.device
+
+
+def _lab(bench: Bench, case: Case, seed: int, attempt: int, faults: tuple[Fault, ...] = ()) -> Lab:
+    # Seeds lie far apart, since libraries give their env copies seed, seed + 1, ...
+    return Lab(bench, case, (seed * ATTEMPTS + attempt) * 1000, attempt, faults)
+
+
+def _rule_out_empty_pass(declared: Check, lab: Lab, seed: int) -> None:
+    """An untrained agent may give the right answer by luck, and always agrees with itself."""
+    if lab.was_cut_short:
+        raise Unsupported("no evidence: it played less than half of what was asked")
+    if declared.contract or lab.has_seen_learning or not lab.has_trained:
+        return
+    bench, case = lab.bench, lab.case
+    if case not in bench.learns:
+        bench.learns[case] = any(learns(_lab(bench, case, seed, n)) for n in range(ATTEMPTS))
+    if not bench.learns[case]:
+        raise Unsupported("no evidence: it does not learn which states pay and which cost")
 
 
 def _to_blame(declared: Check, lab: Lab, miss: Miss, verdict: Verdict) -> tuple[Verdict, Finding]:

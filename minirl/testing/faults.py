@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from minirl.testing.mdp import Mdp
 from minirl.testing.protocol import Task
 from minirl.testing.solver import Rule, solve
@@ -232,8 +234,8 @@ def signatures(mdp: Mdp, task: Task, faults: tuple[Fault, ...]) -> dict[Fault, R
 
 
 def distance(first: Readings, second: Readings) -> float:
-    """The largest difference between readings of the same name."""
-    return max(abs(first[name] - second[name]) for name in second)
+    """The largest difference between readings of the same name. It is NaN if any is."""
+    return float(np.max([abs(first[name] - second[name]) for name in second]))
 
 
 def labels(mdp: Mdp, task: Task) -> dict[str, tuple[str, list[int]]]:

@@ -33,8 +33,11 @@ def step_slack(task: Task) -> int:
     return 2 * task.rollout_steps * task.case.learners
 
 
+def is_cut_short(journal: Journal, task: Task) -> bool:
+    return len(journal.steps) < task.steps / 2 - step_slack(task)
+
+
 def is_far_off(journal: Journal, task: Task) -> bool:
     """By a factor of two in steps. APPO's actors may run ahead as far as they like."""
-    taken, slack = len(journal.steps), step_slack(task)
-    too_many = taken > 2 * task.steps + slack and task.case.algorithm != "appo"
-    return too_many or taken < task.steps / 2 - slack
+    too_many = len(journal.steps) > 2 * task.steps + step_slack(task)
+    return (too_many and task.case.algorithm != "appo") or is_cut_short(journal, task)

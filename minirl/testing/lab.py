@@ -44,8 +44,11 @@ class Lab(Judge):
     findings: list[Finding] = field(default_factory=list)
     device: str = "cpu"  # that it has trained on
     replaced: set[str] = field(default_factory=set)  # settings that have the trainer's own value
+    has_trained: bool = False
+    has_seen_learning: bool = False  # in readings that luck cannot give, so it needs no control
     # How its trainings have differed from their tasks:
     has_other_steps: bool = False
+    was_cut_short: bool = False  # a training or an evaluation, to less than half
     has_other_envs: bool = False  # where the check itself has chosen their number
 
     @property
@@ -74,6 +77,7 @@ class Lab(Judge):
             if boxed or not (has_choices and _is_refusal(error) and self.takes_only_box()):
                 raise
             agent = self._train(probe, take, chosen, boxed=True)
+        self.has_trained = True
         self._note_deviations(agent, needs_its_envs="num_envs" in settings)
         return agent
 
@@ -137,7 +141,9 @@ class Lab(Judge):
         """What the library's own evaluation loop returns, and what the env saw of it."""
         make_env = self.witnessed(probe, agent.witnessed.boxed)
         score = agent.call("evaluate", make_env, episodes)
-        return score, _journal_with_steps(make_env, "evaluate")
+        journal = _journal_with_steps(make_env, "evaluate")
+        self.was_cut_short |= sum(step.ends for step in journal.steps) < episodes / 2
+        return score, journal
 
     def score(self, agent: Trained, probe: Probe, episodes: int) -> float:
         """The same loop's mean return."""
@@ -222,6 +228,7 @@ class Lab(Judge):
     def _note_deviations(self, agent: Trained, needs_its_envs: bool) -> None:
         journal, task = agent.journal, agent.task
         self.has_other_steps |= fidelity.is_far_off(journal, task)
+        self.was_cut_short |= fidelity.is_cut_short(journal, task)
         if needs_its_envs:
             self.has_other_envs |= fidelity.envs_used(journal) != fidelity.envs_asked(task)
 

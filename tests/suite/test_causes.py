@@ -124,6 +124,13 @@ def test_a_signature_is_not_made_from_the_observation(judge):
     assert names_in(miss) == [NO_FUTURE]
 
 
+@pytest.mark.parametrize("empty", ["first", "second"])
+def test_a_mean_of_no_steps_is_a_miss(judge, empty):
+    expected = {"first": 1.0, "second": 1.0}
+    with pytest.raises(Miss):
+        judge.expect(expected | {empty: float("nan")}, expected, 0.1)
+
+
 @pytest.mark.parametrize("final", [False, True])
 def test_a_breach_that_may_be_luck_has_no_name(judge, final):
     with pytest.raises(Miss) as miss:

@@ -101,9 +101,10 @@ def test_signatures_lie_three_tolerances_apart(check):
         task = planned_task(case, values.probe, **values.settings)
         known = signatures(values.probe, task, check.faults)
         assert known, f"no fault of {check.name} changes anything for {case}"
+        right = right_values(values.probe, task)
+        assert max(map(abs, right.values())) >= 3 * values.within, "an untrained critic passes"
         for fault, wrong in known.items():
-            gap = distance(wrong, right_values(values.probe, task))
-            assert gap >= 3 * values.within, (case, fault.name)
+            assert distance(wrong, right) >= 3 * values.within, (case, fault.name)
         pairs = combinations(known, 2)
         close = [(a, b) for a, b in pairs if distance(known[a], known[b]) < 3 * values.within]
         named_alone |= known.keys() - {fault for pair in close for fault in pair}

@@ -35,6 +35,7 @@ class Bench:
         self.host = host_command(python, self.new_folder())
         self.audits: dict[tuple[Case, float | None], Report] = {}  # by case and value clip
         self.only_box: dict[Case, bool] = {}  # of the cases for which that has been tried
+        self.learns: dict[Case, bool] = {}  # likewise
         self._adapter: Remote | None = None
         # A crash is kept too: the checks that share a hung training should not each wait for it.
         self._agents: dict[Hashable, Trained | Crash] = {}

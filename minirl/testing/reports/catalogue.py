@@ -22,6 +22,10 @@ A check states one rule and runs once for each of its cases. Those in **bold** m
 [Checking your own trainer](your-trainer.md) explains the verdicts and the options, and
 [`foundations.toml`](../minirl/testing/foundations.toml) says what each check rests on.
 
+A check that trains passes only if the trainer also learns a control, in which some states pay and
+the others cost. A *contract* is exempt, since it judges only what the env, the caller or the first
+layer is given.
+
 In a tabular probe, the moves separated by `|` are equally likely, and states such as `X/good` and
 `X/bad` give the same observation. A solver computes the right values and each fault's signature
 from the probe. The tables show them for the check's first case, unless a row names another. Unless
@@ -77,7 +81,7 @@ def as_markdown(checks: Sequence[Check]) -> str:
                 rows = [f"| {name} | {text} |" for name, text in readings(check).items()]
                 blocks.append(f"```text\n{_probe(check)}\n```")
                 blocks.append("\n".join(["| learner | reads |", "|---|---|", *rows]))
-            blocks.append(f"Cases: {', '.join(cases)}.")
+            blocks.append("A contract. " * check.contract + f"Cases: {', '.join(cases)}.")
     return "\n\n".join(block for block in blocks if block)
 
 
