@@ -4,10 +4,9 @@ from statistics import fmean
 
 import numpy as np
 
-from minirl.testing import faults
+from minirl.testing import Unsupported, faults
 from minirl.testing.cases import ACTORS, MASKED_RECURRENT, PRIORITIZED, RECURRENT, having, only
 from minirl.testing.checks import check, value_check
-from minirl.testing.controls import require_preferred
 from minirl.testing.faults import Fault
 from minirl.testing.mdp import Mdp, cut, finish, go
 
@@ -246,6 +245,6 @@ def test_last_episode_forgotten(lab):
     # Of 600 guesses or more, luck gets 65% right less than once in a billion runs.
     lab.require(share < 0.65, "50% right", f"{share:.0%} right", MEMORY_LEAK)
     lab.expect({"right answers": share}, {"right answers": 0.5}, 0.08)
-    # A policy that never learns would answer by chance too.
-    require_preferred(lab, agent, "Left", best=0, other=1)
-    require_preferred(lab, agent, "Right", best=1, other=0)
+    cued = [step for step in agent.journal.last(1 / 3) if step.state in YESTERDAY.starts]
+    if fmean(step.reward for step in cued) < 0.65:
+        raise Unsupported("no evidence: the policy guesses even where the cue is in sight")

@@ -49,14 +49,14 @@ def test_an_evaluation_that_plays_nothing_is_no_evidence(tmp_path, adapter):
     assert "evaluate() took no step" in outcome.cells["evaluated_return[dqn]"]["diagnosis"]
 
 
-SECOND_TRAINING = """
-    import os, signal, time, psutil
-    learn = train
-    def train(task):
-        if os.path.exists("begun"):
+SECOND_CELL = """
+    import signal, time, psutil
+    supports, asked = unsupported, []
+    def unsupported(case):
+        if asked:
             {}
-        open("begun", "w").close()
-        return learn(task)
+        asked.append(case)
+        return supports(case)
 """
 SIGNAL = "psutil.Process().parent().send_signal(signal.{}); time.sleep(3)"
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
@@ -70,7 +70,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
         pytest.param("import no_such_library", [], "1 never ran", id="no adapter"),
         *(
             pytest.param(
-                SECOND_TRAINING.format(SIGNAL.format(name)), [], "1 never ran", id=name, marks=posix
+                SECOND_CELL.format(SIGNAL.format(name)), [], "1 never ran", id=name, marks=posix
             )
             for name in ("SIGINT", "SIGTERM")
         ),
@@ -128,7 +128,7 @@ def test_make_keeps_the_shells_pytest_variables_from_its_targets(tmp_path):
 def test_a_run_that_is_killed_leaves_no_earlier_success_behind(tmp_path, adapter):
     command = ["-m", "minirl.testing", *TWO_CELLS, "-n1", "--json=r.json", "--junitxml=r.xml"]
     assert python(tmp_path, *command, adapter(), "--require=2").code == 0
-    python(tmp_path, *command, adapter(SECOND_TRAINING.format(SIGNAL.format("SIGKILL"))))
+    python(tmp_path, *command, adapter(SECOND_CELL.format(SIGNAL.format("SIGKILL"))))
     assert not json.loads((tmp_path / "r.json").read_text())["succeeded"]
     assert not (tmp_path / "r.xml").exists()
 
