@@ -95,8 +95,9 @@ class Frozen(Zero):
     """A network that keeps its first weights: its outputs depend on the seed and the input."""
 
     def numbers(self, history, count):
-        seen = zlib.crc32(pickle.dumps(history[-1]))
-        return np.sin(seen * np.arange(1, count + 1) + self.task.seed)
+        seen = history[-1]["observation"] if self.task.case.masked else history[-1]
+        code = zlib.crc32(seen.tobytes() if isinstance(seen, np.ndarray) else pickle.dumps(seen))
+        return np.sin(np.arange(1, count + 1) * float(code % 1000) + self.task.seed)
 
 
 class Idle:
