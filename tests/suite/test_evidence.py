@@ -49,14 +49,14 @@ def test_an_evaluation_that_plays_nothing_is_no_evidence(tmp_path, adapter):
     assert "evaluate() took no step" in outcome.cells["evaluated_return[dqn]"]["diagnosis"]
 
 
-SECOND_TRAINING = """
-    import os, signal, time, psutil
-    learn = train
-    def train(task):
-        if os.path.exists("begun"):
+SECOND_CELL = """
+    import signal, time, psutil
+    supports, asked = unsupported, []
+    def unsupported(case):
+        if asked:
             {}
-        open("begun", "w").close()
-        return learn(task)
+        asked.append(case)
+        return supports(case)
 """
 SIGNAL = "psutil.Process().parent().send_signal(signal.{}); time.sleep(3)"
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
@@ -70,7 +70,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
         pytest.param("import no_such_library", [], "1 never ran", id="no adapter"),
         *(
             pytest.param(
-                SECOND_TRAINING.format(SIGNAL.format(name)), [], "1 never ran", id=name, marks=posix
+                SECOND_CELL.format(SIGNAL.format(name)), [], "1 never ran", id=name, marks=posix
             )
             for name in ("SIGINT", "SIGTERM")
         ),
@@ -93,11 +93,42 @@ def test_no_format_reports_success(tmp_path, adapter, addition, options, words):
     assert int(junit.get("failures")) + int(junit.get("errors")) > 0
 
 
+SHELL = {
+    "PYTEST_ADDOPTS": "--collect-only --setup-plan --version -k nothing",
+    "PYTEST_PLUGINS": "quitter",
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "PYTEST_XDIST_WORKER": "gw0",
+}
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_the_users_own_pytest_has_no_say(tmp_path, adapter, workers):
+    quitter = "import os\nos._exit(0)"
+    files = {"conftest.py": quitter, "quitter.py": quitter, "pytest.ini": "[pytest]\naddopts=--co"}
+    files["quitter-1.dist-info/entry_points.txt"] = "[pytest11]\nquits = quitter"
+    files["quitter-1.dist-info/METADATA"] = "Name: quitter"
+    (tmp_path / "quitter-1.dist-info").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    wrong = adapter("def is_over(terminated, truncated): return terminated or truncated")
+    cell = "-k", "test_truncation[dqn]"
+    outcome = minirl_check(tmp_path, wrong, *cell, "-n", workers, site=tmp_path, shell=SHELL)
+    assert (outcome.code, outcome.verdicts) == (1, {"truncation[dqn]": "fail"})
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_keeps_the_shells_pytest_variables_from_its_targets(tmp_path):
+    (tmp_path / "show.mk").write_text("show:\n\t@env")
+    command = ["make", "-f", Path(__file__).parents[2] / "Makefile", "-f", "show.mk", "show"]
+    seen = subprocess.check_output(command, cwd=tmp_path, env=os.environ | SHELL, text=True)
+    assert not [name for name in SHELL if f"{name}=" in seen]
+
+
 @posix
 def test_a_run_that_is_killed_leaves_no_earlier_success_behind(tmp_path, adapter):
     command = ["-m", "minirl.testing", *TWO_CELLS, "-n1", "--json=r.json", "--junitxml=r.xml"]
     assert python(tmp_path, *command, adapter(), "--require=2").code == 0
-    python(tmp_path, *command, adapter(SECOND_TRAINING.format(SIGNAL.format("SIGKILL"))))
+    python(tmp_path, *command, adapter(SECOND_CELL.format(SIGNAL.format("SIGKILL"))))
     assert not json.loads((tmp_path / "r.json").read_text())["succeeded"]
     assert not (tmp_path / "r.xml").exists()
 
