@@ -55,9 +55,9 @@ def _has_kernels(gpu: int) -> bool:
     A binary (sm) runs on later GPUs of its major version, and PTX (compute) on every later one.
     """
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    own = torch.cuda.get_device_capability(gpu)  # which also starts CUDA, so that it can be seeded
     if not built:  # as under ROCm
         return True
-    own = torch.cuda.get_device_capability(gpu)
     return any(
         (int(major), int(minor)) <= own and (kind == "compute" or int(major) == own[0])
         for kind, major, minor in built

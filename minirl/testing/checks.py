@@ -141,14 +141,16 @@ def all_checks() -> list[Check]:
     return sorted(checks, key=lambda declared: not declared.exact)
 
 
-def run(declared: Check, case: Case, bench: Bench, seed: int) -> Result:
+def run(declared: Check, case: Case, bench: Bench, seed: int, quick: bool = False) -> Result:
     """Run one check for one case. Raises only if the adapter cannot be loaded at all."""
     result = Result(declared.name, str(case), "pass", declared.rule)
     result.probe = str(declared.values.probe) if declared.values else declared.method or None
     started = time.monotonic()
     try:
         if reason := bench.adapter.call("unsupported", case):
-            raise Unsupported(reason)
+            if not (quick and (other := _stand_in(declared, case, bench))):
+                raise Unsupported(reason)
+            case, result.case = other, str(other)
         _attempt(declared, case, bench, seed, result)
     except BrokenAdapter:
         raise
@@ -162,6 +164,17 @@ def run(declared: Check, case: Case, bench: Bench, seed: int) -> Result:
         result.diagnosis = f"{UNREADABLE}: {error!r}"
     result.seconds = round(time.monotonic() - started, 2)
     return result
+
+
+def _stand_in(declared: Check, case: Case, bench: Bench) -> Case | None:
+    """If the adapter has no quick case of an algorithm, the first one gives way to one it has."""
+    quick, others = (
+        [other for other in cases if other.algorithm == case.algorithm]
+        for cases in (declared.quick, declared.cases)
+    )
+    supported = (other for other in quick + others if not bench.adapter.call("unsupported", other))
+    found = next(supported, None) if case == quick[0] else None
+    return None if found in quick else found
 
 
 def _attempt(declared: Check, case: Case, bench: Bench, seed: int, result: Result) -> None:

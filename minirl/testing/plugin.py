@@ -93,7 +93,7 @@ def examine(request: pytest.FixtureRequest, conformance_bench: Bench) -> Callabl
 
     def examine(check: Check, case: Case) -> None:
         try:
-            result = run(check, case, conformance_bench, options.seed)
+            result = run(check, case, conformance_bench, options.seed, options.quick)
         except BrokenAdapter as crash:
             request.session.shouldfail = "the adapter cannot be loaded"
             result = Result(check.name, str(case), "crash", check.rule)

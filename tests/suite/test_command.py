@@ -237,3 +237,16 @@ def test_a_new_adapter_loads_and_says_what_to_fill_in(tmp_path):
     with pytest.raises(SystemExit, match="2"):
         command.new_adapter([str(path)])
     assert path.read_text() == "my own work"
+
+
+def test_quick_gives_work_to_an_adapter_that_has_no_quick_case(tmp_path):
+    (tmp_path / "mine.py").write_text("""
+from minirl.testing import Case, Unsupported
+def unsupported(case):
+    return None if case == Case("ppo", masked=True, recurrent=True) else "another case"
+def train(task):
+    raise Unsupported(f"it was given {task.case}")
+""")
+    cells = minirl_check(tmp_path, "mine.py", "--quick", "-k", "mask_in_training").report["results"]
+    given = [(c["case"], c["diagnosis"]) for c in cells if c["diagnosis"] != "another case"]
+    assert given == [("ppo-masked-recurrent", "it was given ppo-masked-recurrent")]

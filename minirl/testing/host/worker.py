@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from minirl.testing.host import undertaker
+from minirl.testing.host import reaper
 from minirl.testing.host.messages import Call, Reply, pack
 from minirl.testing.host.pythons import host_command
 from minirl.testing.verdicts import Crash, Timeout
@@ -29,12 +29,12 @@ class Worker:
         """`host` is a `host_command`."""
         self.log, self.timeout = log, timeout
         mark = uuid.uuid4().hex
-        self.undertaker = subprocess.Popen(
-            [sys.executable, "-P", undertaker.__file__, mark], stdin=subprocess.PIPE
+        self.reaper = subprocess.Popen(
+            [sys.executable, "-P", reaper.__file__, mark], stdin=subprocess.PIPE
         )
         # Probes are tiny, and threads that compete for a core make them many times slower.
         environment = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", **os.environ}
-        environment[undertaker.VARIABLE] = mark
+        environment[reaper.VARIABLE] = mark
         command = [*(host or host_command(None, log.parent)), adapter]
         with log.open("wb") as output:
             self.process = subprocess.Popen(
@@ -96,8 +96,8 @@ class Worker:
         for process in family:
             with suppress(psutil.Error):
                 process.kill()
-        if self.undertaker.returncode is None:
-            self.undertaker.communicate()
+        if self.reaper.returncode is None:
+            self.reaper.communicate()
         self.process.wait()
 
     def _read_replies(self) -> None:

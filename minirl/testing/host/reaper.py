@@ -1,4 +1,4 @@
-"""Ends every process that carries a mark, once its own stdin closes: `python undertaker.py MARK`.
+"""Ends every process that carries a mark, once its own stdin closes: `python reaper.py MARK`.
 
 So nothing is left training, whether the adapter's host dies or pytest does. A process inherits the
 mark with its environment variables, and keeps it when its parent is gone.
