@@ -129,6 +129,17 @@ def test_with_no_guard_from_the_system_no_other_program_starts(start, tmp_path):
     assert "from your files on this system" in run(tmp_path, source, "copy")["text"]
 
 
+def test_a_child_that_is_started_in_a_real_folder_works_in_a_copy(tmp_path):
+    (tmp_path / "best.pt").write_text("mine")
+    child = [
+        sys.executable,
+        "-c",
+        "import io; print('wrote', io.FileIO('best.pt', 'w').write(b'a'))",
+    ]
+    source = f"import subprocess; subprocess.run({child!r}, cwd={str(tmp_path)!r})"
+    assert "wrote 1" in run(tmp_path, source, "copy")["text"]
+
+
 def test_a_route_that_is_not_redirected_is_refused(tmp_path):
     (tmp_path / "best.pt").write_text("mine")
     report = run(tmp_path, f"import io; io.FileIO({str(tmp_path / 'best.pt')!r}, 'w')", "copy")

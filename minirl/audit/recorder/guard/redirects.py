@@ -294,3 +294,5 @@ def install() -> None:
     )
     sys.meta_path.append(_BeyondTheCopy)
     sys.addaudithook(_refuse_other_writes)
+    if not SHADOWS.is_exempt(os.getcwd()):  # its parent has started it in a real folder
+        os.chdir(os.getcwd())
