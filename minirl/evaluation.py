@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from minirl.atari import READY_MADE
 from minirl.core.config import MAX_EPISODE_STEPS
 from minirl.core.settings import Count, Natural, Range, Settings
 from minirl.errors import EnvError, SettingsError, warn
@@ -56,7 +57,9 @@ def evaluate(
     is_seen = render or video is not None
     with seeded(given.seed):
         source = EnvSource(env, env_kwargs or {}, given.seed, policy.spec.atari, rendered=is_seen)
-    source.read_with(policy.spec.channel_axis, given.info_keys)
+    source.read_with(policy.spec.channel_axis, given.info_keys, policy.spec)
+    if source.is_atari_vector and policy.spec.atari:
+        raise SettingsError(READY_MADE)
     if misfits := source.misfits(policy.spec):
         raise EnvError(f"{source.name} does not fit this policy: {'; '.join(misfits)}")
     if given.env_workers and (is_seen or not source.can_use_workers):

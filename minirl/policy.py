@@ -46,7 +46,7 @@ class Outputs:
     """
 
     probabilities: NDArray[np.float32] | None = None  # discrete actions; parts lie side by side
-    mean: NDArray[np.float32] | None = None  # continuous actions, before clipping
+    mean: NDArray[np.float32] | None = None  # continuous actions, in the env's units, unclipped
     std: NDArray[np.float32] | None = None
     value: float | None = None  # PPO and APPO
     q_values: NDArray[np.float32] | None = None  # DQN; still squashed after value_rescaling
@@ -116,6 +116,10 @@ class Policy:
         if self.network.kind == QNetwork.kind:  # a copy of dqn.py has a class of its own
             found["q_values"] = self.network(inputs, state)[0] * self.network.reward_scale
         outputs: dict[str, Any] = {name: x[0].cpu().numpy() for name, x in found.items()}
+        if "mean" in outputs:
+            centre, scale = self.spec.action_units
+            outputs["mean"] = (centre + scale * outputs["mean"]).astype(np.float32)
+            outputs["std"] = (scale * outputs["std"]).astype(np.float32)
         if isinstance(self.network, ActorCritic):
             outputs["value"] = float(self.network(inputs, state)[1]) * self.network.reward_scale
         return Outputs(**outputs), next_state[0]
@@ -222,7 +226,7 @@ def load(
     packed = content.get("policy", {})
     if network is None:
         built = unpack_network(packed, encoder, file, model)
-        own_code.warn_of_unrecorded_class(content, file)
+        own_code.require_recorded_class(content, type(built), file)
     else:
         own = own_code.choose_module(packed, encoder, model, file)
         built = rebuild_network(own_code.choose_class(network), packed, own, file)
@@ -236,4 +240,9 @@ def unpack_network(
     with interpreting(path):
         kind = NETWORKS[packed["kind"]]
     own = own_code.choose_module(packed, encoder, model, path)
-    return own_code.rebuild_as_built_in(kind, packed, own, path)
+    if name := own_code.other_class(kind, packed, path):
+        raise CheckpointError(
+            f"{path} was trained with your own network class, {name}, and holds its weights but "
+            f"not its code: {own_code.NAME_THE_CLASS.format(name)}"
+        )
+    return rebuild_network(kind, packed, own, path)

@@ -54,16 +54,18 @@ class PPO(Config):
     def problems(self) -> Iterator[str]:
         yield from super().problems()
         yield from self.needs(self.recurrent, "recurrent", "sequence_length")
-        if self.rollout_length % self.unroll_length or self.unroll_length > self.minibatch_size:
-            yield "sequence_length must divide rollout_length, and be at most minibatch_size"
+        if self.unroll_length > min(self.rollout_length, self.minibatch_size):
+            yield "sequence_length must be at most rollout_length, and at most minibatch_size"
 
     @property
     def unroll_length(self) -> int:
         """Rows that stay together when a rollout is shuffled."""
-        if not self.recurrent:
-            return 1
-        fitting = range(min(self.rollout_length, self.minibatch_size), 0, -1)
-        return self.sequence_length or next(n for n in fitting if self.rollout_length % n == 0)
+        if not self.recurrent or self.sequence_length:
+            return self.sequence_length or 1
+        rows, longest = self.rollout_length, min(self.rollout_length, self.minibatch_size)
+        # A length that divides the rollout needs no padding, but may be too short to remember.
+        dividing = next(n for n in range(longest, 0, -1) if rows % n == 0)
+        return dividing if 2 * dividing >= longest else math.ceil(rows / math.ceil(rows / longest))
 
 
 def gae(
@@ -163,6 +165,12 @@ class Learner:
         returns = values + advantages
         if config.normalize_advantages:
             advantages = standardize(advantages, batch.valid, run.learners)
+        if padding := -len(values) % config.unroll_length:  # invalid rows fill the last sequences
+            times = torch.arange(len(values) + padding, device=values.device)
+            padded = times.clamp(max=len(values) - 1)
+            batch, advantages = batch[padded], advantages[padded]
+            values, returns = values[padded], returns[padded]
+            batch.valid[-padding:] = False
 
         for _ in range(config.epochs):
             for rows in minibatches(batch, config.minibatch_size, config.unroll_length, run.rng):

@@ -16,6 +16,7 @@ from minirl.core.config import Config
 from minirl.core.encoders import Encoder, is_large_image
 from minirl.core.learners import Learners
 from minirl.core.networks import Network
+from minirl.core.spaces import Spec
 from minirl.errors import Interrupted, SettingsError, say
 from minirl.models.whole import Model
 from minirl.policy import Policy
@@ -28,9 +29,10 @@ from minirl.runner.review import review
 from minirl.runner.run import Run
 from minirl.runner.seeding import PROBE_STREAM, env_seed, seeded
 from minirl.runner.source import EnvLike, EnvSource
+from minirl.runner.stored import Stored, read_stored
 from minirl.store.checkpoint import interpreting, locate, pack_network, read, rebuild_network
 from minirl.store.folder import RunFolder
-from minirl.store.runfiles import store_kwargs
+from minirl.store.runfiles import bare_name, restore_kwargs, store_kwargs
 from minirl.system.paths import require_writable, user_path
 from minirl.system.signals import noting_signals
 from minirl.system.usercode import import_module, reference_to
@@ -71,8 +73,8 @@ def train(
 
     `model` is your whole network, and `encoder` only its first part. Evaluations play `eval_env`
     with `eval_env_kwargs`; given alone, those go on top of `env_kwargs`. `start_from` is a policy,
-    or the path of one, whose weights a new run starts with. `resume` continues with this `config`,
-    from the last `checkpoint` or the one named. `minirl.resume` uses the saved settings instead.
+    or the path of one, whose weights a new run starts with. `resume` continues from the last
+    `checkpoint` or the one named, with the saved value of each setting that `config` leaves out.
     `auto_resume` resumes if `out` holds a run, and otherwise starts one.
     """
     loop = find_loop(config)
@@ -91,16 +93,18 @@ def train(
     with ExitStack() as cleanup:
         group, options = _join_group(options, config.timeout_seconds, cleanup)
         cleanup.enter_context(WATCHDOG.watching(config.timeout_seconds))
-        env_kwargs, probe_seed = env_kwargs or {}, env_seed(options.seed, 0, PROBE_STREAM)
-        with seeded(probe_seed):
-            source = EnvSource(env, env_kwargs, probe_seed)
-        source.read_with(config.channel_axis, config.info_keys)
-        algorithm = _algorithm_name(type(config).__module__)
         start = None if start_from is None else _read_start(start_from, options.resume)
+        if stored := read_stored(config, options, group):
+            config, env_kwargs = _continuing(stored, config, env, env_kwargs)
+        env_kwargs, resumed = env_kwargs or {}, stored.spec if stored else None
+        source = _open_source(env, env_kwargs, options.seed, resumed)
+        trained = resumed or (start.spec if start else None)
+        source.read_with(config.channel_axis, config.info_keys, trained)
+        algorithm = _algorithm_name(type(config).__module__)
         job = Job(algorithm, config, options, source, env_kwargs, encoder, callback, model, start)
         if eval_env is not None or eval_env_kwargs:
             job = _with_eval_env(job, env, eval_env, eval_env_kwargs or {})
-        job = review(replace(job, in_notebook=in_notebook()))
+        job = review(replace(job, in_notebook=in_notebook()), stored)
 
         caught = cleanup.enter_context(noting_signals())
         if group is None:
@@ -132,6 +136,28 @@ def _join_group(
         folder.check(resume, options.overwrite)
         require_writable(folder.path, is_folder=True)
     return Learners(device) if options.learners == 1 else None, replace(options, resume=resume)
+
+
+def _continuing(
+    stored: Stored, config: Config, env: EnvLike, env_kwargs: Mapping[str, Any] | None
+) -> tuple[Config, Mapping[str, Any] | None]:
+    """What the call leaves out stays as it was saved."""
+    if kept := stored.unnamed_settings(config):
+        say(f"keeping the saved {', '.join(f'{name}={value}' for name, value in kept.items())}")
+    if env_kwargs is None and bare_name(reference_to(env)) == bare_name(stored.settings["env"]):
+        env_kwargs = restore_kwargs(stored.settings["env_kwargs"], {})
+    return replace(config, **kept), env_kwargs
+
+
+def _open_source(
+    env: EnvLike, kwargs: Mapping[str, Any], seed: int, like: Spec | None
+) -> EnvSource:
+    """An Atari game is played as in the run that it is `like`."""
+    seed = env_seed(seed, 0, PROBE_STREAM)
+    with seeded(seed):
+        if like is None or like.atari is None:
+            return EnvSource(env, kwargs, seed)
+        return EnvSource(env, kwargs, seed, like.atari, plays_the_id=like.plays_the_id)
 
 
 def find_loop(config: Config) -> Loop:
@@ -184,21 +210,23 @@ def _with_eval_env(
         evaluated, kwargs = trained, {**job.env_kwargs, **kwargs}
     else:
         settings["eval_env"] = reference_to(evaluated)
-    spec, seed = job.source.spec, env_seed(job.options.seed, 0, PROBE_STREAM)
-    with seeded(seed):
-        source = EnvSource(evaluated, kwargs, seed, spec.atari)
-    source.read_with(spec.channel_axis, spec.info_keys)
+    spec = job.source.spec
+    source = _open_source(evaluated, kwargs, job.options.seed, spec)
+    source.read_with(spec.channel_axis, spec.info_keys, spec)
     return replace(job, eval_source=source, eval_settings=settings)
 
 
 def _read_start(policy: str | os.PathLike[str] | Policy, resumed: bool) -> Start:
     """It is read now, since `overwrite` may replace it. A resumed run keeps only its name."""
     if isinstance(policy, Policy):
-        return Start("a Policy", {} if resumed else pack_network(policy.network))
+        return Start("a Policy", {} if resumed else pack_network(policy.network), policy.spec)
     if not isinstance(policy, str | os.PathLike):
         raise SettingsError(f"start_from must be a Policy or the path of one, not {policy!r}")
+    if resumed:
+        return Start(os.fspath(policy), {})
     with interpreting(locate(policy)):
-        return Start(os.fspath(policy), {} if resumed else read(locate(policy))["policy"])
+        packed = read(locate(policy))["policy"]
+        return Start(os.fspath(policy), packed, Spec.from_dict(packed["spec"]))
 
 
 def _learn(

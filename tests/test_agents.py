@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from functools import partial
 from unittest.mock import Mock
 
 import numpy as np
@@ -192,6 +193,62 @@ def test_evaluation_gives_each_agents_return(algorithm, tmp_path):
     assert result.agent_returns == {"leaver": [10, 10], "stayer": [3, 3]}
     line = next(line for line in read_metrics(tmp_path) if "eval_return" in line)
     assert [line[f"eval_return{of}"] for of in ("", "/leaver", "/stayer")] == [6.5, 10, 3]
+
+
+class Bonuses(Team):
+    """The leaver acts once, and is paid 4 and 8 later on. The joiner gets 16 before it acts."""
+
+    possible_agents = "leaver", "stayer", "joiner"
+
+    def __init__(self, length=6):
+        self.length = length
+
+    def step(self, actions):
+        self.time += 1
+        rewards = dict.fromkeys(actions, 1)
+        rewards |= {1: {"joiner": 16}, 3: {"leaver": 4}, self.length: {"leaver": 8}}.get(
+            self.time, {}
+        )
+        present = ["stayer", "joiner"] if self.time > 1 else actions
+        ended = {"__all__": self.time == self.length, "leaver": self.time == 1}
+        return {agent: [self.time] for agent in present}, rewards, ended, {}, {}
+
+
+@pytest.mark.parametrize(("length", "workers"), [(1, 0), (2, 0), (5, 1), (64, 0)])
+def test_a_reward_goes_to_the_last_action_in_whichever_rollout_that_was(
+    length, workers, monkeypatch
+):
+    monkeypatch.setattr("minirl.runner.credit.TRIAL_STEPS", 4)
+    config = small("ppo", num_envs=2, rollout_length=length, env_workers=workers)
+    with learner_for(config, Bonuses) as learner:
+        rollouts = [learner.run.collect() for _ in range(-(-21 // length))]
+    rows = np.concatenate([rollout[:-1] for rollout in rollouts])[:21]
+    game = [[13, 0, 0, 0, 0, 0, 0], [1, 1, 1, 1, 1, 1, 0], [0, 0, 17, 1, 1, 1, 0]]
+    assert rows["reward"].T.tolist() == np.tile(game, (2, 3)).tolist()
+    assert rows["log_prob"][rows["valid"]].max() < 0
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_late_rewards_are_learned_and_reported(algorithm):
+    class Delayed(Bonuses):
+        """The leaver's one action decides its pay at the end."""
+
+        def step(self, actions):
+            self.choice = actions.get("leaver", getattr(self, "choice", 0))
+            obs, _, *rest = super().step(actions)
+            return obs, {"leaver": self.choice * (self.time == self.length)}, *rest
+
+    config = small(algorithm, rollout_length=4, lr=0.01, recurrent=True)
+    policy = train(config, Delayed, 1_500)
+    assert minirl.evaluate(policy, Delayed, 1).agent_returns["leaver"] == [1]
+    paid = minirl.evaluate(policy, Bonuses, 1).agent_returns
+    assert paid == {"leaver": [13], "stayer": [6], "joiner": [20]}
+
+
+def test_a_reward_that_could_come_at_any_time_is_refused(monkeypatch):
+    monkeypatch.setattr("minirl.runner.credit.MAX_STEPS_AHEAD", 20)
+    with pytest.raises(EnvError, match="End the game sooner"):
+        train(small("ppo"), partial(Bonuses, length=-1))
 
 
 def test_agents_that_take_turns_are_not_read_as_leaving():

@@ -1,5 +1,6 @@
 """The Atari pipeline, against Gymnasium's wrappers and the game itself."""
 
+import dataclasses
 import sys
 from contextlib import closing
 
@@ -9,11 +10,13 @@ import pytest
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 import minirl
+from minirl.atari import is_atari
 from minirl.core.batch import row_dtype
 from minirl.errors import SettingsError
 from minirl.replay import Replay
 from minirl.runner.progress import Metrics
 from minirl.runner.source import EnvSource
+from minirl.store.runfiles import read_metrics
 from tests.helpers import small, train
 
 PLAIN = {"noop_max": 0, "fire_on_reset": False, "sticky_actions": 0}
@@ -51,6 +54,80 @@ def test_frames_equal_gymnasiums_pixel_for_pixel(env_id, game, size, stack):
     frames = [env.reset(seed=0)[0], *(env.step(action)[0] for action in rows["action"][:-1, 0])]
     assert np.array_equal(rows["obs"][:, 0], frames)
     assert info["episode_frame_number"] == 4 * 100
+
+
+@pytest.fixture
+def register(monkeypatch):
+    def register(kwargs, **fields):
+        assert is_atari("ALE/Breakout-v5")
+        spec = gymnasium.spec("BreakoutNoFrameskip-v4")
+        spec = dataclasses.replace(spec, id="Mine-v0", kwargs=spec.kwargs | kwargs, **fields)
+        monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+        return spec.id
+
+    return register
+
+
+@pytest.mark.parametrize(
+    "kwargs", [{"mode": 4}, {"difficulty": 1, "full_action_space": True}], ids=str
+)
+def test_an_ids_variant_is_the_game_that_gymnasium_makes_of_it(kwargs, register):
+    rows, _ = play(register(kwargs), 150, **PLAIN)
+    env = FrameStackObservation(
+        AtariPreprocessing(gymnasium.make("Mine-v0"), noop_max=0), 4, padding_type="zero"
+    )
+    first, steps = env.reset(seed=0)[0], [env.step(a) for a in rows["action"][:-1, 0]]
+    frames = np.array([first, *(step[0] for step in steps)], int)
+    assert np.abs(rows["obs"][:, 0] - frames).max() <= 1  # a half may be rounded either way
+    assert rows["reward"][:-1, 0].tolist() == [step[1] for step in steps]
+    assert EnvSource("Mine-v0", {}, 0).spec.action_space == env.action_space
+    standard, _ = play("BreakoutNoFrameskip-v4", 150, **PLAIN)
+    assert np.abs(standard["obs"][:, 0] - frames).max() > 1
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "max_episode_steps", "steps"),
+    [
+        ({"max_num_frames_per_episode": 40}, None, 10),
+        ({"max_num_frames_per_episode": 40, "frameskip": 8, "mode": 4}, None, 5),
+        ({"frameskip": 2, "full_action_space": True}, 7, 7),
+        ({"frameskip": 4, "continuous": True}, 6, 6),
+        ({"frameskip": 4, "obs_type": "ram"}, 6, 6),
+    ],
+)
+def test_an_ids_limits_and_spaces_are_kept(kwargs, max_episode_steps, steps, register):
+    env_id = register(kwargs, max_episode_steps=max_episode_steps)
+    options = {} if "obs_type" in kwargs else {"frame_size": 16}
+    policy = train(small("ppo", num_envs=1), env_id, 1, env_kwargs=options)
+    assert minirl.evaluate(policy, env_id, 1).lengths == [steps]
+    assert policy.action_space == gymnasium.make(env_id).action_space
+    assert policy.observation_space.shape == ((4, 16, 16) if options else (128,))
+
+
+def test_an_actor_plays_an_id_that_only_the_learner_has_registered(register, tmp_path):
+    env_id = register({"mode": 4, "max_num_frames_per_episode": 12})
+    train(
+        small("appo", actors=1, num_envs=1), env_id, 1, env_kwargs={"frame_size": 8}, out=tmp_path
+    )
+    assert read_metrics(tmp_path)[-1]["mean_length"] == 3
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"difficulty": 1}], ids=str)
+def test_sticky_actions_do_not_swallow_the_fire_that_starts_a_game(kwargs, register):
+    env_id = register(kwargs | {"repeat_action_probability": 0.25})
+    source = EnvSource(env_id, {"max_frames": 40, "frame_stack": 1}, seed=0)
+    rows = np.zeros((11 * 20, 1), row_dtype(source.spec))  # 20 games of doing nothing
+    with closing(source.open(1)) as envs:
+        envs.reset(rows[0], seed=0)
+        for t in range(len(rows) - 1):
+            envs.step(rows[t], rows[t + 1])
+    games = rows["obs"].reshape(20, 11, -1)
+    assert (games[:, 6] != games[:, 8]).any(1).all()  # the ball is moving
+
+
+def test_a_ready_made_vector_env_is_refused():
+    with pytest.raises(SettingsError, match=r"clips the score.*give the game's id"):
+        train(small("ppo"), lambda: gymnasium.make_vec("ale_py:ALE/Pong-v5", 4))
 
 
 def test_without_max_pooling_a_frame_is_the_last_screen_alone():

@@ -149,7 +149,7 @@ def test_a_bad_file_gets_one_line_and_runs_nothing(tmp_path):
         ("not a minirl checkpoint", torch.ones(3)),
         ("not a minirl checkpoint", content | {"extra": Trap(tmp_path / "sprung")}),
         ("not a whole minirl checkpoint", content | {"policy": {}}),
-        ("has format 2.*upgrade minirl", content | {"format": 2}),
+        ("has format 3.*upgrade minirl", content | {"format": 3}),
     ]:
         path.write_bytes(bad) if isinstance(bad, bytes) else torch.save(bad, path)
         with pytest.raises(CheckpointError, match=message) as caught:

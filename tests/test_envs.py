@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Text
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 import minirl
 from minirl.errors import EnvError, SettingsError
@@ -287,6 +287,65 @@ def test_evaluation_plays_each_seeds_first_episode_in_any_mode(mode):
         assert minirl.evaluate(policy, env, 20, seed=5) == minirl.evaluate(
             policy, Tagged, 20, seed=5
         )
+
+
+class Reusing(Tagged):
+    def __init__(self, reused):
+        self.reused, self.arrays = reused, {"obs": np.zeros(2), "mask": np.zeros(3, bool)}
+
+    def show(self):
+        obs, info = super().show()
+        fresh = {"obs": obs, "mask": info["action_mask"]}
+        self.arrays[self.reused][:] = fresh[self.reused]
+        fresh[self.reused] = self.arrays[self.reused]
+        return fresh["obs"], {"action_mask": fresh["mask"]}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.parametrize("reused", ["obs", "mask"])
+@pytest.mark.parametrize("kind", [AsyncVectorEnv, SyncVectorEnv])
+def test_a_final_observation_that_the_reset_overwrites_is_refused(kind, reused):
+    def build():
+        mode = AutoresetMode.SAME_STEP
+        return VectorWrapper(kind([partial(Reusing, reused)] * 4, autoreset_mode=mode))
+
+    with pytest.raises(EnvError, match=r"reuses the array.*Return a copy"):
+        train(small("dqn"), build)
+
+
+class Counting(VectorEnv):
+    """Starts anew within its third step."""
+
+    num_envs, single_action_space = 4, Discrete(2)
+    single_observation_space, observation_space = Box(0, 3, (1,)), Box(0, 3, (4, 1))
+
+    def __init__(self, mode, gives_final_obs=False):
+        self.gives_final_obs, self.obs = gives_final_obs, np.zeros((4, 1))
+        if mode:
+            self.metadata = {"autoreset_mode": mode}
+
+    def reset(self, *, seed=None, options=None):
+        return self.obs, {}
+
+    def step(self, actions):
+        self.obs[:] = (self.obs + 1) % 3
+        info = {"final_obs": self.obs} if self.gives_final_obs else {}
+        return self.obs, np.ones(4), np.zeros(4, bool), self.obs[:, 0] == 0, info
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([None], "does not declare when it resets"),
+        ([AutoresetMode.NEXT_STEP], "but has reset before that"),
+        ([AutoresetMode.SAME_STEP], r'has no info\["final_obs"\]'),
+        ([AutoresetMode.SAME_STEP, True], "reuses the array"),
+    ],
+)
+def test_a_vector_env_must_reset_as_it_declares(arguments, message, monkeypatch):
+    monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", AutoresetMode.NEXT_STEP)  # as ale-py
+    with pytest.raises(EnvError, match=message):
+        train(small("ppo"), partial(Counting, *arguments))
 
 
 def test_returns_are_counted_across_rollouts():

@@ -154,6 +154,8 @@ def noisy(forward, self, obs):
         (changed(Plain, across_the_batch), "rows of a batch influence one another in the model"),
         (changed(Stacked, ignoring_the_state), "a step at a time than for a whole sequence"),
         (changed(Leaky, looking_ahead), "a step at a time than for a whole sequence"),
+        (changed(Plain, noisy), "answers the same input in two ways"),
+        (changed(Stacked, detaching), "no gradient passes through the model's state"),
         (changed(Plain, with_softmax), "remove its softmax"),
         (changed(Plain, squeezing), r"must return logits \[1, 4\], value \[1\].* \[4\], \[\]"),
         (changed(Stacked, losing_the_cell), r"next state \(\[2, 7, 32\], \[2, 7, 32\]\)"),
@@ -179,25 +181,99 @@ def test_an_rnn_in_an_encoder_is_refused():
         train(small("ppo"), Wander, encoder=Remembering(3, 8))
 
 
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [
-        (partial(Plain, extra=nn.Dropout), "through Dropout.*first probability ratio is not 1"),
-        (partial(Plain, extra=nn.LazyBatchNorm1d), "acting and learning.*through BatchNorm1d"),
-        (changed(Plain, noisy), "answers the same input in two ways"),
-        (changed(Stacked, detaching), "no gradient passes through the model's state"),
-    ],
-)
-def test_the_dry_run_warns_of_what_may_be_meant(model, message):
-    with pytest.warns(minirl.MinirlWarning, match=message):
-        train(config_for("ppo"), Wander, steps=1, model=model)
+def dropping(forward, self, obs):
+    return forward(self, nn.functional.dropout(obs, training=self.training))
 
 
-def test_layers_in_eval_mode_stay_in_it(tmp_path):
-    model = partial(Plain, extra=lambda: nn.Sequential(nn.Dropout(), nn.BatchNorm1d(32)).eval())
-    policy = train(config_for("ppo", lr=0), Wander, model=model, out=tmp_path)
-    assert read_metrics(tmp_path)[-1]["kl"] == pytest.approx(0, abs=1e-6)
-    assert not policy.model.body[2][1].running_mean.any()
+class DroppingLSTM(Stacked):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.lstm.dropout = 0.5
+        self.lstm.register_forward_pre_hook(self.as_cudnn_demands)
+
+    @staticmethod
+    def as_cudnn_demands(lstm, _):
+        assert lstm.training or not torch.is_grad_enabled()
+
+
+UNSTEADY = {
+    "dropout": partial(Plain, extra=nn.Dropout),
+    "batch norm": partial(Plain, extra=partial(nn.BatchNorm1d, 32)),
+    "untracked": partial(Plain, extra=partial(nn.BatchNorm1d, 32, track_running_stats=False)),
+    "functional": changed(Plain, dropping),
+    "lstm": DroppingLSTM,
+}
+
+
+@pytest.mark.parametrize("name", UNSTEADY)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_dropout_and_batch_norm_learn_from_the_outputs_that_acted(algorithm, name, tmp_path):
+    mine = UNSTEADY[name](*SPACES, q_values=algorithm == "dqn")
+    before = repr(mine)
+
+    def compare(run):
+        rows = run.collector.collect(3)
+        batch, other = run.batch(rows), run.kept.get("target", run.network)
+        learning = run.network(batch, batch.state[0])
+        with torch.no_grad():
+            acting = other(batch, batch.state[0])
+        torch.testing.assert_close(learning[-1], acting[-1])  # values, or the last Q-values
+
+    config = config_for(algorithm, recurrent=name == "lstm", lr=0)
+    train(config, Wander, 100, model=mine, out=tmp_path, callback=compare)
+    assert read_metrics(tmp_path)[-1].get("kl", 0) == pytest.approx(0, abs=1e-6)
+    assert repr(mine) == before
+    assert all(layer.training for layer in mine.modules())
+
+
+def test_what_is_switched_off_is_said_and_stays_off(capsys):
+    policy = train(config_for("ppo"), Wander, 1, model=UNSTEADY["dropout"])
+    assert "Dropout will stay in eval mode" in capsys.readouterr().err
+    policy.model.train()
+    assert len({policy.inspect(np.ones(3))[0].value for _ in range(3)}) == 1
+
+
+def test_a_model_that_takes_only_real_observations_is_checked_on_those():
+    def picky(change):
+        def forward(inner, self, obs):
+            assert (obs.abs() <= 0.05).all()
+            return change(inner, self, obs)
+
+        return changed(Plain, forward)
+
+    with pytest.raises(SettingsError, match="influence one another"):
+        train(config_for("ppo"), "CartPole-v1", model=picky(across_the_batch))
+
+
+def test_a_tensor_on_another_device_is_not_blamed_on_shapes():
+    def elsewhere(forward, self, obs):
+        return forward(self, obs * torch.ones(3, device="meta"))
+
+    with pytest.raises(SettingsError, match=r"tried on the CPU first.*obs\.device"):
+        train(config_for("ppo"), Wander, model=changed(Plain, elsewhere))
+
+
+HOLDS_A_TENSOR = """
+import torch
+from tests.helpers import Wander, small, train
+from tests.pretend_device import DEVICE, Pretending
+
+class Scaling(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.ones(3, device=DEVICE)
+
+    def forward(self, obs):
+        return obs * self.scale
+
+with Pretending():
+    train(small("ppo"), Wander, 1, encoder=Scaling, device=str(DEVICE)).act([0, 0, 0])
+"""
+
+
+def test_a_plain_tensor_on_a_device_moves_with_its_module(tmp_path):
+    outcome = python(tmp_path, "-c", HOLDS_A_TENSOR)
+    assert outcome.code == 0, outcome.output
 
 
 @pytest.mark.parametrize(
@@ -231,8 +307,13 @@ def test_a_copys_own_network_comes_back_or_load_says_what_to_pass(tmp_path, caps
     config, out = find_config_class(str(file))(**small("ppo").to_dict()), tmp_path / "run"
     policy = train(config, "CartPole-v1", out=out)
     assert type(policy.network).__name__ == "Contrary"
-    with pytest.warns(minirl.MinirlWarning, match="--network file.py:Contrary"):
-        assert minirl.load(out).act(np.ones(4))[0] != policy.act(np.ones(4))[0]
+    with pytest.raises(CheckpointError, match=r"--network file\.py:Contrary"):
+        minirl.load(out)
+    refused = partial(pytest.raises, SettingsError, match="your own network class, Contrary")
+    with refused():
+        train(small("ppo"), "CartPole-v1", start_from=out)
+    with refused(), pytest.warns(minirl.MinirlWarning, match="algorithm from"):
+        train(small("ppo"), "CartPole-v1", 400, out=out, resume=True)
     named = minirl.load(out, network=f"{file}:Contrary")
     assert named.act(np.ones(4))[0] == policy.act(np.ones(4))[0]
     assert main(["eval", str(out), "--network", f"{file}:Contrary"]) == 0
@@ -240,7 +321,7 @@ def test_a_copys_own_network_comes_back_or_load_says_what_to_pass(tmp_path, caps
         train(dataclasses.replace(config, hidden_sizes=None), "CartPole-v1", model=Plain)
 
 
-def test_a_copy_of_dqn_is_warned_of_only_if_its_network_was_edited(tmp_path):
+def test_a_copy_of_dqn_is_refused_only_if_its_network_was_edited(tmp_path):
     def train_copy(name, learners=1):
         config = find_config_class(str(tmp_path / f"{name}.py"))(**small("dqn").to_dict())
         train(config, Wander, steps=1, out=tmp_path / name, learners=learners)
@@ -249,8 +330,17 @@ def test_a_copy_of_dqn_is_warned_of_only_if_its_network_was_edited(tmp_path):
     source = Path(shutil.copy(minirl.dqn.__file__, tmp_path / "same.py")).read_text()
     minirl.load(train_copy("same", learners=2))
     (tmp_path / "edited.py").write_text(source.replace("value + advantages", "value - advantages"))
-    with pytest.warns(minirl.MinirlWarning, match="network=QNetwork"):
+    with pytest.raises(CheckpointError, match="network=QNetwork"):
         minirl.load(train_copy("edited"))
+
+
+def test_a_first_release_run_of_a_copy_needs_its_class_named(tmp_path):
+    content = torch.load(MODELS.parent / "fixtures/format1/ppo/checkpoint.pt")
+    content["training"]["settings"]["algorithm"] = "mine.py"
+    torch.save(content, path := tmp_path / "old.pt")
+    with pytest.raises(CheckpointError, match=r"class is minirl\.core\.networks:ActorCritic"):
+        minirl.load(path)
+    minirl.load(path, network="minirl.core.networks:ActorCritic")
 
 
 def test_the_suite_checks_it(tmp_path):

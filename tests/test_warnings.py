@@ -1,6 +1,5 @@
-"""What a user brings is used as it was meant, or gets a warning with the fix."""
+"""What a user brings is used as it was meant, or is refused with the fix."""
 
-import dataclasses
 from functools import partial
 from pathlib import Path
 
@@ -8,14 +7,13 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 import minirl
-from minirl.atari import is_atari
 from minirl.cli.plot import group_by_settings
 from minirl.errors import SettingsError
 from minirl.store.runfiles import ADDED_SETTINGS, read_metrics, read_settings
-from tests.helpers import Wander, small, train
+from tests.helpers import ALGORITHMS, Wander, same_weights, small, train
 
 pytestmark = pytest.mark.filterwarnings("error::minirl.MinirlWarning")
 warns = partial(pytest.warns, minirl.MinirlWarning)
@@ -35,12 +33,6 @@ class Picture(gymnasium.Env):
         return self.picture, 0, True, False, {}
 
 
-def test_sequences_of_one_row():
-    with warns(match=r"sequences of only 1 row.*a multiple of 100"):
-        train(small("ppo", recurrent=True, rollout_length=131, minibatch_size=100), Wander, 1)
-    train(small("ppo", recurrent=True, rollout_length=200, minibatch_size=100), Wander, 1)
-
-
 @pytest.mark.parametrize(("axis", "order"), [("first", (0, 1, 2)), ("last", (2, 0, 1))])
 def test_a_stated_channel_axis_is_used_and_saved(axis, order, tmp_path):
     env, seen = Picture((5, 6, 7)), []
@@ -58,7 +50,7 @@ def test_a_stated_channel_axis_is_used_and_saved(axis, order, tmp_path):
 
 @pytest.mark.parametrize("shape", [(5, 6, 7), (3, 3, 3), (6, 7, 8)])
 def test_a_doubtful_channel_axis(shape):
-    with warns(match="That is a guess: set channel_axis"):
+    with pytest.raises(SettingsError, match="may come first or last: set channel_axis"):
         train(small("ppo"), partial(Picture, shape), 1)
 
 
@@ -67,28 +59,26 @@ def test_a_plain_picture_gets_no_warning(shape):
     assert min(shape) == train(small("ppo"), partial(Picture, shape), 1).spec.leaves[0].shape[0]
 
 
-def test_pixels_that_are_not_scaled():
-    with warns(match="only uint8 pixels are scaled"):
-        train(small("ppo"), partial(Picture, (3, 8, 8), "float32"), 1)
-
-
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("shape", "dtype", "settings"),
     [
-        ({"mode": 1}, "without its mode=1"),
-        ({"difficulty": 1}, "without its difficulty=1"),
-        ({"obs_type": "ram"}, "without its obs_type='ram'"),
-        ({"full_action_space": True}, "set full_action_space=true"),
-        ({"max_num_frames_per_episode": 800}, "set max_frames=800"),
+        ((3, 8, 8), "float32", {}),
+        ((8, 8, 3), "float64", {"normalize_observations": True}),
+        ((8, 8), "int32", {"recurrent": True}),
+        ((2, 8, 8, 3), "float32", {}),
+        ((9,), "float32", {}),
     ],
 )
-def test_what_an_atari_id_loses(arguments, message, monkeypatch):
-    assert is_atari("ALE/Pong-v5")
-    pong = gymnasium.spec("ALE/Pong-v5")
-    mine = dataclasses.replace(pong, id="MyPong-v0", kwargs=pong.kwargs | arguments)
-    monkeypatch.setitem(gymnasium.registry, mine.id, mine)
-    with warns(match=message):
-        train(small("ppo", num_envs=1, conv_layers=[(2, 8, 8)]), mine.id, 1)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_pixels_of_any_dtype_train_as_bytes_do(algorithm, shape, dtype, settings):
+    def in_a_dict(dtype):
+        env = Picture(shape, "uint8")
+        space = Dict(camera=Box(0, 255, shape, dtype), speed=Box(-1, 1))
+        show = lambda picture: {"camera": picture.astype(dtype), "speed": [0.5]}  # noqa: E731
+        return gymnasium.wrappers.TransformObservation(env, show, space)
+
+    config = small(algorithm, **settings)
+    assert same_weights(*(train(config, partial(in_a_dict, x), 80) for x in (dtype, "uint8")))
 
 
 def test_ataris_full_action_space_is_used_and_saved():
@@ -105,8 +95,29 @@ def test_a_resume_keeps_the_saved_settings_or_says_what_changes(tmp_path):
     minirl.resume(tmp_path, steps=100, progress=False)
     assert read_settings(tmp_path / "settings.toml") == before | {"steps": 100}
     assert read_metrics(tmp_path)[-1]["mean_return"] == 2
-    with warns(match=r"seed from 3 to 0, gamma from 0.5 to 0.99, lr from 0.125 .*minirl\.resume"):
-        train(small("ppo"), "CartPole-v1", out=tmp_path, resume=True)
+    train(minirl.PPO(), "CartPole-v1", 150, seed=3, out=tmp_path, resume=True)
+    assert read_settings(tmp_path / "settings.toml") == before | {"steps": 150}
+    with warns(match=r"seed from 3 to 0, gamma from 0.5 to 0.99$"):
+        train(minirl.PPO(gamma=0.99), "CartPole-v1", 250, out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize("setting", ["normalize_rewards", "clip_rewards", "value_rescaling"])
+@pytest.mark.parametrize("was", [False, True])
+def test_a_start_from_values_in_other_units_is_refused(setting, was, tmp_path):
+    policy = train(small("dqn", **{setting: was}), Wander, 1, out=tmp_path)
+    policy.save(tmp_path / "alone.pt")
+    for start in (policy, tmp_path, tmp_path / "alone.pt"):
+        with pytest.raises(
+            SettingsError, match=f"other units: set {setting} to {str(was).lower()}"
+        ):
+            train(small("dqn", **{setting: not was}), Wander, 1, start_from=start)
+
+
+def test_a_start_keeps_the_scale_of_its_values():
+    first = train(small("ppo"), "CartPole-v1", 600)
+    second = train(small("ppo", lr=0), "CartPole-v1", 1, start_from=first)
+    values = [policy.inspect(np.ones(4))[0].value for policy in (first, second)]
+    assert values[1] == pytest.approx(values[0], rel=0.01)
 
 
 def test_a_resume_imports_no_code_unasked(tmp_path):

@@ -73,7 +73,7 @@ class Batch(Inputs):
     """What a learner reads."""
 
     valid: Tensor  # [T, B], true where the env really took the action
-    action: Tensor  # [T, B, ...] as drawn: counted from zero, or unclipped
+    action: Tensor  # [T, B, ...] as drawn: counted from zero, or unscaled and unclipped
     log_prob: Tensor  # [T, B] of that action, under the policy that drew it
     reward: Tensor  # [T, B]
     terminated: Tensor  # [T, B]: nothing follows this step, so there is nothing to bootstrap from

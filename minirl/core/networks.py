@@ -7,7 +7,7 @@ them to `[T, B]` outputs. `advance` is the actor's way in, and gives the next st
 import dataclasses
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,8 @@ from minirl.errors import SettingsError
 from minirl.recurrent import RecurrentCore
 from minirl.system.memory import require_memory
 
+FULL_MASK_ACTIONS = 16  # up to so many, an illegal action is an input of 1
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -50,6 +52,7 @@ class Architecture:
     shared_torso: bool = True
     dueling: bool = False
     own_model: bool = False  # the user's module is the whole network, and not only its encoder
+    sees_mask: bool = False  # the action mask is an input, beside the encoder's features
 
     @classmethod
     def choose(
@@ -62,8 +65,8 @@ class Architecture:
                 "conv_layers has no effect without images, or with your own encoder"
             )
         hidden: tuple[int, ...] = (512,) if any(map(is_large_image, spec.leaves)) else (64, 64)
-        if own_encoder:
-            hidden = ()
+        if own_encoder:  # a linear head could only add up what the features and the mask say
+            hidden = (64,) if choices.get("sees_mask") else ()
         hidden = hidden if config.hidden_sizes is None else config.hidden_sizes
         if config.activation and not hidden and (own_encoder or not images):
             raise SettingsError("activation has no effect without hidden_sizes")
@@ -97,7 +100,8 @@ class Torso(nn.Module):
             if encoder is None
             else UserEncoder(spec, encoder)
         )
-        sizes = [self.encoder.size, *shape.hidden_sizes]
+        self.mask_size = sum(spec.action_sizes) if shape.sees_mask else 0
+        sizes = [self.encoder.size + self.mask_size, *shape.hidden_sizes]
         memory = shape.recurrent_size if shape.recurrent_cell else 0
         weights = sum(a * b for a, b in pairwise(sizes)) + 4 * memory * (sizes[-1] + memory)
         # In float32, with a gradient and Adam's two moments for each.
@@ -126,7 +130,10 @@ class Torso(nn.Module):
 
     def _encode(self, leaves: list[Tensor]) -> Tensor:
         # Here and below, `forward` is called by name: a module's call costs as much as a layer.
-        features = self.encoder.forward(leaves)
+        if self.mask_size:
+            features = torch.cat([self.encoder.forward(leaves[:-1]), leaves[-1]], 1)
+        else:
+            features = self.encoder.forward(leaves)
         for layer in self.hidden:
             features = self.activation(layer.forward(features))
         return features
@@ -150,14 +157,22 @@ class Network(nn.Module):
         self.torso = own if architecture.own_model else Torso(spec, architecture, encoder)
         self.state_size = self.torso.state_size
         self.reward_scale = 1.0  # turns its values back into the env's rewards
+        self.value_units: dict[str, Any] = {}  # the settings that its values were learned under
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
     def read(self, inputs: Inputs) -> list[Tensor]:
-        """The observation's leaves as the torso takes them, each [T * B, ...]."""
-        return self.preprocess.forward(inputs.obs, keep_bytes=not self.architecture.own_encoder)
+        """The observation's leaves as the torso takes them, each [T * B, ...], and any mask."""
+        leaves = self.preprocess.forward(inputs.obs, keep_bytes=not self.architecture.own_encoder)
+        if not self.architecture.sees_mask:
+            return leaves
+        actions = sum(self.spec.action_sizes)
+        if inputs.mask is None:
+            return [*leaves, torch.zeros(inputs.first.numel(), actions, device=inputs.first.device)]
+        # Scaled down, so that thousands of actions do not drown the observation.
+        return [*leaves, (~inputs.mask).flatten(0, 1) * min(1.0, FULL_MASK_ACTIONS / actions)]
 
     def advance(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
         """Read the rows one by one. -> how to act on the last, [B], and the state after it."""

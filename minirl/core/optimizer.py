@@ -10,7 +10,6 @@ from torch.optim.adam import adam
 from minirl.core.batch import check_shapes
 from minirl.core.config import Config
 from minirl.core.learners import Learners
-from minirl.core.user_modules import UserModule
 from minirl.system.watchdog import WATCHDOG
 
 Losses = dict[str, Tensor]
@@ -43,9 +42,6 @@ class Optimizer:
         self.mean_squares = [torch.zeros_like(parameter) for parameter in self.parameters]
         self.counts = torch.zeros(len(self.means), device=learners.device if self.fused else "cpu")
         self.counters = list(self.counts)  # of updates, one for each parameter
-        # A user's batch norm gathers statistics from this learner's data alone.
-        own = [module for module in network.modules() if isinstance(module, UserModule)]
-        self.statistics = [b for module in own for b in module.buffers() if b.is_floating_point()]
         self.updates = 0
         self.history: list[Losses] = []  # what `step` returned, until the run reads it
 
@@ -78,9 +74,7 @@ class Optimizer:
     def _average(self, names: Iterable[str], sums: Tensor) -> Losses:
         """Sums are reduced and then divided by the count of all valid rows, `sums[0]`. A mean of
         the learners' means would weigh rows unequally, and is undefined for one that has none."""
-        self.learners.sum(self.gradient, sums, *self.statistics)
-        for statistic in self.statistics:
-            statistic /= self.learners.size
+        self.learners.sum(self.gradient, sums)
         count = sums[0].clamp(min=1)
         self.gradient /= count
         return dict(zip(names, (sums / count).unbind()[1:], strict=True))

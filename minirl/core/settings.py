@@ -53,7 +53,14 @@ class Settings:
             except SettingsError as error:
                 problems += error.problems
             raise SettingsError(*problems)
-        return super().__new__(cls)
+        settings = super().__new__(cls)
+        vars(settings)["_named"] = frozenset(values)
+        return settings
+
+    @property
+    def named(self) -> frozenset[str]:
+        """The fields that were given, as against those that are left at their defaults."""
+        return frozenset(vars(self)["_named"])
 
     def __post_init__(self) -> None:
         hints, problems = typing.get_type_hints(type(self), include_extras=True), []

@@ -1,7 +1,7 @@
 """What an env's observations and actions look like, and their translation to and from arrays."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,6 +14,8 @@ from minirl.errors import EnvError
 
 KeyPath = tuple[str | int, ...]
 
+UNBOUNDED = np.finfo(np.float32).max  # which many envs write for infinity
+
 
 class Leaf:
     """One array of a possibly nested observation, and the form in which it is stored.
@@ -22,7 +24,13 @@ class Leaf:
     numbers become float32.
     """
 
-    def __init__(self, path: KeyPath, space: Space[Any], channel_axis: str | None = None) -> None:
+    def __init__(
+        self,
+        path: KeyPath,
+        space: Space[Any],
+        channel_axis: str | None = None,
+        float_pixels: bool = True,
+    ) -> None:
         self.path, self.name = path, "obs" + "".join(f"[{key!r}]" for key in path)
         if not isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
             raise EnvError(
@@ -33,7 +41,8 @@ class Leaf:
         self.env_shape: tuple[int, ...] = tuple(map(int, space.shape or ()))
         self.categories = categories(space)
         is_bytes = isinstance(space, Box) and space.dtype == np.uint8
-        self.is_pixels = isinstance(space, Box) and is_bytes and bool(np.all(space.high == 255))
+        spans_a_byte = isinstance(space, Box) and np.all((space.low >= 0) & (space.high == 255))
+        self.is_pixels = bool(spans_a_byte) and (is_bytes or float_pixels)
         dimensions = len(self.env_shape) if isinstance(space, Box) else 0
         self.is_image = dimensions == 3 or (self.is_pixels and dimensions in (2, 4))
         self.has_channels = self.is_image and dimensions > 2
@@ -96,6 +105,10 @@ class Spec:
     atari: dict[str, Any] | None = None  # the preprocessing, for an Atari game
     channel_axis: str | None = None  # "first" or "last", if the user has stated it
     info_keys: tuple[str, ...] = ()  # numbers from the env's info that the rows carry
+    # Checkpoints of format 1 have the opposite of each of these three.
+    unit_actions: bool = True  # the network's -1 and 1 stand for the bounds of a Box action
+    float_pixels: bool = True  # numbers from 0 to 255 are pixels, whatever their dtype
+    plays_the_id: bool = True  # an Atari game is the variant that its id names
 
     def __post_init__(self) -> None:
         space = self.action_space
@@ -113,7 +126,7 @@ class Spec:
     @cached_property
     def leaves(self) -> list[Leaf]:
         parts = _parts(self.observation_space, (), self.mask_key)
-        return [Leaf(path, space, self.channel_axis) for path, space in parts]
+        return [Leaf(path, space, self.channel_axis, self.float_pixels) for path, space in parts]
 
     @cached_property
     def action_sizes(self) -> tuple[int, ...]:
@@ -127,14 +140,32 @@ class Spec:
             return ()
         return (int(np.prod(self.action_space.shape or ())),)
 
+    @cached_property
+    def action_units(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """A centre and a scale, each flat: the env gets a Box action as centre + scale * drawn."""
+        space: Any = self.action_space
+        low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+        centre, scale = np.zeros_like(low), np.ones_like(low)
+        if self.unit_actions:
+            centre = centre.clip(low + 1, high - 1)  # just inside a lone bound
+            both = (low > -UNBOUNDED) & (high < UNBOUNDED)
+            centre[both], scale[both] = (low[both] + high[both]) / 2, (high[both] - low[both]) / 2
+        return centre, scale
+
     def env_actions(self, actions: NDArray[Any]) -> NDArray[Any]:
         """Drawn actions [B, ...] as the env wants them, in a new array."""
         space: Any = self.action_space
+        if not self.action_sizes:  # the stored action and its log-probability stay as drawn
+            centre, scale = self.action_units
+            actions = (centre + scale * actions).reshape(len(actions), *space.shape)
+            return np.asarray(actions.clip(space.low, space.high), space.dtype)
         if self.action_shape:
             actions = actions.reshape(len(actions), *space.shape)
-        if not self.action_sizes:  # the stored action and its log-probability stay unclipped
-            return np.asarray(actions.astype(space.dtype).clip(space.low, space.high))
         return np.asarray(actions + space.start, space.dtype)
+
+    def read_like(self, trained: "Spec") -> Self:
+        """This env, with its numbers read as a trained network reads them."""
+        return replace(self, unit_actions=trained.unit_actions, float_pixels=trained.float_pixels)
 
     def nest(self, leaf_value: Callable[[Leaf], Any]) -> Any:
         """One value for each leaf, in the observation's own structure, without the mask."""
@@ -179,13 +210,17 @@ class Spec:
             "mask_key": self.mask_key,
             "atari": self.atari,
             "channel_axis": self.channel_axis,
+            "unit_actions": self.unit_actions,
+            "float_pixels": self.float_pixels,
+            "plays_the_id": self.plays_the_id,
         }
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
         spaces = map(_space_from_dict, (saved["observation_space"], saved["action_space"]))
         rest = saved["masked"], saved["mask_key"], saved["atari"], saved.get("channel_axis")
-        return cls(next(spaces), next(spaces), *rest)
+        newer = {k: saved.get(k, False) for k in ("unit_actions", "float_pixels", "plays_the_id")}
+        return cls(next(spaces), next(spaces), *rest, **newer)
 
 
 def categories(space: Space[Any]) -> tuple[int, ...]:

@@ -2,10 +2,11 @@
 
 import copy
 import inspect
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from minirl.core.encoders import Encoder, float_shape
 from minirl.core.spaces import Spec
@@ -14,21 +15,31 @@ from minirl.system.usercode import import_object
 
 
 class UserModule(nn.Module):
-    """A user's encoder or model, called on observations in their own structure."""
+    """A user's encoder or model, called on observations in their own structure.
+
+    It is always in eval mode, so the loss sees the outputs that chose the actions.
+    """
 
     def __init__(self, spec: Spec, module: nn.Module) -> None:
         super().__init__()
-        # Layers that the user has put in eval mode, such as a frozen backbone, stay in it.
-        self.frozen = [layer for layer in module.modules() if module.training > layer.training]
-        self.spec, self.module = spec, module.cpu().eval()
+        self.switched_off = sorted({type(x).__name__ for x in module.modules() if _is_unsteady(x)})
+        for layer in module.modules():
+            _make_steady(layer)
+            _adopt_tensors(layer)
+        self.spec, self.module = spec, module.cpu()
         self.structure = spec.nest(spec.leaves.index)  # the observation's, with the leaves' numbers
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(False)
+        for layer in self.module.modules():
+            if isinstance(layer, nn.RNNBase):  # cuDNN refuses a backward pass in eval mode
+                layer.training = True
+        return self
 
     def call(self, leaves: list[Tensor], *state: Any) -> Any:
-        # Dropout and batch norm are in training mode exactly while a loss is being computed.
-        if self.module.training != torch.is_grad_enabled():
-            self.module.train(torch.is_grad_enabled())
-            for layer in self.frozen:
-                layer.training = False
+        if self.module.training and not isinstance(self.module, nn.RNNBase):
+            self.eval()  # someone has called policy.model.train()
         # It gets copies, since `x /= 255` would otherwise change the batch.
         return self.module(self._nest([leaf.clone() for leaf in leaves]), *state)
 
@@ -44,6 +55,12 @@ class UserModule(nn.Module):
             zeros = [torch.zeros(*batch, *float_shape(leaf)) for leaf in self.spec.leaves]
             return self.call(zeros, *state)
         except Exception as error:
+            if "device" in str(error):
+                raise SettingsError(
+                    f"the {name} must work on the device that it is moved to, and is tried on the "
+                    "CPU first. Keep its tensors with register_buffer, and make new ones on "
+                    f"obs.device: {error}"
+                ) from error
             layer, args = calls[-1]
             got = [list(arg.shape) for arg in args if isinstance(arg, Tensor)]
             where = f"{type(layer).__name__}({layer.extra_repr()})"
@@ -62,6 +79,31 @@ class UserModule(nn.Module):
 
     def _nest(self, values: list[Any]) -> Any:
         return _fill(self.structure, values)
+
+
+def _is_unsteady(layer: nn.Module) -> bool:
+    """Whether it is one of torch's layers that would answer otherwise in training mode."""
+    if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
+        return layer.training and layer.dropout > 0
+    words = "Dropout", "BatchNorm", "RReLU"
+    return layer.training and any(word in type(layer).__name__ for word in words)
+
+
+def _make_steady(layer: nn.Module) -> None:
+    """For the two layers that eval mode does not settle."""
+    if isinstance(layer, nn.RNNBase):
+        layer.dropout = 0.0
+    if isinstance(layer, _BatchNorm) and layer.running_mean is None and layer.num_features:
+        layer.register_buffer("running_mean", torch.zeros(layer.num_features), persistent=False)
+        layer.register_buffer("running_var", torch.ones(layer.num_features), persistent=False)
+
+
+def _adopt_tensors(layer: nn.Module) -> None:
+    """A plain tensor on a GPU would stay there when its module moves. A buffer goes along."""
+    for name, tensor in list(vars(layer).items()):
+        if isinstance(tensor, Tensor) and tensor.device.type != "cpu":
+            delattr(layer, name)
+            layer.register_buffer(name, tensor.detach().contiguous(), persistent=False)
 
 
 def _fill(structure: Any, values: list[Any]) -> Any:

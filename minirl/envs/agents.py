@@ -1,19 +1,21 @@
 """Envs for several agents that act at once, with dicts by agent: PettingZoo's and RLlib's.
 
 Each possible agent has a column, so one policy plays them all. An agent's column holds invalid rows
-while the agent is out of the game.
+while the agent is out of the game. What it is paid after it has left stays in such a row, for the
+collector to credit to its last action. What it is paid before its first action goes to that.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from gymnasium.spaces import Dict
 from numpy.typing import NDArray
 
 from minirl.core.batch import Rows
 from minirl.core.spaces import Spec
 from minirl.envs.base import Envs, describe, reset_env, step_env
-from minirl.errors import EnvError, warn
+from minirl.errors import EnvError
 
 EVERYONE = "__all__"  # RLlib's key in terminated and truncated
 TAKES_TURNS = "To play one seat of a PettingZoo game that takes turns, use minirl.OneSeat"
@@ -25,7 +27,8 @@ class MultiAgentEnvs(Envs):
     ) -> None:
         self.envs, self.agents = envs, list(agents or envs[0].possible_agents)
         super().__init__(name, spec, len(envs), len(self.agents))
-        self.has_dropped_rewards = False
+        self.has_acted = np.zeros(self.columns, bool)  # in this game
+        self.early_rewards = np.zeros(self.columns)
 
     @staticmethod
     def describe(env: Any, seed: int) -> Spec:
@@ -40,6 +43,8 @@ class MultiAgentEnvs(Envs):
 
     def _start(self, row: Rows, copy: int, seed: int | None) -> None:
         observations, infos = reset_env(self.envs[copy], seed)
+        columns = list(self._columns(copy).values())
+        self.has_acted[columns], self.early_rewards[columns] = False, 0
         for agent in _present(self.envs[copy], observations):
             self._enter(row, copy, agent, observations, infos or {})
 
@@ -77,7 +82,6 @@ class MultiAgentEnvs(Envs):
                 )
             if agent in observations or not terminated:
                 self._observe(next_row, column, observations.get(agent), infos.get(agent), None)
-            row["reward"][column] = self._reward(column, rewards.get(agent, 0))
             row["terminated"][column], row["truncated"][column] = terminated, truncated
             next_row["valid"][column] = not (terminated or truncated)
             if self.spec.info_keys:  # the env's own entries hold for every agent
@@ -86,13 +90,14 @@ class MultiAgentEnvs(Envs):
         for agent in present:
             if agent not in playing and agent in observations and not any(_ending(agent, flags)):
                 self._enter(next_row, copy, agent, observations, infos)
-        unearned = [agent for agent in rewards if agent not in playing and rewards[agent]]
-        if unearned and not self.has_dropped_rewards:
-            self.has_dropped_rewards = True
-            warn(
-                f"{self.name} pays {unearned[0]!r}, which did not act in that step, and the reward "
-                "is dropped. Keep an agent in the game until its last reward"
-            )
+        self._pay(copy, rewards, row)
+
+    def _pay(self, copy: int, rewards: Mapping[Any, Any], row: Rows) -> None:
+        for agent, column in self._columns(copy).items():
+            self.has_acted[column] |= row["valid"][column]
+            self.early_rewards[column] += self._reward(column, rewards.get(agent, 0))
+            if self.has_acted[column]:
+                row["reward"][column], self.early_rewards[column] = self.early_rewards[column], 0
 
     def _column_name(self, column: int) -> str:
         copy, agent = divmod(column, len(self.agents))

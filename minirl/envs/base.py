@@ -30,6 +30,7 @@ class Envs(ABC):
 
     def __init__(self, name: str, spec: Spec, copies: int, agents: int = 1) -> None:
         self.name, self.spec, self.copies, self.columns = name, spec, copies, copies * agents
+        self.needs_final_obs = False  # whether a truncated episode will be bootstrapped
         self.needs_final_mask = False  # whether a truncated episode's last mask will be used
         self.first_copy = 0  # the number that messages give the first of these copies
         self.episode_steps = np.zeros(self.columns, int)

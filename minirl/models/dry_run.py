@@ -3,7 +3,7 @@
 Their shapes are checked whenever one is built.
 """
 
-import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,54 +14,71 @@ from torch import Tensor, nn
 from minirl.core.encoders import float_shape
 from minirl.core.spaces import Leaf
 from minirl.core.user_modules import UserEncoder
-from minirl.errors import SettingsError, warn
+from minirl.errors import SettingsError
 from minirl.models.whole import ROWS, STEPS, UserModel
 
 TOLERANCE = 1e-3  # of an output's largest entry; float32's rounding is far below it
-MODE_DEPENDENT = ("Dropout", "BatchNorm", "InstanceNorm", "RReLU")
+CLEARLY_NEARER = 2.0  # in nats: a Gaussian ten times too narrow, or two deviations off centre
 
 Outputs = dict[str, Tensor]  # each [T, B, ...]
+Observations = Callable[[], list[Tensor]]  # gives some real ones: [N, ...] for each leaf
 
 
-def dry_run(own: UserEncoder | UserModel, scores_actions: bool) -> None:
-    """Raises for what would give wrong numbers, and warns of what may be meant.
-
-    `scores_actions`: whether the algorithm compares the policy that acted with the one that learns.
-    """
-    name = _name(own)
-    consequence = "The loss will see other outputs than those that chose the actions"
-    if scores_actions:
-        consequence += ", so the first probability ratio is not 1, and the KL reads too high"
+def dry_run(own: UserEncoder | UserModel, real: Observations) -> Outputs:
+    """Raises for what would give wrong numbers. -> some outputs of the module as it came."""
+    trial = _Trial(own)
     try:
-        trial = _Trial(own)
-        acting = trial.read(obs := trial.draw(ROWS))
-    except Exception as error:  # it has run on zeros, so it may well run on real observations
-        warn(f"the {name} is unchecked: on random observations, a copy of it raises {error!r}")
-        return
-    if gap := _difference(acting, trial.read(obs)):
-        warn(
-            f"the {name} answers the same input in two ways ({gap}). {consequence}. It must draw "
-            "no noise, and keep no memory on self: a model can have one through initial_state"
+        outputs = trial.read(obs := trial.draw(ROWS))
+    except Exception:  # it has run on zeros, so it may well run on what the env really shows
+        trial.real = real()
+        outputs = trial.read(obs := trial.draw(ROWS))
+    # Weights of zero would hide all that comes before them.
+    zeros = [weight for weight in own.parameters() if weight.dim() > 1 and not weight.any()]
+    try:
+        for weight in zeros:
+            nn.init.normal_(weight, std=0.1)
+        _check(trial, obs)
+    finally:
+        for weight in zeros:
+            nn.init.zeros_(weight)
+    return outputs
+
+
+def is_in_unit_range(mean: Tensor, log_std: Tensor, centre: Any, scale: Any) -> bool:
+    """Whether a new model's Gaussian was made for -1 to 1, rather than for the env's own bounds.
+
+    A policy that covers its bounds is near N(0, 1), once they are taken for -1 and 1.
+    """
+
+    def kl_to_standard(mean: Any, std: Any) -> Any:  # [..., dimensions] -> [dimensions]
+        return ((mean**2 + std**2 - 1) / 2 - np.log(std)).mean((0, 1))
+
+    free = scale > 0
+    means, stds = (x.detach().double().numpy()[..., free] for x in (mean, log_std.exp()))
+    in_env_units = kl_to_standard((means - centre[free]) / scale[free], stds / scale[free])
+    gains = in_env_units - kl_to_standard(means, stds)
+    return bool((gains > CLEARLY_NEARER).any() and (gains > -CLEARLY_NEARER).all())
+
+
+def _check(trial: "_Trial", obs: list[Tensor]) -> None:
+    acting, learning = trial.read(obs), trial.read(obs, learning=True)
+    if gap := _difference(acting, trial.read(obs)) or _difference(acting, learning):
+        raise SettingsError(
+            f"the {_name(trial.own)} answers the same input in two ways ({gap}), so the loss would "
+            "see other outputs than those that chose the actions. It must draw no noise in eval "
+            "mode (give F.dropout training=self.training), and keep no memory on self: a model "
+            "can have one through initial_state"
         )
-        return
     _check_rows(trial, obs, acting)
-    if isinstance(own, UserModel):
-        _check_logits(acting)
+    _check_logits(acting)
     if trial.has_memory:
         _check_steps(trial, obs, acting)
-
-    learning = trial.read(obs, learning=True)
-    if gap := _difference(acting, learning):
-        layers = {type(layer).__name__ for layer in trial.own.modules() if _depends_on_mode(layer)}
-        warn(
-            f"the {name}'s outputs differ between acting and learning ({gap}), through "
-            f"{' and '.join(sorted(layers)) or 'its use of self.training'}. {consequence}. Remove "
-            f"dropout and use LayerNorm for batch norm, or call .eval() on those layers when the "
-            f"{name} is built"
-        )
     for output in ("logits", "mean", "value", "q_values", "state"):
         if output in learning and not learning[output].requires_grad:
-            warn(f"no gradient passes through the model's {output}: remove its detach or no_grad")
+            raise SettingsError(
+                f"no gradient passes through the model's {output}, which could never be learned: "
+                "remove its detach or no_grad"
+            )
 
 
 def _check_rows(trial: "_Trial", obs: list[Tensor], acting: Outputs) -> None:
@@ -113,23 +130,18 @@ def _name(own: UserEncoder | UserModel) -> str:
     return "model" if isinstance(own, UserModel) else "encoder"
 
 
-def _depends_on_mode(layer: nn.Module) -> bool:
-    return layer.training and any(word in type(layer).__name__ for word in MODE_DEPENDENT)
-
-
 class _Trial:
-    """A copy of the module, so that the user's weights and statistics stay as they are."""
-
     def __init__(self, own: UserEncoder | UserModel) -> None:
-        self.own, self.rng = copy.deepcopy(own), np.random.default_rng(0)
+        self.own, self.rng = own, np.random.default_rng(0)
         self.has_memory = isinstance(own, UserModel) and own.state_size > 0
-        for parameter in self.own.parameters():
-            if parameter.dim() > 1 and not parameter.any():  # it would hide all that comes before
-                nn.init.normal_(parameter, std=0.1)
+        self.real: list[Tensor] = []  # observations to draw from, if random ones will not do
 
     def draw(self, rows: int) -> list[Tensor]:
         """Random observations, [T, rows, ...]."""
         batch = STEPS if self.has_memory else 1, rows
+        if self.real:
+            picks = torch.tensor(self.rng.integers(len(self.real[0]), size=batch))
+            return [leaf[picks] for leaf in self.real]
         return [torch.tensor(self._draw(leaf, batch)).float() for leaf in self.own.spec.leaves]
 
     def read(

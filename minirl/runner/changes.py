@@ -5,7 +5,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 from minirl.core.learners import Learners
-from minirl.errors import SettingsError, warn
+from minirl.errors import SettingsError
 from minirl.store.runfiles import bare_name, comparable
 from minirl.version import VERSION
 
@@ -16,8 +16,8 @@ EXTENT = "steps", "learners", "device"  # how far the run goes and where, and no
 ENV = "env", "env_kwargs"
 # The network's shape cannot change either, which `Architecture.differences` sees to.
 UNITS = "normalize_rewards", "value_rescaling"
-# Learners that differ in these would wait for each other at different places.
-LOCKSTEP = {"minirl", "steps", "has_out", "epochs", "log_every_steps", "eval_every_steps"}
+# Learners that differ in any other would wait at different places, or train different weights.
+PER_MACHINE = {"device", "seed", "threads", "env_workers", "timeout_seconds", "start_from"}
 
 
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> Changes:
@@ -43,20 +43,17 @@ def refusals(changes: Changes) -> Iterator[str]:
         if name in changes:
             yield (
                 f"{name} cannot change in a resume, since the saved values would be read in the "
-                f"wrong units. Keep it {changes[name][0]}, or begin a new run with start_from"
+                f"wrong units. Keep it {changes[name][0]}, or begin a new run"
             )
 
 
 def require_agreement(settings: Mapping[str, Any], learners: Learners) -> None:
     """Under torchrun, every machine is given its own command."""
-    first, *others = learners.gather({**settings, "device": "", "minirl": VERSION})
+    shared = {name: value for name, value in settings.items() if name not in PER_MACHINE}
+    first, *others = learners.gather({**shared, "minirl": VERSION})
     for rank, theirs in enumerate(others, 1):
-        changes = differences(first, theirs)
-        problem = (
-            f"learner {rank} differs from learner 0 ({describe(changes)}): give every machine the "
-            "same command and the same version of minirl"
-        )
-        if changes.keys() & LOCKSTEP:
-            raise SettingsError(problem)
-        if changes and learners.rank == 0:
-            warn(problem)
+        if changes := differences(first, theirs):
+            raise SettingsError(
+                f"learner {rank} differs from learner 0 ({describe(changes)}): give every machine "
+                "the same command and the same version of minirl"
+            )

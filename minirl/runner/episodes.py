@@ -141,7 +141,7 @@ class Evaluator:
             next_row = np.zeros(envs.columns, row.dtype)
             collector.play(row, next_row)
             counted = row["valid"].reshape(shape) & playing
-            rewards += row["reward"].reshape(shape) * counted
+            rewards += row["reward"].reshape(shape) * playing  # an agent that has left may be paid
             steps += counted
             if keys:
                 given = row["info"].reshape(numbers.shape)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from minirl.core.config import Config
 from minirl.core.encoders import Encoder
 from minirl.core.settings import Count, Range, Settings
+from minirl.core.spaces import Spec
 from minirl.envs.base import Envs
 from minirl.models.whole import Model
 from minirl.runner.source import EnvSource
@@ -46,6 +47,7 @@ class Start:
 
     name: str
     packed: dict[str, Any]  # empty once the run is resumed
+    spec: Spec | None = None
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from minirl.core.learners import Learners
 from minirl.core.networks import Architecture, Network
 from minirl.core.spaces import Spec
-from minirl.errors import CheckpointError, SettingsError, TrainingError, say, warn
+from minirl.errors import CheckpointError, SettingsError, TrainingError, say
 from minirl.runner.changes import ENV, Changes, differences
 from minirl.runner.job import Job
 from minirl.runner.seeding import generator_states, restore_generators
 from minirl.store import checkpoint
 from minirl.store.folder import RunFolder
 from minirl.store.kept import pick
+from minirl.store.own_code import other_class
 from minirl.store.runfiles import bare_name
 from minirl.system.watchdog import WATCHDOG
 
@@ -68,19 +69,17 @@ class Storage:
             raise SettingsError(f"{self.path} is a run of {theirs}, and not of {ours}")
         return dict(saved)
 
-    def keep_network(self, network: Network) -> None:
-        self.network = network
+    @property
+    def earlier_policy(self) -> dict[str, Any] | None:
+        """The packed one that this run resumes, or starts from."""
         if self.saved is not None:
-            self._restore(self.saved["policy"], self.path)
-        elif self.job.start is not None:
-            policy, name = self.job.start.packed, self.job.start.name
-            self._restore(policy, Path(name))
-            was_scaled = policy["reward_scale"] != 1
-            if was_scaled != self.job.config.normalize_rewards and self.learners.rank == 0:
-                warn(
-                    f"{name} learned its values in other units, and will have to learn them again: "
-                    f"set normalize_rewards to {str(was_scaled).lower()}, as it was then"
-                )
+            return dict(self.saved["policy"])
+        return None if self.job.start is None else self.job.start.packed
+
+    def keep_network(self, network: Network) -> None:
+        self.network, start = network, self.job.start
+        if (policy := self.earlier_policy) is not None:
+            self._restore(policy, Path(start.name) if start and not self.saved else self.path)
 
     def _restore(self, policy: dict[str, Any], path: Path) -> None:
         network = self.network
@@ -88,6 +87,16 @@ class Storage:
             kind, spec = policy["kind"], Spec.from_dict(policy["spec"])
             changes = network.spec.differences(spec)
             changes += network.architecture.differences(Architecture(**policy["architecture"]))
+            changes += [
+                f"the saved values would be read in other units: set {name} to {str(was).lower()}"
+                for name, was in policy["value_units"].items()
+                if network.value_units[name] != was and self.saved is None
+            ]
+        is_built_in = type(network).__module__.startswith("minirl.")
+        if is_built_in and (own := other_class(type(network), policy, path)):
+            changes.append(
+                f"that had your own network class, {own}: train with the file that has it"
+            )
         if kind != network.kind:
             changes = ["DQN has Q-values, and PPO and APPO an actor and a critic"]
         if network.spec.atari != spec.atari and self.saved is not None:

@@ -2,20 +2,26 @@
 
 import dataclasses
 from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
+from minirl.atari import READY_MADE
+from minirl.core.batch import Inputs, row_dtype
+from minirl.core.encoders import Preprocessor
 from minirl.core.spaces import Leaf
 from minirl.core.user_modules import UserEncoder
 from minirl.errors import SettingsError, say, warn
-from minirl.models.dry_run import dry_run
+from minirl.models.dry_run import dry_run, is_in_unit_range
 from minirl.models.whole import UserModel
 from minirl.runner.changes import EXTENT, describe, differences, refusals
 from minirl.runner.job import Job
 from minirl.runner.seeding import seeded
-from minirl.store import checkpoint
-from minirl.store.kept import pick
+from minirl.runner.source import EnvSource
+from minirl.runner.stored import Stored
 from minirl.system.memory import PROCESS_BYTES, require_memory
 
 BUILT_IN_NETWORK = (
@@ -23,18 +29,21 @@ BUILT_IN_NETWORK = (
     *("recurrent_cell", "recurrent_size", "shared_torso"),
 )
 USUAL_CHANNELS = 4  # or fewer: grey, colour, or a stack of frames
+SHORT_SEQUENCE = 8  # rows; fewer teach a memory little
 
 
-def review(job: Job) -> Job:
+def review(job: Job, stored: Stored | None) -> Job:
     """-> the job, with the settings that follow from the user's model."""
-    if problems := list(_problems(job)):
+    is_new = not (job.options.resume or job.start)  # or else its weights have settled the guesses
+    if problems := [*_problems(job), *(_guesses(job) if is_new else ())]:
         raise SettingsError(*problems)
     processes = job.options.learners * (1 + job.config.env_workers) - 1
     require_memory(processes * PROCESS_BYTES, "the processes", "lower learners or env_workers")
-    job = _try_own_module(job)
+    job = _try_own_module(job, is_new)
     for doubt in _doubts(job):
         warn(doubt)
-    _review_resume(job)
+    if stored:
+        _review_resume(job, stored)
     return job
 
 
@@ -50,6 +59,8 @@ def _problems(job: Job) -> Iterator[str]:
         yield str(source.shared_instance_error("learners or eval_every_steps"))
     if config.channel_axis and not any(leaf.has_channels for leaf in source.spec.leaves):
         yield "channel_axis has no effect without images that have channels"
+    if not job.options.resume and any(x and x.is_atari_vector for x in (source, evaluated)):
+        yield READY_MADE
     if evaluated:
         if not config.eval_every_steps:
             yield "eval_env and eval_env_kwargs have no effect without eval_every_steps: set it"
@@ -67,24 +78,57 @@ def _problems(job: Job) -> Iterator[str]:
                 yield f"{field.name} shapes the built-in network, and has no effect on your model"
 
 
-def _try_own_module(job: Job) -> Job:
+def _guesses(job: Job) -> Iterator[str]:
+    config: Any = job.config
+    for leaf in job.source.spec.leaves:
+        if leaf.has_channels and not job.source.spec.channel_axis and not _is_plain_image(leaf):
+            yield (
+                f"{leaf.name} has shape {leaf.env_shape}, so its channels may come first or last: "
+                "set channel_axis to first or last"
+            )
+    # A copy of ppo.py may take only lengths that divide the rollout.
+    if config.recurrent and hasattr(config, "unroll_length") and not config.sequence_length:
+        fitting = min(config.rollout_length, config.minibatch_size)
+        if config.unroll_length < min(fitting / 2, SHORT_SEQUENCE):
+            yield (
+                f"the memory would learn from sequences of only {config.unroll_length} row(s): set "
+                f"rollout_length to a multiple of {fitting}, or set sequence_length"
+            )
+
+
+def _try_own_module(job: Job, is_new: bool) -> Job:
     config, spec = job.config, job.source.spec
-    learns_q_values = hasattr(config, "dueling")
     with seeded(0):
-        if job.encoder is not None:
-            dry_run(UserEncoder(spec, job.encoder), scores_actions=not learns_q_values)
-        if job.model is None:
+        if job.model is not None:
+            own: UserModel | UserEncoder = UserModel(spec, job.model, hasattr(config, "dueling"))
+        elif job.encoder is not None:
+            own = UserEncoder(spec, job.encoder)
+        else:
             return job
-        model = UserModel(spec, job.model, learns_q_values)
-        dry_run(model, scores_actions=not learns_q_values)
+        outputs = dry_run(own, partial(_first_observations, job.source))
+    if own.switched_off:
+        say(
+            f"{' and '.join(own.switched_off)} will stay in eval mode, so that the loss sees the "
+            "outputs that chose the actions: nothing is dropped, and no statistics are gathered"
+        )
+    if not isinstance(own, UserModel):
+        return job
+    if is_new and "mean" in outputs:
+        if is_in_unit_range(outputs["mean"], outputs["log_std"], *spec.action_units):
+            say(
+                f"the model's Gaussian is far from {spec.action_space}: -1 and 1 will be its bounds"
+            )
+        else:
+            for source in filter(None, (job.source, job.eval_source)):
+                source.spec = dataclasses.replace(source.spec, unit_actions=False)
 
     changes: dict[str, Any] = {}
-    if config.recurrent and not model.state_size:
+    if config.recurrent and not own.state_size:
         raise SettingsError(
             "recurrent is set, but the model has no memory: give it initial_state(n), or leave "
             "recurrent out"
         )
-    if model.state_size and not config.recurrent:
+    if own.state_size and not config.recurrent:
         say("the model has a memory, so recurrent is set")
         changes["recurrent"] = True
     if getattr(config, "dueling", False):
@@ -93,40 +137,22 @@ def _try_own_module(job: Job) -> Job:
     return dataclasses.replace(job, config=dataclasses.replace(config, **changes))
 
 
+def _first_observations(source: EnvSource) -> list[torch.Tensor]:
+    """Of a few episodes, as a module gets them: [N, ...] for each leaf."""
+    with closing(source.open(1)) as envs:
+        rows = np.zeros((16, envs.columns), row_dtype(source.spec))
+        for seed, row in enumerate(rows):
+            envs.reset(row, seed * envs.copies)
+    inputs = Inputs.from_rows(rows[rows["valid"]][None], torch.device("cpu"))
+    return Preprocessor(source.spec, normalize=False).forward(inputs.obs)
+
+
 def _doubts(job: Job) -> Iterator[str]:
     config, options = job.config, job.options
-    yield from _short_sequences(config)
-    for leaf in job.source.spec.leaves:
-        if leaf.has_channels and not job.source.spec.channel_axis and not _is_plain_image(leaf):
-            channels, height, width = leaf.shape
-            yield (
-                f"{leaf.name} has shape {leaf.env_shape}, and is read as {channels} channels of "
-                f"{height}x{width}. That is a guess: set channel_axis to first or last"
-            )
-        is_scaled = leaf.is_pixels or config.normalize_observations or job.own_module is not None
-        if leaf.is_image and not is_scaled and np.all(getattr(leaf.space, "high", 0) == 255):
-            yield (
-                f"{leaf.name} reaches 255, but only uint8 pixels are scaled to 1: give its space "
-                "that dtype, or set normalize_observations"
-            )
     if (config.eval_every_steps or 0) > options.steps:
         yield f"eval_every_steps is more than the run's {options.steps:,} steps: lower it"
     if options.out is None and config.checkpoint_every_steps != type(config).checkpoint_every_steps:
         yield "checkpoint_every_steps has no effect without out: set that too"
-
-
-def _short_sequences(config: Any) -> Iterator[str]:
-    """PPO cuts a rollout into equal sequences, and a prime length allows none but single rows."""
-    if not config.recurrent or not hasattr(config, "unroll_length") or config.sequence_length:
-        return
-    fitting = min(config.rollout_length, config.minibatch_size)
-    if config.unroll_length < fitting / 2:
-        yield (
-            f"the memory learns from sequences of only {config.unroll_length} row(s), since their "
-            f"length must divide rollout_length ({config.rollout_length}) and fit minibatch_size "
-            f"({config.minibatch_size}). Set rollout_length to a multiple of {fitting}, or raise "
-            f"minibatch_size to {config.rollout_length}"
-        )
 
 
 def _is_plain_image(leaf: Leaf) -> bool:
@@ -134,31 +160,19 @@ def _is_plain_image(leaf: Leaf) -> bool:
     channels, middle, side = leaf.env_shape[-3:][:: -1 if leaf.channels_last else 1]
     if middle in (channels, side):
         return middle != channels
-    return channels <= USUAL_CHANNELS < side
+    return channels == 1 or channels <= USUAL_CHANNELS < side
 
 
-def _review_resume(job: Job) -> None:
-    """Only the first learner's machine needs to have the checkpoint."""
-    if not (job.options.resume and checkpoint.locate(str(job.options.out)).is_file()):
-        return
-    path = pick(str(job.options.out), job.options.checkpoint)
-    with checkpoint.interpreting(path):
-        saved = checkpoint.read(path).get("training")
-        if not saved or saved["config_class"] != type(job.config).__name__:
-            return  # which is refused when the run is restored
-        changes = differences(saved["settings"], job.settings())
-        is_finished = saved["steps"] >= job.options.steps
+def _review_resume(job: Job, stored: Stored) -> None:
+    changes = differences(stored.settings, job.settings())
     if problems := list(refusals(changes)):
         raise SettingsError(*problems)
     extent = {name: changes.pop(name) for name in EXTENT if name in changes}
-    if is_finished:
+    if stored.steps >= job.options.steps:
         if changes:
             warn(f"the run has no steps left, so this is not changed: {describe(changes)}")
         return
     if extent:
         say(f"changing {describe(extent)}")
     if changes:
-        warn(
-            f"this resume changes the saved settings: {describe(changes)}. To keep them, use "
-            "minirl.resume(out), or --resume without those flags"
-        )
+        warn(f"as asked, this resume changes the saved settings: {describe(changes)}")

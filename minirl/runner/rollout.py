@@ -11,6 +11,7 @@ from minirl.core.batch import Inputs, Rows, row_dtype
 from minirl.core.networks import Network
 from minirl.core.transfers import fetch
 from minirl.envs.base import Envs
+from minirl.runner.credit import HeldRows
 from minirl.runner.drawing import Draws
 
 
@@ -27,6 +28,7 @@ class Collector:
         self.state: Tensor = torch.zeros(envs.columns, network.state_size, device=self.device)
         self.pending = np.zeros(envs.columns, self.dtype)  # observed, and not yet acted on
         self.backlog: list[list[np.void]] = [[] for _ in range(envs.columns)]
+        self.held = HeldRows(envs) if envs.columns > envs.copies else None
         envs.reset(self.pending, seed)
 
     def collect(self, length: int) -> Rows:
@@ -35,6 +37,8 @@ class Collector:
         draws = Draws(length, self.greedy, self.network.needs_log_probs)
         if self.envs.resets_in_same_step:
             return self._collect_with_backlog(rows, draws)
+        if self.held is not None:
+            return self._collect_with_late_rewards(rows, draws, self.held)
         rows[0] = self.pending
         for row, next_row in pairwise(rows):
             self._step(row, next_row, draws)
@@ -90,11 +94,28 @@ class Collector:
             del column[:length]
         return rows
 
+    def _collect_with_late_rewards(self, rows: Rows, draws: Draws, held: HeldRows) -> Rows:
+        """Play on while an agent that has left may still be paid. The surplus waits its turn."""
+        length, played = len(rows) - 1, []
+        while len(held.rows) < length:
+            row, self.pending = self.pending, np.zeros_like(self.pending)
+            self._step(row, self.pending, draws)
+            held.add(row, self.pending)
+            played.append(row)
+        self._note_log_probs(played, draws)
+        while held.may_be_paid(length):
+            row, self.pending = self.pending, np.zeros_like(self.pending)
+            self.play(row, self.pending)
+            held.add(row, self.pending)
+        for time, row in enumerate(held.release(length, self.pending)):
+            rows[time] = row
+        return rows
+
 
 def start_collecting(open_envs: Callable[[], Envs], network: Network, seed: int) -> Collector:
     """A collector for training. The caller closes its `envs`."""
     envs = open_envs()
-    envs.needs_final_mask = network.bootstraps_with_mask
+    envs.needs_final_obs, envs.needs_final_mask = True, network.bootstraps_with_mask
     try:
         return Collector(envs, network, seed)
     except BaseException:

@@ -24,6 +24,7 @@ from minirl.runner.resuming import Storage
 from minirl.runner.rollout import Collector, start_collecting
 from minirl.runner.seeding import env_seed, seed_globals
 from minirl.runner.tally import Tally
+from minirl.store.checkpoint import value_units
 from minirl.system.memory import require_memory
 from minirl.system.watchdog import WATCHDOG
 
@@ -132,9 +133,15 @@ class Run:
     def build(self, kind: type[N], **choices: bool | None) -> N:
         """The network to train: on this learner's device, with the first learner's weights."""
         own, activation = self.job.own_module, kind.default_activation
+        # States that differ only in their mask have different Q-values.
+        needs_mask = kind.bootstraps_with_mask and self.spec.masked
+        choices["sees_mask"] = needs_mask and self.job.model is None
+        if earlier := self.storage.earlier_policy:
+            choices["sees_mask"] = earlier["architecture"].get("sees_mask", False)
         shape = Architecture.choose(self.config, self.spec, own is not None, activation, **choices)
         shape = replace(shape, own_model=self.job.model is not None)
         network = self.network = build_network(kind, self.spec, shape, own)
+        network.value_units = value_units(self.config.to_dict(), self.spec.atari is not None)
         self.storage.keep_network(network)
         network.to(self.device)
         network.reward_scale = self.tally.reward_scaler.scale

@@ -9,22 +9,14 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from minirl.atari import (
-    STEPS_PER_SECOND,
-    Atari,
-    AtariEnvs,
-    ShownAtariEnvs,
-    is_atari,
-    make_games,
-    warn_of_dropped_arguments,
-)
+from minirl.atari import Atari, AtariEnvs, Game, ShownAtariEnvs, is_atari, make_games, standard
 from minirl.core.spaces import Spec
 from minirl.envs.agents import TAKES_TURNS, MultiAgentEnvs, describe_agents, has_agents
 from minirl.envs.base import Envs, describe, mask_method, reset_env
 from minirl.envs.single import SingleAgentEnvs
-from minirl.envs.vector import AnyVectorEnv, VectorEnvs
+from minirl.envs.vector import AnyVectorEnv, VectorEnvs, declared_mode
 from minirl.envs.workers import WorkerEnvs
-from minirl.errors import EnvError, SettingsError
+from minirl.errors import EnvError, SettingsError, say
 from minirl.system.usercode import import_module, import_object, reference_to
 from minirl.system.watchdog import WATCHDOG
 
@@ -44,6 +36,7 @@ class EnvSource:
         seed: int,
         saved_atari: Mapping[str, Any] | None = None,
         rendered: bool = False,
+        plays_the_id: bool = True,
     ) -> None:
         """With `rendered`, the env is asked for pictures, if it takes a `render_mode`."""
         self.name = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
@@ -52,17 +45,24 @@ class EnvSource:
         self.rendered, self.frame_rate = rendered, DEFAULT_FRAME_RATE
         self.vector_size: int | None = None  # of a ready-made vector env
         self.is_instance = isinstance(env, VectorEnv)
+        self.is_atari_vector = False  # a ready-made one of ale-py's
         self.env_id, self.native = None, False
         if isinstance(env, str) and ":" in env:
             env = _resolve_reference(env)
         if isinstance(env, str) and is_atari(env):
-            self.env_id, options = env, Atari(**{**(saved_atari or {}), **kwargs})
-            games = make_games(env, options, copies=1, threads=1)
-            spaces = games.single_observation_space, games.single_action_space
-            self.spec = Spec(*spaces, atari=options.to_dict(), channel_axis="first")
-            self.frame_rate = STEPS_PER_SECOND
-            warn_of_dropped_arguments(env, options)
-            return
+            self.game = gymnasium.spec(env)  # it travels along, since no other process may have it
+            if not plays_the_id and Game.of(self.game) != Game.of(standard(self.game)):
+                say(f"this run began on the standard game, not on {env}'s variant, and stays on it")
+                self.game = standard(self.game)
+            if (game := Game.of(self.game)) is not None:
+                given = saved_atari or {"full_action_space": game.full_action_space}
+                options = Atari(**{**given, **kwargs})
+                games = make_games(self.game, options, copies=1, threads=1)
+                spaces = games.single_observation_space, games.single_action_space
+                spec = Spec(*spaces, atari=options.to_dict(), channel_axis="first")
+                self.spec = dataclasses.replace(spec, plays_the_id=plays_the_id)
+                self.frame_rate = game.steps_per_second
+                return
         if rendered and _takes_render_mode(env):
             kwargs = {**kwargs, "render_mode": "rgb_array"}
         if isinstance(env, str):
@@ -80,6 +80,7 @@ class EnvSource:
         try:
             if isinstance(env, VectorEnv):
                 self.vector_size = env.num_envs
+                self.is_atari_vector = type(env.unwrapped).__name__ == "AtariVectorEnv"
                 if type(env) is SyncVectorEnv:
                     return SingleAgentEnvs.describe(env.envs[0], seed)
                 return VectorEnvs.describe(env, seed)
@@ -99,13 +100,17 @@ class EnvSource:
             if not self.is_instance and hasattr(env, "close"):
                 env.close()
 
-    def read_with(self, channel_axis: str | None, info_keys: tuple[str, ...]) -> None:
-        """Add to the spec what only the user can say."""
+    def read_with(
+        self, channel_axis: str | None, info_keys: tuple[str, ...], trained: Spec | None = None
+    ) -> None:
+        """Add to the spec what only the user can say, or a network that has been `trained`."""
         if self.spec.atari and channel_axis == "last":
             raise SettingsError(
                 "Atari frames come with their channels first: leave out channel_axis"
             )
         axis = channel_axis or self.spec.channel_axis
+        if trained is not None:
+            self.spec, axis = self.spec.read_like(trained), axis or trained.channel_axis
         self.spec = dataclasses.replace(self.spec, channel_axis=axis, info_keys=info_keys)
 
     def misfits(self, trained: Spec) -> list[str]:
@@ -129,16 +134,16 @@ class EnvSource:
 
     def open(self, copies: int, workers: int = 0, threads: int = 1, timeout: float = 300) -> Envs:
         if self.spec.atari is not None:
-            assert self.env_id is not None
-            return (ShownAtariEnvs if self.rendered else AtariEnvs)(
-                self.env_id, self.spec, copies, threads
-            )
+            kind = ShownAtariEnvs if self.rendered else AtariEnvs
+            return kind(self.game, self.spec, copies, threads)
         if workers:
             shape = copies, self.agents
             return WorkerEnvs(self.name, self.spec, self._open_copies, shape, workers, timeout)
         if self.native and self.env_id:
             env = gymnasium.make_vec(self.env_id, copies, vectorization_mode="vector_entry_point")
-            return VectorEnvs(self.name, self.spec, env)
+            if declared_mode(env) is not None:
+                return VectorEnvs(self.name, self.spec, env)
+            env.close()
         if self.vector_size is None:
             return self._open_copies(copies)
         env = self.factory()

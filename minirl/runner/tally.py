@@ -13,6 +13,8 @@ from minirl.runner.job import Job
 from minirl.runner.progress import Metrics
 from minirl.runner.resuming import Storage
 
+START_WEIGHT = 10_000  # steps that the reward scale of a policy to start from counts for
+
 
 class Tally:
     def __init__(self, job: Job, learners: Learners, storage: Storage) -> None:
@@ -20,6 +22,9 @@ class Tally:
         clip = job.config.clip_rewards
         clip = job.source.spec.atari is not None if clip is None else clip
         self.reward_scaler = RewardScaler(job.config.gamma, clip, job.config.normalize_rewards)
+        if job.start and (scale := job.start.packed.get("reward_scale", 1)) != 1:
+            self.reward_scaler.variance.fill_(scale**2)  # its values are in these units
+            self.reward_scaler.count.fill_(START_WEIGHT)
         self.metrics = Metrics()
         self.metrics.steps = storage.resumed_at or 0
         self.infos = InfoTally(job.source.spec.info_keys) if job.source.spec.info_keys else None

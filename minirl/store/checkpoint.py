@@ -22,7 +22,7 @@ from minirl.system.paths import user_path
 from minirl.system.usercode import fingerprint
 from minirl.version import VERSION
 
-FORMAT = 1
+FORMAT = 2
 CHECKPOINT = "checkpoint.pt"
 PARTIAL = ".partial"  # ends the name of a file while it is written
 
@@ -86,7 +86,28 @@ def read(path: Path, mmap: bool = False) -> dict[str, Any]:
             f"{path} has format {number}, from minirl {writer}, and this version reads up to "
             f"format {FORMAT}: upgrade minirl"
         )
+    if number == 1 and "policy" in content:
+        with interpreting(path):
+            content["policy"]["value_units"] = _recorded_units(content)
     return dict(content)
+
+
+def value_units(settings: Mapping[str, Any], is_atari: bool) -> dict[str, bool]:
+    """The settings that decide in which units a network's values are."""
+    clip = settings["clip_rewards"]
+    return {
+        "normalize_rewards": settings["normalize_rewards"],
+        "clip_rewards": is_atari if clip == "none" else clip,
+        "value_rescaling": settings.get("value_rescaling", False),
+    }
+
+
+def _recorded_units(content: dict[str, Any]) -> dict[str, bool]:
+    """Format 1 has them among a run's settings. Of a policy alone, it tells only one."""
+    policy = content["policy"]
+    if "training" in content:
+        return value_units(content["training"]["settings"], policy["spec"]["atari"] is not None)
+    return {"normalize_rewards": policy["reward_scale"] != 1}
 
 
 @contextmanager
@@ -105,6 +126,7 @@ def pack_network(network: Network) -> dict[str, Any]:
         "architecture": dataclasses.asdict(network.architecture),
         "weights": on_cpu(network.state_dict()),
         "reward_scale": network.reward_scale,
+        "value_units": network.value_units,
         "epsilon": getattr(network, "epsilon", None),
         "own_class": _describe_own_class(type(network)),
     }
@@ -131,7 +153,7 @@ def rebuild_network(
     with torch.random.fork_rng([], device_type="cuda"):  # initial weights use up random numbers
         network = build_network(kind, spec, architecture, own)
     load_weights(network, weights, path)
-    network.reward_scale = reward_scale
+    network.reward_scale, network.value_units = reward_scale, packed.get("value_units", {})
     if epsilon is not None:
         network.epsilon = epsilon
     return network

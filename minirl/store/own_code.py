@@ -5,9 +5,9 @@ from typing import Any
 
 from minirl.core.encoders import Encoder
 from minirl.core.networks import Architecture, Network
-from minirl.errors import CheckpointError, SettingsError, warn
+from minirl.errors import CheckpointError, SettingsError
 from minirl.models.whole import Model
-from minirl.store.checkpoint import interpreting, rebuild_network
+from minirl.store.checkpoint import interpreting
 from minirl.store.runfiles import names_code
 from minirl.system.usercode import fingerprint, import_object
 
@@ -42,28 +42,20 @@ def choose_class(named: type[Network] | str) -> type[Network]:
     return kind
 
 
-def rebuild_as_built_in(
-    kind: type[Network], packed: dict[str, Any], own: Model | None, path: Path
-) -> Network:
-    """Says so if the class that was trained has other code than minirl's."""
+def other_class(kind: type[Network], packed: dict[str, Any], path: Path) -> str | None:
+    """The name of the user's class that was trained, if `kind` has other code."""
     with interpreting(path):
         trained = packed.get("own_class")
-        name = trained and trained["fingerprint"] != fingerprint(kind) and trained["name"]
-    if not name:
-        return rebuild_network(kind, packed, own, path)
-    problem = f"{path} was trained with your own network class, {name}"
-    fix = NAME_THE_CLASS.format(name)
-    try:
-        network = rebuild_network(kind, packed, own, path)
-    except CheckpointError:
-        raise CheckpointError(f"{problem}: {fix}") from None
-    warn(f"{problem}. It is loaded as minirl's, which may act differently: {fix}")
-    return network
+        return trained["name"] if trained and trained["fingerprint"] != fingerprint(kind) else None
 
 
-def warn_of_unrecorded_class(content: dict[str, Any], path: Path) -> None:
+def require_recorded_class(content: dict[str, Any], built_in: type[Network], path: Path) -> None:
     """The first release did not note the class, but only the algorithm's file."""
     with interpreting(path):
         algorithm = str(content.get("training", {}).get("settings", {}).get("algorithm"))
     if "own_class" not in content["policy"] and names_code(algorithm):
-        warn(f"if {algorithm} has a network class of its own, {NAME_THE_CLASS.format('Name')}")
+        raise CheckpointError(
+            f"{path} does not say which network class {algorithm} built. If it has one of its own, "
+            f"{NAME_THE_CLASS.format('Name')}. If not, that class is "
+            f"{built_in.__module__}:{built_in.__name__}"
+        )

@@ -67,7 +67,7 @@ class Reference:
         return self._run(task, saved=folder)
 
     def load(self, task: Task, folder: Path) -> "Agent":
-        policy = minirl.load(folder, encoder=_encoder(task), model=task.model)
+        policy = minirl.load(folder, model=task.model)
         return Agent(policy, task, tempfile.TemporaryDirectory())
 
     def replay(self, spec: ReplaySpec) -> ReplayView:
@@ -110,7 +110,6 @@ class Reference:
             self.configs[task.case.algorithm](**settings),
             task.make_env,
             task.steps,
-            encoder=_encoder(task),
             model=task.model,
             seed=task.seed,
             learners=task.case.learners,
@@ -123,10 +122,6 @@ class Reference:
         return Agent(policy, task, scratch)
 
 
-def _encoder(task: Task) -> torch.nn.Module | None:
-    return torch.nn.LazyBatchNorm1d() if task.batch_norm else None
-
-
 def _shared_settings(task: Task) -> dict[str, Any]:
     return {
         "num_envs": task.num_envs,
@@ -135,7 +130,8 @@ def _shared_settings(task: Task) -> dict[str, Any]:
         "gamma": task.gamma,
         "lr": minirl.Linear(task.lr, task.final_lr),
         "hidden_sizes": (HIDDEN,),
-        "normalize_observations": task.normalize_observations,
+        # A user's batch norm gathers no statistics here, so minirl's own stand in for it.
+        "normalize_observations": task.normalize_observations or task.batch_norm,
         "normalize_rewards": task.normalize_rewards,
         "threads": 1,
         **({"max_grad_norm": task.max_grad_norm} if task.max_grad_norm else {}),
