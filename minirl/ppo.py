@@ -167,10 +167,12 @@ class Learner:
             advantages = standardize(advantages, batch.valid, run.learners)
         if padding := -len(values) % config.unroll_length:  # invalid rows fill the last sequences
             times = torch.arange(len(values) + padding, device=values.device)
-            padded = times.clamp(max=len(values) - 1)
-            batch, advantages = batch[padded], advantages[padded]
-            values, returns = values[padded], returns[padded]
+            batch = rollout[times.clamp(max=len(values))]
             batch.valid[-padding:] = False
+            zeros = values.new_zeros(padding, values.shape[1])
+            advantages, values, returns = (
+                torch.cat([estimate, zeros]) for estimate in (advantages, values, returns)
+            )
 
         for _ in range(config.epochs):
             for rows in minibatches(batch, config.minibatch_size, config.unroll_length, run.rng):

@@ -80,7 +80,7 @@ def test_one_graph_serves_a_whole_run(algorithm, env, graphs, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:the encoder's outputs differ")
-def test_batch_norm_gathers_the_same_statistics(graphs, tmp_path):
+def test_an_encoder_with_batch_norm_learns_the_same(graphs, tmp_path):
     assert_same_as_eager("dqn", Wander, tmp_path, encoder=NormedEncoder)
     assert graphs
 

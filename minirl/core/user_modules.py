@@ -84,7 +84,7 @@ class UserModule(nn.Module):
 def _is_unsteady(layer: nn.Module) -> bool:
     """Whether it is one of torch's layers that would answer otherwise in training mode."""
     if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
-        return layer.training and layer.dropout > 0
+        return layer.dropout > 0
     words = "Dropout", "BatchNorm", "RReLU"
     return layer.training and any(word in type(layer).__name__ for word in words)
 
