@@ -59,13 +59,24 @@ def test_the_best_action_is_learned_within_any_bounds(algorithm, model, tmp_path
     assert minirl.evaluate(policy, Dials, 1).returns == [pytest.approx(Dials().step(action)[1])]
 
 
-def test_where_minus_one_zero_and_one_lie_in_each_kind_of_bounds():
-    low, high = [10, 5, -INF, 100, -INF, -5, -LARGEST], [30, 5, INF, INF, -7, INF, LARGEST]
-    spec = Spec(Dials.observation_space, box(low, high))
-    assert spec.env_actions(np.float32([[-1], [0], [1]]).repeat(7, 1)).T.tolist() == [
-        *([10, 20, 30], [5, 5, 5], [-1, 0, 1], [100, 101, 102]),
-        *([-9, -8, -7], [-1, 0, 1], [-1, 0, 1]),
-    ]
+@pytest.mark.parametrize(
+    ("low", "high", "played"),
+    [
+        (10, 30, [15, 20, 25]),
+        (0, 0.5, [0, 0.25, 0.5]),
+        (-2, 2, [-1, 0, 1]),
+        (5, 5, [5, 5, 5]),
+        (100, INF, [100, 101, 102]),
+        (-INF, -7, [-9, -8, -7]),
+        (-5, INF, [-1, 0, 1]),
+        (-INF, INF, [-1, 0, 1]),
+        (-LARGEST, LARGEST, [-1, 0, 1]),
+    ],
+)
+def test_where_minus_one_zero_and_one_lie_in_each_kind_of_bounds(low, high, played):
+    spec = Spec(Dials.observation_space, box([low, -1], [high, 1]))
+    drawn = np.float32([[-1, -1], [0, 0], [1, 1]])
+    assert spec.env_actions(drawn).T.tolist() == [played, [-1, 0, 1]]
 
 
 @pytest.mark.parametrize(("low", "high"), [(10, 30), (0, 1), (-0.4, 0.4), (-2, 2)])

@@ -105,8 +105,8 @@ class Spec:
     atari: dict[str, Any] | None = None  # the preprocessing, for an Atari game
     channel_axis: str | None = None  # "first" or "last", if the user has stated it
     info_keys: tuple[str, ...] = ()  # numbers from the env's info that the rows carry
-    # Checkpoints of format 1 have the opposite of each of these three.
-    unit_actions: bool = True  # the network's -1 and 1 stand for the bounds of a Box action
+    # In checkpoints of format 1, these three are None or false.
+    action_reach: int | None = 2  # the network finds a Box's bounds 1 to this far from its zero
     float_pixels: bool = True  # numbers from 0 to 255 are pixels, whatever their dtype
     plays_the_id: bool = True  # an Atari game is the variant that its id names
 
@@ -146,10 +146,11 @@ class Spec:
         space: Any = self.action_space
         low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
         centre, scale = np.zeros_like(low), np.ones_like(low)
-        if self.unit_actions:
+        if self.action_reach is not None:
             centre = centre.clip(low + 1, high - 1)  # just inside a lone bound
             both = (low > -UNBOUNDED) & (high < UNBOUNDED)
-            centre[both], scale[both] = (low[both] + high[both]) / 2, (high[both] - low[both]) / 2
+            half = (high[both] - low[both]) / 2
+            centre[both], scale[both] = low[both] + half, np.clip(1, half / self.action_reach, half)
         return centre, scale
 
     def env_actions(self, actions: NDArray[Any]) -> NDArray[Any]:
@@ -165,7 +166,7 @@ class Spec:
 
     def read_like(self, trained: "Spec") -> Self:
         """This env, with its numbers read as a trained network reads them."""
-        return replace(self, unit_actions=trained.unit_actions, float_pixels=trained.float_pixels)
+        return replace(self, action_reach=trained.action_reach, float_pixels=trained.float_pixels)
 
     def nest(self, leaf_value: Callable[[Leaf], Any]) -> Any:
         """One value for each leaf, in the observation's own structure, without the mask."""
@@ -210,7 +211,7 @@ class Spec:
             "mask_key": self.mask_key,
             "atari": self.atari,
             "channel_axis": self.channel_axis,
-            "unit_actions": self.unit_actions,
+            "action_reach": self.action_reach,
             "float_pixels": self.float_pixels,
             "plays_the_id": self.plays_the_id,
         }
@@ -219,8 +220,8 @@ class Spec:
     def from_dict(cls, saved: dict[str, Any]) -> Self:
         spaces = map(_space_from_dict, (saved["observation_space"], saved["action_space"]))
         rest = saved["masked"], saved["mask_key"], saved["atari"], saved.get("channel_axis")
-        newer = {k: saved.get(k, False) for k in ("unit_actions", "float_pixels", "plays_the_id")}
-        return cls(next(spaces), next(spaces), *rest, **newer)
+        newer = {k: saved.get(k, False) for k in ("float_pixels", "plays_the_id")}
+        return cls(next(spaces), next(spaces), *rest, (), saved.get("action_reach"), **newer)
 
 
 def categories(space: Space[Any]) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ import torch
 from minirl.atari import READY_MADE
 from minirl.core.batch import Inputs, row_dtype
 from minirl.core.encoders import Preprocessor
-from minirl.core.spaces import Leaf
+from minirl.core.spaces import Leaf, Spec
 from minirl.core.user_modules import UserEncoder
 from minirl.errors import SettingsError, say, warn
 from minirl.models.dry_run import dry_run, is_in_unit_range
@@ -114,13 +114,9 @@ def _try_own_module(job: Job, is_new: bool) -> Job:
     if not isinstance(own, UserModel):
         return job
     if is_new and "mean" in outputs:
-        if is_in_unit_range(outputs["mean"], outputs["log_std"], *spec.action_units):
-            say(
-                f"the model's Gaussian is far from {spec.action_space}: -1 and 1 will be its bounds"
-            )
-        else:
-            for source in filter(None, (job.source, job.eval_source)):
-                source.spec = dataclasses.replace(source.spec, unit_actions=False)
+        reach = _action_reach(spec, outputs["mean"], outputs["log_std"])
+        for source in filter(None, (job.source, job.eval_source)):
+            source.spec = dataclasses.replace(source.spec, action_reach=reach)
 
     changes: dict[str, Any] = {}
     if config.recurrent and not own.state_size:
@@ -135,6 +131,14 @@ def _try_own_module(job: Job, is_new: bool) -> Job:
         say("the model gives the Q-values itself, so dueling is switched off")
         changes["dueling"] = False
     return dataclasses.replace(job, config=dataclasses.replace(config, **changes))
+
+
+def _action_reach(spec: Spec, mean: torch.Tensor, log_std: torch.Tensor) -> int | None:
+    """A model acts in the env's own units, unless it was plainly written for -1 to 1."""
+    if not is_in_unit_range(mean, log_std, *dataclasses.replace(spec, action_reach=1).action_units):
+        return None
+    say(f"the model's Gaussian is far from {spec.action_space}: -1 and 1 will be its bounds")
+    return 1
 
 
 def _first_observations(source: EnvSource) -> list[torch.Tensor]:
