@@ -107,6 +107,8 @@ class Torso(nn.Module):
         # In float32, with a gradient and Adam's two moments for each.
         require_memory(16 * weights, "the network", "lower hidden_sizes or recurrent_size")
         self.hidden = nn.ModuleList(initialize(Dense(*pair)) for pair in pairwise(sizes))
+        if self.mask_size and self.hidden:  # the mask counts for nothing until it proves useful
+            nn.init.zeros_(next(self.hidden.parameters())[:, -self.mask_size :])
         self.core = None
         if shape.recurrent_cell:
             self.core = RecurrentCore(shape.recurrent_cell, sizes[-1], memory)
