@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from minirl import compat
 from minirl.errors import Interrupted, MinirlError, MinirlWarning
 
 if TYPE_CHECKING:
@@ -57,8 +56,6 @@ _MODULES = {
     "policy": ["Player", "Policy", "load", "save"],
     "core.schedules": ["Linear", "Piecewise"],
 }
-
-compat.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ import itertools
 import socket
 import sys
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -19,6 +20,7 @@ from minirl.core.learners import Learners
 from minirl.runner.job import Job, Options
 from minirl.runner.run import Run
 from minirl.runner.source import EnvSource
+from minirl.training import find_config_class
 
 ALGORITHMS = ["ppo", "appo", "dqn"]
 MINIRL = [sys.executable, "-m", "minirl"]
@@ -143,3 +145,11 @@ class NormedEncoder(nn.Module):
 
     def forward(self, obs):
         return self.gain * self.layers(obs)
+
+
+def edited_ppo(folder, old, new):
+    """The config class of a user's copy of ppo.py."""
+    source = Path(minirl.ppo.__file__).read_text(encoding="utf-8")
+    assert source.count(old) == 1
+    (folder / "edited_ppo.py").write_text(source.replace(old, new), encoding="utf-8")
+    return find_config_class(str(folder / "edited_ppo.py"))

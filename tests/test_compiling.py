@@ -3,7 +3,6 @@
 import shutil
 import sys
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,8 +14,7 @@ import minirl
 from minirl.core.learners import Learners
 from minirl.errors import MinirlWarning, SettingsError
 from minirl.store.runfiles import read_metrics
-from minirl.training import find_config_class
-from tests.helpers import NormedEncoder, Wander, same_weights, small, train, weights
+from tests.helpers import NormedEncoder, Wander, edited_ppo, same_weights, small, train, weights
 
 pytestmark = [
     pytest.mark.skipif(sys.platform == "win32" and not shutil.which("cl"), reason="no compiler"),
@@ -134,7 +132,8 @@ def test_a_missing_compiler_is_named():
         train(small("ppo", compile=True), Wander)
 
 
-def test_a_file_that_gives_no_loss_function_is_refused():
-    copy = find_config_class(str(Path(__file__).parent / "fixtures" / "release1" / "ppo.py"))
+def test_a_file_that_gives_no_loss_function_is_refused(tmp_path):
+    minimize = "means, _ = self.optimizer.minimize(loss, arguments,"
+    copy = edited_ppo(tmp_path, minimize, "means = self.optimizer.step(loss(*arguments),")
     with pytest.raises(SettingsError, match=r"call optimizer\.minimize"):
         train(copy(**small("ppo", compile=True).to_dict()), Wander)

@@ -14,10 +14,8 @@ import minirl
 from minirl.core.spaces import Spec
 from minirl.envs.tasks import CueRecall
 from minirl.errors import SettingsError
-from minirl.training import find_config_class
-from tests.helpers import Wander, learner_for, small, train
+from tests.helpers import Wander, edited_ppo, learner_for, small, train
 from tests.models import Plain
-from tests.test_compat import RELEASE
 
 pytestmark = pytest.mark.filterwarnings("error::minirl.MinirlWarning")
 INF, LARGEST = np.inf, float(np.finfo(np.float32).max)
@@ -146,7 +144,7 @@ def test_an_awkward_rollout_trains_each_row_once_in_long_sequences(rows, size, a
     assert sorted(trained) == sorted(rollout.reward[:-1][rollout.valid[:-1]].tolist())
 
 
-def test_a_copy_of_ppo_that_cannot_pad_is_refused_such_a_rollout():
-    kind = find_config_class(str(RELEASE / "ppo.py"))
+def test_a_copy_of_ppo_that_cannot_pad_is_refused_such_a_rollout(tmp_path):
+    kind = edited_ppo(tmp_path, "2 * dividing >= longest", "True")
     with pytest.raises(SettingsError, match=r"only 1 row.*a multiple of 100"):
         train(kind(recurrent=True, rollout_length=131, minibatch_size=100), CueRecall)
