@@ -222,6 +222,7 @@ def test_asking_for_more_gpus_than_exist_says_how_many_were_found(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_arch_list", list)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: (9, 0))
     assert [device.index for device in choose("auto", 3)] == [0, 1, 0]
     assert [device.index for device in choose("cuda", 2)] == [0, 1]
     assert [device.index for device in choose("cuda:1", 2)] == [1, 1]

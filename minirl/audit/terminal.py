@@ -42,9 +42,10 @@ class ProgressLine:
 
 def print_report(report: Report) -> None:
     out = console()
-    out.print(report.conditions, style="dim", soft_wrap=True)
-    if report.outcome.judgement.findings:
+    if is_judged := bool(report.outcome.judgement.findings):
         out.print(report.heading, style="bold")
+    out.print(report.conditions, style="dim", soft_wrap=True)
+    if is_judged:
         for cause in report.causes:
             _print_cause(out, "FAIL", cause, "bold red")
         for obstacle in report.obstacles:
