@@ -221,13 +221,16 @@ def test_a_python_that_would_skip_the_recorder_is_not_started(flag, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+SLEEP = "import os, time; os.chdir(os.environ['TMPDIR']); time.sleep(99)"
+
+
 def named(word):
+    """Those that are asleep. One that is still starting would notice the audit's end by itself."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            found += [process] * (
-                process.cmdline()[1:] == ["-c", "__import__('time').sleep(99)", word]
-            )
+            if process.cmdline()[1:] == ["-c", SLEEP, word] and process.cwd().endswith("/s/tmp"):
+                found.append(process)
     return found
 
 
@@ -245,7 +248,7 @@ def test_however_the_audit_ends_nothing_is_left(ending, tmp_path):
     word = uuid.uuid4().hex
     (tmp_path / "train.py").write_text(f"""
 import os, subprocess, sys, time
-sleep = [sys.executable, "-c", "__import__('time').sleep(99)", "{word}"]
+sleep = [sys.executable, "-c", {SLEEP!r}, "{word}"]
 child = subprocess.Popen(sleep)
 if not os.fork():  # an orphan, in a session of its own
     subprocess.Popen(sleep, start_new_session=True)

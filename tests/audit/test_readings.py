@@ -68,7 +68,7 @@ def test_a_setting_that_did_not_show_is_unread_and_one_that_did_may_fail(tmp_pat
     ("edit", "unread"),
     [
         # With the real env's long episodes, this script would reach its refreshes.
-        ("if ended and step > 900:\n            break\n        if step % 2000 == 0:", "refresh"),
+        ("if ended and step > 3500:\n            break\n        if step % 5000 == 0:", "refresh"),
         ("if ended and (episodes := locals().get('episodes', 0) + 1) % 10 == 0:", "period"),
     ],
 )
