@@ -14,7 +14,7 @@ ONE_GPU, TWO_GPUS = pytest.mark.profile("gpu", gpus=1), pytest.mark.profile("mul
         pytest.param(
             "learners",
             ["-k", "2learners"],
-            "test_replicas_agree[ppo-2learners]",
+            "test_learners_agree[ppo-2learners]",
             marks=TWO_GPUS,
             id="learners",
         ),

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 
 from minirl.nightly.provenance import code_fingerprint
-from minirl.testing.verdicts import BAD
+from nightly.checking import check_on
 from nightly.suite import mutants, naming, planted
 from nightly.suite.measuring import answered, measure
 
@@ -41,7 +41,7 @@ def test_detection_rate(measured, smoke, note):
     faults = planted.FAULTS[: 1 if smoke else None]
     found = measured(naming.diagnoses_of, faults)
     missed = [name for name, diagnoses in found.items() if None in diagnoses.values()]
-    misnamed = [f.name for f in faults if found[f.name] != f.caught and f.name not in missed]
+    misnamed = [f.name for f in faults if found[f.name] != f.expected and f.name not in missed]
     note(faults=len(faults), missed=missed, misnamed=misnamed)
     assert missed == []
     assert set(misnamed) <= FAR_FROM_THEIR_SIGNATURES
@@ -90,16 +90,22 @@ def test_blind_faults(measured, smoke, note):
 def test_reported_faults(tmp_path, smoke, note):
     """Each bug of nightly/suite/reported.toml, against its cell."""
     faults = planted.REPORTED_FAULTS[: 0 if smoke else None]
-    lost = [f.name for f in faults if f.result(tmp_path / f.name).verdict not in BAD]
+    lost = [f.name for f in faults if not planted.is_wrong(f.result(tmp_path / f.name))]
     note(faults=len(faults), lost=lost)
     assert lost == []
 
 
 def test_the_learned_checks_with_compile(out, smoke):
     """The quick subset, since each probe has a graph of its own to compile."""
-    selection = "test_gae_formula" if smoke else "not audit_ and not recurrent"
+    selection = "test_gae_formula" if smoke else "not recurrent"
     command = [sys.executable, "-m", "minirl", "check", planted.HERE / "compiled.py", "--quick"]
-    assert subprocess.call([*command, "-k", selection, f"--json={out / 'compiled.json'}"]) == 0
+    command += ["--evidence=probe", "-k", selection, f"--json={out / 'compiled.json'}"]
+    assert subprocess.call(command) == 0
+
+
+def test_every_rule_by_both_kinds_of_evidence(out, smoke, note):
+    """By default, a probe is skipped where the audit has settled its rule. Here none is."""
+    check_on("cpu", ["-k", "test_gae_formula"] if smoke else [], out / "conformance", note)
 
 
 @weekly
@@ -118,6 +124,7 @@ def test_no_false_alarm(adapter, seed, out, smoke, note):
         "check",
         adapter,
         f"--seed={FIRST_SEED + seed}",
+        "--evidence=both",
         f"--json={report}",
     ]
     command += ["-k", "test_reward[ppo]"] if smoke else []

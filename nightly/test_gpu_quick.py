@@ -26,11 +26,11 @@ PONG_MINUTES = 2, 7  # of training, at least and at most; the saved policy then 
 
 @pytest.mark.parametrize("checks", ["audit", "suite"])
 def test_part1_checks(checks, out, smoke, note):
-    selection, sample = {
-        "audit": ("audit_", "test_audit_gae[ppo]"),
-        "suite": ("not audit_", "test_reward[ppo]"),
+    evidence, sample = {
+        "audit": ("audit", "test_gae[ppo-masked]"),
+        "suite": ("probe", "test_reward[ppo]"),
     }[checks]
-    options = ["--quick", "-k", sample if smoke else selection]
+    options = ["--quick", f"--evidence={evidence}", *(["-k", sample] if smoke else [])]
     check_on("cpu" if smoke else "cuda", options, out / f"quick-{checks}", note)
 
 

@@ -1,7 +1,7 @@
 """The audit: run a torch RL script, unedited, and read what it computes from its gradients.
 
 Data flows one way. `recorder/` runs inside the script and sends records, `table/` arranges them,
-`judges/` turn the table into findings, and `report` turns those into causes and an exit code.
+`judges/` turn the table into findings, and `report` hands those to `minirl.rules`.
 """
 
 from importlib import import_module
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from minirl.audit.cases import audit_tests
     from minirl.audit.envs import EnvFactory
     from minirl.audit.function import audit
-    from minirl.audit.report import Report
+    from minirl.rules.report import Report
 
 __all__ = ["EnvFactory", "Report", "audit", "audit_tests"]
 

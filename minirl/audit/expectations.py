@@ -1,18 +1,14 @@
-"""What the user states beforehand: settings to expect, and failures to accept."""
+"""Settings that the user expects, held against those that the audit read."""
 
 import difflib
 import math
 from collections.abc import Mapping
-from itertools import product
-from pathlib import Path
 from typing import NamedTuple
 
-from minirl.audit.findings import ANYTHING, NOT_READ, Check, Diagnosis, Result, Setting
-from minirl.audit.known import Known, read_known
-from minirl.audit.rules import ALGORITHMS, RULES, SETTINGS
+from minirl.audit.findings import ANYTHING, NOT_READ, Check, Result, Setting
 from minirl.errors import SettingsError
-
-Value = float | str | bool | None
+from minirl.rules import Fault
+from minirl.rules.settings import SETTINGS, Value, show_value
 
 
 class Expectation(NamedTuple):
@@ -46,34 +42,21 @@ def parse_expectation(text: str) -> Expectation:
     raise SettingsError(f"--expect: {name} cannot be {word!r}. It takes one of: {choices}")
 
 
-def read_known_rules(path: Path) -> list[Known]:
-    cells = [(name, algorithm) for name, rule in RULES.items() for algorithm in rule.algorithms]
-    cells += product((Expectation(name, None).rule for name in SETTINGS), ALGORITHMS)
-    try:
-        return read_known(path, cells, "minirl audit --list")
-    except ValueError as error:
-        raise SettingsError(str(error)) from None
-
-
 def judge_expectation(expectation: Expectation, settings: Mapping[str, Setting]) -> Result:
     name, value = expectation
-    check, setting = Check(expectation.rule, f"{name} = {show(value)}"), settings.get(name)
+    check, setting = Check(expectation.rule, f"{name} = {show_value(value)}"), settings.get(name)
     if setting is None or (setting.value == NOT_READ and value is not None):
-        fix = "Mend the other findings first, and check that this algorithm has such a setting."
-        return check.unread(Diagnosis(f"{name} could not be read", fix))
-    found = f"{name} = {show(setting.value)}"
+        fix = "Fix the other findings first, and check that this algorithm has such a setting."
+        return check.unread(Fault(f"{name} could not be read", fix))
+    found = f"{name} = {show_value(setting.value)}"
     if _agrees(value, setting):
         return check.passed(found)
     if _is_hidden(value, setting):
-        text = f"{name} = {show(value)} would not have shown in what the audit saw"
+        text = f"{name} = {show_value(value)} would not have shown in what the audit saw"
         fix = "To have it read, run the script with a value that takes effect sooner."
-        return check.unread(Diagnosis(text, fix), ", ".join(filter(None, [found, setting.note])))
+        return check.unread(Fault(text, fix), ", ".join(filter(None, [found, setting.note])))
     fix = f"Follow {name} from where you set it to where it is used."
-    return check.failed(Diagnosis(f"{name} is not what you expect", fix), found, "")
-
-
-def show(value: Value) -> str:
-    return f"{value:.10g}" if type(value) in (int, float) else str(value).lower()
+    return check.failed(Fault(f"{name} is not what you expect", fix), found, "")
 
 
 def _is_hidden(value: Value, setting: Setting) -> bool:

@@ -2,27 +2,21 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
+from minirl import rules
 from minirl.audit.recorder.records import Site
+from minirl.rules import Fault
+from minirl.rules.settings import Value
 
-Verdict = Literal["pass", "fail", "unread"]
 NOT_READ = "unread"  # the value of a setting that is in force, but whose size did not show
 ANYTHING = -math.inf, math.inf
 
 
 @dataclass(frozen=True)
-class Result:
-    rule: str
-    verdict: Verdict
-    expected: str = ""
-    observed: str = ""
-    diagnosis: str = ""  # of a failure, its name; of an unread rule, what was in the way
-    example: str = ""  # one concrete step, with its numbers
-    fix: str = ""
-    site: Site | None = None
+class Result(rules.Result):
     wants_more: bool = False  # whether a longer run could decide it
-    known: str | None = None  # the user's reason for accepting a failure
 
     @property
     def name(self) -> str:
@@ -32,7 +26,7 @@ class Result:
 @dataclass(frozen=True)
 class Setting:
     name: str
-    value: float | str | bool | None
+    value: Value
     note: str = ""
     bounds: tuple[float, float] | None = None  # where a number is only known to lie between two
     precision: float = 1e-5  # relative, of any other number
@@ -41,13 +35,6 @@ class Setting:
 
 
 Finding = Result | Setting
-
-
-class Diagnosis(NamedTuple):
-    """A fault, or an obstacle to reading a rule."""
-
-    name: str
-    fix: str
 
 
 class Check(NamedTuple):
@@ -60,14 +47,23 @@ class Check(NamedTuple):
     def passed(self, found: str = "") -> Result:
         return Result(self.rule, "pass", self.right, found or self.right)
 
-    def failed(self, fault: Diagnosis, found: str, example: str) -> Result:
-        name, fix = fault
-        return Result(self.rule, "fail", self.right, found, name, example, fix, self.site)
+    def failed(self, fault: Fault, found: str, example: str) -> Result:
+        result = Result(
+            self.rule, "fail", self.right, found, fault.name, fault.fix, example=example
+        )
+        return replace(result, faults=[fault.name], where=self.site and _where(self.site))
 
-    def unread(self, obstacle: Diagnosis, found: str = "", example: str = "") -> Result:
-        name, fix = obstacle
-        return Result(self.rule, "unread", self.right if found else "", found, name, example, fix)
+    def unread(self, obstacle: Fault, found: str = "", example: str = "") -> Result:
+        right = self.right if found else ""
+        return Result(
+            self.rule, "unread", right, found, obstacle.name, obstacle.fix, example=example
+        )
 
     def too_few(self, what: str) -> Result:
         fix = "Let the script train for longer, and raise --max-seconds if that ended it."
-        return replace(self.unread(Diagnosis(f"too few {what} were seen", fix)), wants_more=True)
+        return replace(self.unread(Fault(f"too few {what} were seen", fix)), wants_more=True)
+
+
+def _where(site: Site) -> str:
+    file, here = Path(site.file), Path.cwd()
+    return f"{file.relative_to(here) if file.is_relative_to(here) else file}:{site.line}"

@@ -12,14 +12,13 @@ import cloudpickle
 import gymnasium as gym
 
 from minirl.audit.envs import EnvFactory
-from minirl.audit.expectations import parse_expectation, read_known_rules
-from minirl.audit.guards import GUARDS
-from minirl.audit.report import Report
-from minirl.audit.rules import ALGORITHMS
+from minirl.audit.expectations import parse_expectation
+from minirl.audit.report import report_of, require_guard
 from minirl.audit.script import Request
 from minirl.audit.session import listen
 from minirl.errors import SettingsError
-from minirl.system.paths import user_path
+from minirl.rules.options import Options
+from minirl.rules.report import Report
 
 Trainer = Callable[[EnvFactory], object]
 
@@ -38,6 +37,7 @@ def audit(
     max_warm_up: float = math.inf,
     gpu: bool = False,
     guard: str | None = None,
+    require: int = 0,
 ) -> Report:
     """Calls `train(make_env)`, and ends it once the audit has read enough.
 
@@ -53,17 +53,17 @@ def audit(
     _require(
         has_choices or not masked, f"masks need Discrete or MultiDiscrete actions, not {actions}"
     )
-    _require(algorithm in (None, *ALGORITHMS), f"algorithm must be one of {', '.join(ALGORITHMS)}")
-    _require(guard in (None, *GUARDS), f"guard must be one of {', '.join(GUARDS)}")
-    _require(max_seconds > 0, f"max_seconds must be more than 0, not {max_seconds}")
+    require_guard(guard)
+    options = Options(
+        algorithm=algorithm, known=known, seed=seed, max_seconds=max_seconds, require=require
+    )
     expectations = [parse_expectation(f"{name}={value}") for name, value in (expect or {}).items()]
-    accepted = read_known_rules(user_path(known)) if known else []
 
     call = pickle.dumps(sys.path) + _pickled(train, EnvFactory(observations, actions, masked))
     command = [sys.executable, "-P", str(Path(__file__).with_name("host.py"))]
     request = Request(command, None, seed, gpu, guard, attachment=call)
     outcome = listen(request, algorithm, max_seconds, max_warm_up)
-    return Report.of([getattr(train, "__name__", "train")], outcome, expectations, accepted)
+    return report_of([getattr(train, "__name__", "train")], outcome, options, expectations)
 
 
 def _require(holds: bool, problem: str) -> None:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from minirl.audit.judges.algorithms import judge
 from minirl.audit.judges.judgement import UNKNOWN, Judgement
 from minirl.audit.recorder import records
-from minirl.audit.rules import RULES
 from minirl.audit.script import Message, Request, Script, tail
 from minirl.audit.table.world import World
+from minirl.rules import RULES
 
 # The first judgement waits for two rounds, and for this many trained rows or else rounds.
 FIRST_ROWS, FIRST_ROUNDS = 8000, 150

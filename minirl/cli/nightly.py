@@ -9,7 +9,7 @@ from minirl.nightly.jobs import PROFILES
 from minirl.system.paths import require_writable, user_path
 from minirl.system.signals import handling_stop_signals
 from minirl.system.watchdog import kill_descendants
-from minirl.testing.command import run_suite
+from minirl.testing.suites import run_suite
 
 
 def main(argv: list[str]) -> int:

@@ -1,5 +1,6 @@
 """The cases that checks run on. Tuples add up: `PLAIN + RECURRENT`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,5 +31,5 @@ PRIORITIZED = having(DQN, prioritized=True)
 EACH_FEATURE = PLAIN + MASKED + RECURRENT
 
 
-def only(cases: Cases, *algorithms: str) -> Cases:
+def only(cases: Sequence[Case], *algorithms: str) -> Cases:
     return tuple(case for case in cases if case.algorithm in algorithms)

@@ -1,36 +1,30 @@
-"""How a check is declared, and how one is run for one case."""
+"""A check gathers evidence for a rule on a probe. Here is how one is declared, and how it runs."""
 
 import inspect
 import runpy
-import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
-import pytest
-
+from minirl.rules import RULES, Result, Verdict, faults
+from minirl.rules.catalogue import TOPICS
+from minirl.rules.result import UNNAMED
 from minirl.testing.controls import learns
-from minirl.testing.faults import Fault
-from minirl.testing.fidelity import ENVS_DROPPED
 from minirl.testing.host.bench import Bench, BrokenAdapter
 from minirl.testing.lab import TOLERANCE, Lab
 from minirl.testing.mdp import Mdp
 from minirl.testing.protocol import Case, Unsupported
+from minirl.testing.signatures import Model
 from minirl.testing.suites import suite_path
-from minirl.testing.verdicts import (
-    UNREADABLE,
-    Crash,
-    Finding,
-    Miss,
-    Result,
-    Timeout,
-    Verdict,
-    weigh,
-)
+from minirl.testing.verdicts import Crash, Finding, Miss, Timeout, Unread, weigh
 
 ATTEMPTS = 3
+UNREADABLE = "The check could not read what the adapter gave it"
+STILL_SHRINKING = "did not converge: the error was still shrinking at the last attempt"
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -38,195 +32,183 @@ class Values:
     """The commonest experiment: train on a tabular probe, then compare with the solver."""
 
     probe: Mdp
+    models: Sequence[Model]
     settings: Mapping[str, Any]
     effort: float
     within: float
+
+    def __call__(self, lab: Lab) -> None:
+        agent = lab.train(self.probe, effort=self.effort, **self.settings)
+        lab.expect_values(agent, self.within, self.models)
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
-    topic: str  # the file it is in
     rule: str
     method: str
     cases: Sequence[Case]
     quick: Sequence[Case]
-    faults: tuple[Fault, ...]
     body: Callable[[Lab], None]
-    values: Values | None = None
-    exact: bool = False  # whether it is the audit's, which names faults by its own evidence
-    contract: bool = False  # whether it holds whatever was learned
+    contract: bool  # whether it holds whatever was learned
+
+    @property
+    def values(self) -> Values | None:
+        return self.body if isinstance(self.body, Values) else None
+
+    def can_run(self, case: Case) -> bool:
+        """Masks spoil no experiment on memory."""
+        return case in self.cases or (case.recurrent and replace(case, masked=False) in self.cases)
 
 
-Test = Callable[[Case, Callable[[Check, Case], None]], None]
+_declared: list[Check] = []
 
 
 def check(
-    cases: Sequence[Case], *faults: Fault, quick: Sequence[Case] = ()
-) -> Callable[[Callable[[Lab], None]], Test]:
-    """Make `test_NAME(lab)` a check, run once for each case, that may name these faults.
+    cases: Sequence[Case], rule: str = "", quick: Sequence[Case] = (), contract: bool = False
+) -> Callable[[Function], Function]:
+    """Makes `NAME(lab)` a check of the rule of that name, or of `rule`. Its docstring says how.
 
-    The first paragraph of its docstring is the rule, and the rest says how the rule is tested.
+    A `contract` is about what the env, the caller or the first layer is given. No weight has a part
+    in its evidence, so a trainer that learns nothing may pass it.
     """
-    return lambda body: as_test(_declare(body, cases, faults, quick))
-
-
-def contract_check(
-    cases: Sequence[Case], *faults: Fault, quick: Sequence[Case] = ()
-) -> Callable[[Callable[[Lab], None]], Test]:
-    """As `check`, for a rule about what the env, the caller or the first layer is given.
-
-    No weight has a part in its evidence, so a trainer that learns nothing may pass it.
-    """
-    return lambda body: as_test(replace(_declare(body, cases, faults, quick), contract=True))
+    return lambda body: _declare(body, body, cases, rule, quick, contract)
 
 
 def value_check(
     cases: Sequence[Case],
-    *faults: Fault,
+    *models: Model,
+    rule: str = "",
     quick: Sequence[Case] = (),
     effort: float = 1,
     within: float = TOLERANCE,
     **settings: Any,
-) -> Callable[[Callable[[], Mdp]], Test]:
-    """Make `test_NAME()`, which returns a probe, a check that the probe's values are learned."""
-
-    def decorate(make_probe: Callable[[], Mdp]) -> Test:
-        values = Values(make_probe(), settings, effort, within)
-
-        def body(lab: Lab) -> None:
-            lab.expect_values(lab.train(values.probe, effort=effort, **settings), within)
-
-        declared = _declare(make_probe, cases, faults, quick)
-        return as_test(replace(declared, body=body, values=values))
-
-    return decorate
+) -> Callable[[Function], Function]:
+    """As `check`, for a function that returns a probe whose values must be learned."""
+    return lambda make_probe: _declare(
+        make_probe, Values(make_probe(), models, settings, effort, within), cases, rule, quick
+    )
 
 
 def _declare(
-    body: Callable[..., Any],
+    function: Function,
+    body: Callable[[Lab], None],
     cases: Sequence[Case],
-    faults: tuple[Fault, ...],
+    rule: str,
     quick: Sequence[Case],
-) -> Check:
-    rule, _, method = (inspect.getdoc(body) or "").partition("\n\n")
-    name, topic = body.__name__, Path(inspect.getfile(body)).stem
-    return Check(
-        name.removeprefix("test_"),
-        topic.removeprefix("test_"),
-        " ".join(rule.split()),
-        " ".join(method.split()),
-        cases,
-        quick,
-        faults,
-        body,
-    )
+    contract: bool = False,
+) -> Function:
+    name, method = function.__name__, " ".join((inspect.getdoc(function) or "").split())
+    assert (rule or name) in RULES, f"{rule or name} needs a record in minirl/rules/records/"
+    _declared.append(Check(name, rule or name, method, cases, quick, body, contract))
+    return function
 
 
-def as_test(declared: Check) -> Test:
-    @pytest.mark.conformance(declared)
-    @pytest.mark.parametrize("case", declared.cases, ids=str)
-    def test(case: Case, examine: Callable[[Check, Case], None]) -> None:
-        examine(declared, case)
-
-    vars(test)["declared"] = declared
-    return test
-
-
+@cache
 def all_checks() -> list[Check]:
-    """Every check of the conformance suite, without running pytest."""
-    files = sorted(suite_path("conformance").glob("test_*.py"))
-    members = [member for file in files for member in runpy.run_path(str(file)).values()]
-    checks = [member.declared for member in members if hasattr(member, "declared")]
-    return sorted(checks, key=lambda declared: not declared.exact)
+    """Those of conformance/, which has a file for each topic."""
+    _declared.clear()
+    for topic in TOPICS:
+        runpy.run_path(str(suite_path("conformance") / f"{topic}.py"))
+    return list(_declared)
 
 
-def run(declared: Check, case: Case, bench: Bench, seed: int, quick: bool = False) -> Result:
-    """Run one check for one case. Raises only if the adapter cannot be loaded at all."""
-    result = Result(declared.name, str(case), "pass", declared.rule)
-    result.probe = str(declared.values.probe) if declared.values else declared.method or None
-    started = time.monotonic()
+def new_lab(bench: Bench, case: Case, seed: int, attempt: int = 0) -> Lab:
+    # Seeds lie far apart, since libraries give their env copies seed, seed + 1, ...
+    return Lab(bench, case, (seed * ATTEMPTS + attempt) * 1000, attempt)
+
+
+def run(declared: Check, case: Case, bench: Bench, seed: int) -> Result:
+    """Raises only if the adapter cannot be loaded at all."""
+    labs: list[Lab] = []
     try:
-        if reason := bench.adapter.call("unsupported", case):
-            if not (quick and (other := _stand_in(declared, case, bench))):
-                raise Unsupported(reason)
-            case, result.case = other, str(other)
-        _attempt(declared, case, bench, seed, result)
-    except BrokenAdapter:
-        raise
-    except Unsupported as refusal:
-        result.verdict, result.diagnosis = "unsupported", str(refusal)
-    except Crash as crash:
-        result.verdict = "timeout" if isinstance(crash, Timeout) else "crash"
-        result.diagnosis, result.details = str(crash), crash.details or None
-    except Exception as error:  # such as actions of another shape; no cell may be lost
-        result.verdict, result.details = "crash", traceback.format_exc()
-        result.diagnosis = f"{UNREADABLE}: {error!r}"
-    result.seconds = round(time.monotonic() - started, 2)
-    return result
-
-
-def _stand_in(declared: Check, case: Case, bench: Bench) -> Case | None:
-    """If the adapter has no quick case of an algorithm, the first one gives way to one it has."""
-    quick, others = (
-        [other for other in cases if other.algorithm == case.algorithm]
-        for cases in (declared.quick, declared.cases)
+        result = _attempt(declared, case, bench, seed, labs)
+    except Exception as error:  # no cell may be lost
+        result = result_of_error(declared.rule, error)
+    return replace(
+        result,
+        case=str(case),
+        evidence="probe",
+        method=str(declared.values.probe) if declared.values else declared.method,
+        attempts=len(labs),
+        device=labs[-1].device if labs else None,
     )
-    supported = (other for other in quick + others if not bench.adapter.call("unsupported", other))
-    found = next(supported, None) if case == quick[0] else None
-    return None if found in quick else found
 
 
-def _attempt(declared: Check, case: Case, bench: Bench, seed: int, result: Result) -> None:
+def result_of_error(rule: str, error: Exception) -> Result:
+    match error:
+        case BrokenAdapter():
+            raise error
+        case Unread():
+            return Result(rule, "unread", diagnosis=f"no evidence: {error}")
+        case Unsupported():
+            return Result(rule, "unsupported", diagnosis=str(error))
+        case Crash():
+            verdict: Verdict = "timeout" if isinstance(error, Timeout) else "crash"
+            return Result(rule, verdict, diagnosis=str(error), details=error.details, core=True)
+    # Such as actions of another shape. A failed check of the actions may then explain it.
+    crash = Result(rule, "crash", observed=repr(error), diagnosis=UNREADABLE, core=True)
+    return replace(crash, details="".join(traceback.format_exception(error)))
+
+
+def _attempt(declared: Check, case: Case, bench: Bench, seed: int, labs: list[Lab]) -> Result:
+    if reason := bench.adapter.call("unsupported", case):
+        raise Unsupported(reason)
     misses: list[Miss] = []
-    for attempt in range(ATTEMPTS):
-        result.attempts += 1
-        lab = _lab(bench, case, seed, attempt, declared.faults)
+    while True:
+        labs.append(lab := new_lab(bench, case, seed, len(misses)))
         try:
             declared.body(lab)
         except Miss as miss:
-            named = {*miss.finding.faults, *miss.finding.signatures}
-            assert declared.exact or named <= set(declared.faults), (
-                f"{declared.name} must declare {named}"
-            )
+            unlisted = {*miss.finding.faults} - {*RULES[declared.rule].faults}
+            assert not unlisted, f"the record of {declared.rule} must list {unlisted}"
             misses.append(miss)
             if verdict := weigh(misses, ATTEMPTS):
-                result.verdict, finding = _to_blame(declared, lab, miss, verdict)
-                result.record(finding)
-                return
+                return _result(declared.rule, *_to_blame(declared, lab, miss, verdict))
         else:
             assert lab.findings, f"{declared.name} judged nothing"
             _rule_out_empty_pass(declared, lab, seed)
-            result.record(lab.findings[-1])
-            return
-        finally:
-            result.device = lab.device
+            return _result(declared.rule, "pass", lab.findings[-1])
 
 
-def _lab(bench: Bench, case: Case, seed: int, attempt: int, faults: tuple[Fault, ...] = ()) -> Lab:
-    # Seeds lie far apart, since libraries give their env copies seed, seed + 1, ...
-    return Lab(bench, case, (seed * ATTEMPTS + attempt) * 1000, attempt, faults)
+def _result(rule: str, verdict: Verdict, finding: Finding) -> Result:
+    names = [fault.name for fault in finding.faults]
+    fix = " ".join(dict.fromkeys(fault.fix for fault in finding.faults)) or RULES[rule].fix
+    diagnoses = {"fail": ", or ".join(names) or UNNAMED, "unread": STILL_SHRINKING}
+    return Result(
+        rule,
+        verdict,
+        finding.expected,
+        finding.observed,
+        diagnoses.get(verdict, ""),
+        fix if verdict == "fail" else "",
+        names,
+        core=True,
+        tolerance=finding.tolerance,
+        signatures={fault.name: wrong for fault, wrong in finding.signatures.items()},
+        lookalikes=[fault.name for fault in finding.lookalikes],
+    )
 
 
 def _rule_out_empty_pass(declared: Check, lab: Lab, seed: int) -> None:
     """An untrained agent may give the right answer by luck, and always agrees with itself."""
     if lab.was_cut_short:
-        raise Unsupported("no evidence: it played less than half of what was asked")
+        raise Unread("it played less than half of what was asked")
     if declared.contract or lab.has_seen_learning or not lab.has_trained:
         return
     bench, case = lab.bench, lab.case
     if case not in bench.learns:
-        bench.learns[case] = any(learns(_lab(bench, case, seed, n)) for n in range(ATTEMPTS))
+        bench.learns[case] = any(learns(new_lab(bench, case, seed, n)) for n in range(ATTEMPTS))
     if not bench.learns[case]:
-        raise Unsupported("no evidence: it does not learn which states pay and which cost")
+        raise Unread("it does not learn which states pay and which cost")
 
 
 def _to_blame(declared: Check, lab: Lab, miss: Miss, verdict: Verdict) -> tuple[Verdict, Finding]:
     """The trainer is not blamed for a miss on another task than the check had in mind."""
     finding = miss.finding
     if lab.has_other_envs:
-        return "fail", replace(finding, faults=[ENVS_DROPPED], lookalikes=[])
-    if lab.has_other_steps and finding.faults != [ENVS_DROPPED]:
+        return "fail", replace(finding, faults=[faults.ENVS_DROPPED], lookalikes=[])
+    if lab.has_other_steps and finding.faults != [faults.ENVS_DROPPED]:
         return "fail", replace(finding, faults=[lab.step_fault()], lookalikes=[])
     # The solver works with the trainer's own values. Other checks were tuned for the suite's.
     if lab.replaced and not miss.final and not (declared.values and finding.faults):

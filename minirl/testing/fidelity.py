@@ -1,22 +1,7 @@
 """Whether a training was the one that the task asked for, as the env saw it."""
 
-from minirl.testing.faults import Fault
 from minirl.testing.protocol import Task
 from minirl.testing.witness import Journal
-
-ENVS_DROPPED = Fault(
-    "the task's num_envs is not followed",
-    "Look at the adapter first: it must pass `task.num_envs` on. If the trainer cannot take it, "
-    'say so there, as in `fixed = {"num_envs": 1}`.',
-)
-STEPS_DROPPED = Fault(
-    "the task's steps are not followed",
-    "Training is as long whatever the task says. Look at the adapter first: it must pass "
-    "`task.steps` and `task.rollout_length` on.",
-)
-MISCOUNTED = Fault(
-    "steps are miscounted", "Count one step for each env that really steps, over all learners."
-)
 
 
 def envs_asked(task: Task) -> int:

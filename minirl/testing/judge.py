@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from minirl.errors import warn
-from minirl.testing.faults import Fault, Readings, distance
+from minirl.rules import Fault, Readings
 from minirl.testing.protocol import Unsupported
+from minirl.testing.signatures import distance
 from minirl.testing.verdicts import Finding, Miss
 
 
@@ -25,7 +26,7 @@ class Judge:
         """Each reading must be within a tolerance. `wrong` has the *signatures* of known faults,
         one or several each, which are worked out without the observation.
 
-        A miss earns another attempt, unless it is `final`: no luck and no training could mend it.
+        A miss earns another attempt, unless it is `final`: no luck and no training could fix it.
         """
         known = {}
         for fault, given in (wrong or {}).items():

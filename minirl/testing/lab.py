@@ -1,6 +1,6 @@
 """What a check is given: a way to train the adapter's library, and ways to judge the outcome."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,20 +8,15 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from minirl.rules import Fault, Readings, faults
 from minirl.testing import fidelity
-from minirl.testing.faults import (
-    MODELS,
-    Fault,
-    labels,
-    right_values,
-    signatures,
-)
 from minirl.testing.host.bench import Bench
 from minirl.testing.host.messages import ACCIDENT
 from minirl.testing.host.remote import NEEDS_DISCRETE, Remote, Trained, as_array, finite, history
 from minirl.testing.judge import Judge, matching
 from minirl.testing.mdp import Mdp, finish
 from minirl.testing.protocol import EXTRAS, MORE_EXTRAS, Case, Task, Unsupported
+from minirl.testing.signatures import MODELS, Model, distance, labels, right_values, signatures
 from minirl.testing.verdicts import Crash, Finding, Miss
 from minirl.testing.witness import Journal, Probe, Witnessed
 
@@ -40,7 +35,6 @@ class Lab(Judge):
     case: Case
     seed: int
     attempt: int  # from 0; each has another seed and twice the steps of the last
-    faults: tuple[Fault, ...]  # those that the check may name
     findings: list[Finding] = field(default_factory=list)
     device: str = "cpu"  # that it has trained on
     replaced: set[str] = field(default_factory=set)  # settings that have the trainer's own value
@@ -180,8 +174,13 @@ class Lab(Judge):
         """A factory of the probe's envs, with a journal of its own."""
         return Witnessed(probe, self.bench.new_folder(), self.case.masked, boxed)
 
-    def expect_values(self, agent: Trained, within: float = TOLERANCE) -> None:
-        """The agent's values must be the solver's, for the probe and task that it trained on."""
+    def expect_values(
+        self, agent: Trained, within: float = TOLERANCE, models: Sequence[Model] = ()
+    ) -> None:
+        """The agent's values must be the solver's, for the probe and task that it trained on.
+
+        A miss is named only after one of the `models`, which the probe was made to tell apart.
+        """
         mdp, task = agent.witnessed.probe, agent.task
         assert isinstance(mdp, Mdp)
         observed = {}
@@ -193,13 +192,13 @@ class Lab(Judge):
         try:
             self.expect(observed, right_values(mdp, task), within)
         except Miss:
-            others = signatures(mdp, task, tuple(f for f in MODELS if f not in self.faults))
-            own = signatures(mdp, task, self.faults)
+            own = _nearest(observed, signatures(mdp, task, models))
+            others = signatures(mdp, task, (model for model in MODELS if model.fault not in own))
             finding = replace(
                 self.findings[-1],
                 signatures=own,
                 faults=matching(observed, own, within),
-                lookalikes=matching(observed, others, within),
+                lookalikes=matching(observed, _nearest(observed, others), within),
             )
             raise Miss(finding, final=False) from None
 
@@ -235,7 +234,13 @@ class Lab(Judge):
     def step_fault(self) -> Fault:
         """Why trainings have the wrong length. A miscount still answers to what is asked."""
         short, long = (len(self.train(PLAINEST, steps=n).journal.steps) for n in (256, 4096))
-        return fidelity.STEPS_DROPPED if short == long else fidelity.MISCOUNTED
+        return faults.STEPS_DROPPED if short == long else faults.STEPS_MISCOUNTED
+
+
+def _nearest(observed: Readings, found: dict[Model, Readings]) -> dict[Fault, Readings]:
+    """Of each fault's signatures."""
+    farthest_first = sorted(found, key=lambda model: -distance(observed, found[model]))
+    return {model.fault: found[model] for model in farthest_first}
 
 
 def _has_plain_choices(probe: Probe) -> bool:

@@ -1,8 +1,8 @@
-"""The values at which a learner comes to rest on a probe, for the right rule or a faulty one.
+"""The values at which a learner comes to rest on a probe, whether it is right or faulty.
 
-A `Rule` says how targets are built. The solver sets every value to the mean of its targets, again
-and again until nothing moves, with uniformly random legal actions as the behaviour. So probes that
-are read through V make actions irrelevant, and those read through Q are played with epsilon 1.
+A `Learner` says how targets are built. The solver sets every value to the mean of its targets, until
+nothing moves, with uniformly random legal actions as the behaviour. So probes that are read through
+V make actions irrelevant, and those read through Q are played with epsilon 1.
 """
 
 from collections import defaultdict
@@ -27,7 +27,7 @@ MAX_SWEEPS = 300
 
 
 @dataclass(frozen=True)
-class Rule:
+class Learner:
     """How a learner builds its targets. The defaults are right; a fault changes one of them."""
 
     gamma: float
@@ -51,8 +51,8 @@ class Rule:
     pools_states: bool = False  # every value is pulled to the mean of all targets
 
     @classmethod
-    def of(cls, task: Task) -> "Rule":
-        """The rule that the task asks for."""
+    def of(cls, task: Task) -> "Learner":
+        """The learner that the task asks for."""
         case = task.case
         if case.algorithm == "dqn":
             return cls(task.gamma, 1.0, case.n_step, "max", case.recurrent)
@@ -60,17 +60,17 @@ class Rule:
         return cls(task.gamma, lam, ENDLESS_TRACE, "mean", case.recurrent)
 
 
-def solve(mdp: Mdp, rule: Rule) -> Table | None:
+def solve(mdp: Mdp, learner: Learner) -> Table | None:
     """The resting value of each legal action in each state, or None if the values never settle."""
-    if rule.trains_reset_rows:
+    if learner.trains_reset_rows:
         mdp = _with_reset_rows(mdp)
     visits = _visit_frequencies(mdp)
-    if rule.centres_rewards:
+    if learner.centres_rewards:
         mdp = _with_centred_rewards(mdp, visits)
-    groups = _indistinguishable(mdp, rule)
+    groups = _indistinguishable(mdp, learner)
     table = dict.fromkeys(visits, 0.0)
     for _ in range(MAX_SWEEPS):
-        targets = _expected_targets(mdp, rule, table)
+        targets = _expected_targets(mdp, learner, table)
         updated = {}
         for group in groups:
             mean = fmean([targets[pair] for pair in group], [visits[pair] for pair in group])
@@ -81,7 +81,7 @@ def solve(mdp: Mdp, rule: Rule) -> Table | None:
     return None
 
 
-def _expected_targets(mdp: Mdp, rule: Rule, table: Table) -> Table:
+def _expected_targets(mdp: Mdp, learner: Learner, table: Table) -> Table:
     # An illegal action's value is whatever a state that looks the same has taught it.
     by_look = {(look_of(state), action): value for (state, action), value in table.items()}
 
@@ -90,13 +90,13 @@ def _expected_targets(mdp: Mdp, rule: Rule, table: Table) -> Table:
         if state == END:
             return 0.0
         values = [table[state, action] for action in mdp.legal(state)]
-        if not rule.masks_bootstrap:
+        if not learner.masks_bootstrap:
             values = [by_look.get((look_of(state), a), -np.inf) for a in range(mdp.actions)]
         backups = {"max": max(values), "mean": sum(values) / len(values), "min": min(values)}
-        return float(backups[rule.backup])
+        return float(backups[learner.backup])
 
     def bootstrap(state: str, move: Move) -> float:
-        match _bootstrap_kind(rule, move):
+        match _bootstrap_kind(learner, move):
             case "next":
                 return value(move.to)
             case "reset":
@@ -111,18 +111,18 @@ def _expected_targets(mdp: Mdp, rule: Rule, table: Table) -> Table:
 
     def rest_of_target(state: str, move: Move, steps: int) -> float:
         """What the target gains from its `steps`-th step on, discounted to its first."""
-        power = {"steps": steps, "one": 1, "n": rule.n if move.ends else steps}
-        discount = rule.gamma ** power[rule.bootstrap_power]
-        reward = float(np.clip(move.reward, -rule.reward_limit, rule.reward_limit))
-        total = reward * (rule.gamma ** (steps - 1) if rule.discounts_rewards else 1)
-        overlooked = move.terminated and steps > 1 and not rule.sees_later_terminations
+        power = {"steps": steps, "one": 1, "n": learner.n if move.ends else steps}
+        discount = learner.gamma ** power[learner.bootstrap_power]
+        reward = float(np.clip(move.reward, -learner.reward_limit, learner.reward_limit))
+        total = reward * (learner.gamma ** (steps - 1) if learner.discounts_rewards else 1)
+        overlooked = move.terminated and steps > 1 and not learner.sees_later_terminations
         total += discount * (value(move.to) if overlooked else bootstrap(state, move))
-        if steps < rule.n and (not move.ends or _ending(move) in rule.trace_outlives):
+        if steps < learner.n and (not move.ends or _ending(move) in learner.trace_outlives):
             onward = mdp.restarts(move) if move.ends else [move.to]
             # A trace adds the next TD errors. A window that runs on gives up its bootstrap.
-            runs_on = move.ends and rule.n != ENDLESS_TRACE
+            runs_on = move.ends and learner.n != ENDLESS_TRACE
             replaced = bootstrap(state, move) if runs_on else fmean(map(value, onward))
-            total += rule.lam * (fmean(tail(s, steps + 1) for s in onward) - discount * replaced)
+            total += learner.lam * (fmean(tail(s, steps + 1) for s in onward) - discount * replaced)
         return total
 
     def action_tail(state: str, action: int, steps: int) -> float:
@@ -139,10 +139,10 @@ def _ending(move: Move) -> Ending:
     return "termination" if move.terminated else "truncation"
 
 
-def _bootstrap_kind(rule: Rule, move: Move) -> Bootstrap:
+def _bootstrap_kind(learner: Learner, move: Move) -> Bootstrap:
     if move.terminated:
-        return rule.at_both if move.truncated else rule.at_termination
-    return rule.at_truncation if move.truncated else rule.within_episode
+        return learner.at_both if move.truncated else learner.at_termination
+    return learner.at_truncation if move.truncated else learner.within_episode
 
 
 def _visit_frequencies(mdp: Mdp) -> Table:
@@ -167,19 +167,19 @@ def _visit_frequencies(mdp: Mdp) -> Table:
     }
 
 
-def _indistinguishable(mdp: Mdp, rule: Rule) -> list[list[tuple[str, int]]]:
+def _indistinguishable(mdp: Mdp, learner: Learner) -> list[list[tuple[str, int]]]:
     """The sets of (state, action) that must share one value."""
     # Memory that outlives an episode makes the next one's start look like a continuation.
     blurred = {
         look_of(move.restart)
         for move in mdp.all_moves()
-        if move.restart and _ending(move) in rule.memory_outlives
+        if move.restart and _ending(move) in learner.memory_outlives
     }
     groups = defaultdict(list)
     for state in mdp.states:
-        seen = state if rule.memory and look_of(state) not in blurred else look_of(state)
+        seen = state if learner.memory and look_of(state) not in blurred else look_of(state)
         for action in mdp.legal(state):
-            groups[None if rule.pools_states else (seen, action)].append((state, action))
+            groups[None if learner.pools_states else (seen, action)].append((state, action))
     return list(groups.values())
 
 

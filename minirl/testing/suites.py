@@ -1,6 +1,9 @@
 """Where the pytest folders are, in a checkout and in an installed wheel."""
 
+import os
 from pathlib import Path
+
+import pytest
 
 SUITES = ("conformance", "nightly", "regression")
 
@@ -14,3 +17,17 @@ def suite_path(name: str) -> Path:
         if folder.is_dir():
             return folder
     raise FileNotFoundError(f"The {name} suite is missing from {package}. Reinstall the package.")
+
+
+def run_suite(name: str, arguments: list[str]) -> int:
+    """Pytest over one suite, without the user's pytest variables, plugins, settings or conftest.py.
+
+    Any of those could leave cells out, or end the run with 0 before anything has run.
+    """
+    suite = suite_path(name)
+    own = [str(suite), f"--config-file={suite / 'pytest.ini'}", f"--confcutdir={suite}"]
+    hidden = {key: os.environ.pop(key) for key in list(os.environ) if key.startswith("PYTEST_")}
+    try:
+        return int(pytest.main([*own, "--disable-plugin-autoload", *arguments]))
+    finally:
+        os.environ.update(hidden)

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
-from minirl.testing.faults import Fault, Readings, distance
+from minirl.rules import Fault, Readings, Verdict
+from minirl.testing.protocol import Unsupported
+from minirl.testing.signatures import distance
 
-Verdict = Literal["pass", "fail", "crash", "timeout", "inconclusive", "unsupported", "known"]
-BAD: tuple[Verdict, ...] = ("fail", "crash", "timeout", "inconclusive")
-UNNAMED = "no known fault matches"
-UNREADABLE = "The check could not read what the adapter gave it"
+
+class Unread(Unsupported):
+    """The trainer ran, but gave no evidence either way."""
 
 
 class Crash(Exception):
@@ -35,7 +35,7 @@ class Finding:
     tolerance: float | None = None
     signatures: Mapping[Fault, Readings] = field(default_factory=dict)
     faults: Sequence[Fault] = ()  # the check's own faults that match
-    lookalikes: Sequence[Fault] = ()  # other checks' faults that would read the same
+    lookalikes: Sequence[Fault] = ()  # other rules' faults that would read the same
 
     @property
     def error(self) -> float | None:
@@ -45,7 +45,7 @@ class Finding:
 
 
 class Miss(Exception):
-    """A finding that breaks the rule. Unless it is final, more training might mend it."""
+    """A finding that breaks the rule. Unless it is final, more training might fix it."""
 
     def __init__(self, finding: Finding, final: bool) -> None:
         super().__init__(finding)
@@ -66,7 +66,7 @@ def weigh(misses: Sequence[Miss], attempts: int) -> Verdict | None:
     if len(misses) < attempts:
         return None
     still_closing = before.error and last.error and last.error < 0.7 * before.error
-    return "inconclusive" if still_closing and not last.faults else "fail"
+    return "unread" if still_closing and not last.faults else "fail"
 
 
 def _settled_far_off(before: Finding, last: Finding) -> bool:
@@ -77,51 +77,3 @@ def _settled_far_off(before: Finding, last: Finding) -> bool:
         return False
     moved = distance(before.observed, last.observed)
     return moved < last.tolerance / 2 and last.error > 3 * last.tolerance
-
-
-@dataclass
-class Result:
-    """One cell of the table, in plain data: it travels between pytest processes and into JSON."""
-
-    check: str
-    case: str
-    verdict: Verdict
-    rule: str
-    expected: Readings | str | None = None
-    observed: Readings | str | None = None
-    tolerance: float | None = None
-    diagnosis: str | None = None  # the faults' names, or why the case crashed or is unsupported
-    fix: str | None = None
-    faults: list[str] = field(default_factory=list)
-    lookalikes: list[str] = field(default_factory=list)
-    signatures: dict[str, Readings] = field(default_factory=dict)
-    probe: str | None = None
-    details: str | None = None
-    known: str | None = None  # the caller's reason for expecting a failure
-    attempts: int = 0
-    seconds: float = 0.0
-    rerun: str | None = None
-    device: str | None = None  # the one that the task named, or in an audit the one that was seen
-    follows_from: str | None = None  # the failed cell that this one rests on
-
-    @property
-    def cell(self) -> str:
-        return f"{self.check}[{self.case}]"
-
-    def record(self, finding: Finding) -> None:
-        self.expected, self.observed = finding.expected, finding.observed
-        self.tolerance = finding.tolerance
-        self.signatures = {fault.name: wrong for fault, wrong in finding.signatures.items()}
-        self.faults = [fault.name for fault in finding.faults]
-        self.lookalikes = [fault.name for fault in finding.lookalikes]
-        self.fix = " ".join(dict.fromkeys(fault.fix for fault in finding.faults)) or None
-        if self.verdict == "inconclusive":
-            self.diagnosis = "did not converge: the error was still shrinking at the last attempt"
-        elif self.verdict == "fail":
-            self.diagnosis = ", or ".join(self.faults) or UNNAMED
-
-
-def succeeded(results: Sequence[Result]) -> bool:
-    """Something passed, and nothing went wrong that the caller had not listed."""
-    verdicts = {result.verdict for result in results}
-    return "pass" in verdicts and verdicts.isdisjoint(BAD)

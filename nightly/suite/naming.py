@@ -1,43 +1,40 @@
-"""What the suite says of a fault, and whether that is one cause with a true name."""
+"""What the checker says of a fault, and whether that is one cause with a true name."""
 
-from dataclasses import asdict
-
-from minirl.testing.causes import causes, trace
-from minirl.testing.verdicts import BAD, UNNAMED, Result
+from minirl.rules.result import UNNAMED
 
 FLAWS = "missed", "false name", "several causes", "unnamed"
 
 
 def diagnoses_of(fault, folder):
-    """Of each cell that the fault nominates. None if it does not fail."""
+    """Of each check that the fault nominates. None if it does not fail."""
     results = fault.results(folder).items()
     return {cell: r.diagnosis if r.verdict == "fail" else None for cell, r in results}
 
 
 def causes_of(fault, folder):
     """{first cell: diagnosis} from the quick cells, or else from the first other that fails."""
-    results = fault.column(folder / "quick", fault.cases[:1])
-    if failed := [result.cell for result in results if result.verdict in BAD]:
-        fault.rule_out_false_alarm(folder, failed[0])
-    elif later := fault.first_failure(folder, fault.cases, skip={r.cell for r in results}):
-        results.append(later)
-    return {cause.first.cell: cause.first.diagnosis for cause in causes(trace(results))}
+    found = [cause.first for cause in fault.column(folder / "quick", fault.cases[0]).problems]
+    if found:
+        fault.rule_out_false_alarm(folder, found[0].cell)
+    elif later := fault.first_failure(folder, fault.cases):
+        found = [later]
+    return {result.cell: result.diagnosis for result in found}
 
 
 def column_of(fault, folder):
-    """The quick cells of the fault's case, and those that it nominates."""
-    return [asdict(result) for result in fault.column(folder, [fault.case], also=fault.caught)]
+    """The causes that a default run finds in the fault's own cells and their case's quick ones."""
+    case = fault.own_cells[0].partition("[")[2].removesuffix("]")
+    problems = fault.column(folder, case, also=fault.own_cells).problems
+    return [[c.first.cell, c.first.diagnosis, bool(c.first.faults)] for c in problems]
 
 
 def grade(fault, column):
     """The first of `FLAWS` that applies, or "right"."""
-    results = [Result(**result) for result in column]
-    if any(result.verdict not in BAD for result in results if result.cell in fault.caught):
+    true_names = {*fault.expected.values(), *fault.also_true}
+    if not column:
         return "missed"
-    found = [cause.first for cause in causes(trace(results))]
-    true_names = {*fault.caught.values(), *fault.also_true}
-    if any(first.faults and first.diagnosis not in true_names for first in found):
+    if any(is_named and diagnosis not in true_names for _, diagnosis, is_named in column):
         return "false name"
-    if len(found) > 1:
+    if len(column) > 1:
         return "several causes"
-    return "right" if found[0].faults or UNNAMED in true_names else "unnamed"
+    return "right" if column[0][2] or UNNAMED in true_names else "unnamed"

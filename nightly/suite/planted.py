@@ -1,8 +1,9 @@
 """Planted faults: small text patches, applied to a temporary copy of SB3 or of minirl.
 
-Each table in faults/*.toml is one fault. It has `file`, `old` and `new`, and under `caught` the
-cells that must fail, each with the diagnosis it must get. `ci = true` puts it in the CI sample.
-`also_true` has the names that other cells may give it. They are model-labelled.
+Each table in faults/*.toml is one fault. It has `file`, `old` and `new`, and may have `more` such
+pairs. Under `caught` are the checks that must fail, and under `audited` the rules that the audit
+must fail, each with its diagnosis. `ci = true` puts it in the CI sample. `also_true` has the names
+that other cells may give it. They are model-labelled.
 """
 
 import importlib.util
@@ -11,14 +12,16 @@ import shutil
 import tomllib
 from collections.abc import Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
-from minirl.testing.checks import all_checks, run
-from minirl.testing.host.bench import Bench
-from minirl.testing.known import read_known, reason_for
-from minirl.testing.verdicts import BAD
+from minirl.rules.known import read_known
+from minirl.rules.result import BAD
+from minirl.testing import checks
+from minirl.testing.cells import plan
+from minirl.testing.options import CheckOptions
+from minirl.testing.run import Run
 
 SB3_RELEASE = "2.9.2"  # whose source the patches quote. The adapter takes older ones too.
 
@@ -29,6 +32,7 @@ class Patch:
     file: str  # from the package's name on
     old: str  # is replaced wherever it occurs
     new: str
+    more: Sequence[Sequence[str]] = field(default=(), kw_only=True)
 
     def __str__(self):
         return self.name
@@ -49,8 +53,10 @@ class Patch:
     def patched_source(self):
         source = (self.site / self.file).read_text(encoding="utf-8")
         fix = "update the patch" if self.package == "minirl" else f"install SB3 {SB3_RELEASE}"
-        assert self.old in source, f"{self.file} lacks the text that {self} replaces: {fix}"
-        return source.replace(self.old, self.new)
+        for old, new in (self.old, self.new), *self.more:
+            assert old in source, f"{self.file} lacks the text that {self} replaces: {fix}"
+            source = source.replace(old, new)
+        return source
 
     def plant(self, folder):
         """Copy the package into `folder`, with the fault. Put that folder on PYTHONPATH."""
@@ -59,65 +65,70 @@ class Patch:
         return folder
 
     @contextmanager
-    def bench(self, folder):
+    def run(self, folder, cells, evidence="auto"):
+        """Of these cells, on the copy with the fault."""
         path = [str(self.plant(folder / "site")), *filter(None, [os.environ.get("PYTHONPATH")])]
         with (
             mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path)),
-            closing(Bench(self.adapter, folder, "cpu", 300)) as bench,
+            new_run(self.adapter, folder, cells, evidence) as run,
         ):
-            yield bench
+            yield run
 
-    def cells(self, cases):
-        """Those of these cases, without any that SB3 itself fails. Likely ones come first."""
-        cells = [
-            (check, case)
-            for check, case in CELLS.values()
-            if str(case) in cases
-            if self.package == "minirl" or not reason_for(SB3_KNOWN, check.name, str(case))
+    def cells(self, cases, among):
+        """Those of these cases, without any that SB3 itself fails."""
+        return [
+            cell
+            for case in cases
+            for cell in among.values()
+            if str(cell.case) == case
+            if self.package == "minirl" or not any(k.covers(cell.rule.name, case) for k in KNOWN)
         ]
-        cells.sort(key=lambda cell: (cases.index(str(cell[1])), cell[1] not in cell[0].quick))
-        return cells
 
-    def column(self, folder, cases, also=(), seed=0):
-        """The Results of these cases' quick cells, and `also` of those named."""
-        quick = [(check, case) for check, case in self.cells(cases) if case in check.quick]
-        cells = [cell for name, cell in CELLS.items() if name in also or cell in quick]
-        with self.bench(folder) as bench:
-            return [run(check, case, bench, seed) for check, case in cells]
+    def column(self, folder, case, also=()):
+        """The report on a case's quick cells, and `also` on those named."""
+        cells = {str(cell): cell for cell in self.cells([case], QUICK_CELLS)}
+        cells |= {name: CELLS[name] for name in also}
+        with self.run(folder, [cells[name] for name in CELLS if name in cells]) as run:
+            run.finish()
+            return run.report()
 
-    def first_failure(self, folder, cases, seed=0, skip=()):
-        """The first Result that would fail a run of these cases, or None."""
-        skipped = [CELLS[name] for name in skip]
-        cells = [cell for cell in self.cells(cases) if cell not in skipped]
-        with self.bench(folder) as bench:
-            results = (run(check, case, bench, seed) for check, case in cells)
-            failure = next((result for result in results if result.verdict in BAD), None)
+    def first_failure(self, folder, cases):
+        """The first Result that would fail a nightly run of these cases, or None."""
+        cells = self.cells(cases, CELLS)
+        with self.run(folder, cells, "both") as run:
+            failure = next((r for r in map(run.result, cells) if is_wrong(r)), None)
         if failure:
-            self.rule_out_false_alarm(folder, failure.cell, seed)
+            self.rule_out_false_alarm(folder, failure.cell)
         return failure
 
-    def rule_out_false_alarm(self, folder, cell, seed=0):
+    def rule_out_false_alarm(self, folder, cell):
         """A cell that fails without the fault too has caught nothing."""
-        (folder := folder / "control").mkdir()
-        with closing(Bench(self.adapter, folder, "cpu", 300)) as bench:
-            result = run(*CELLS[cell], bench, seed)
-        assert result.verdict not in BAD, f"{cell} fails on {self.adapter} without {self} too"
+        with new_run(self.adapter, folder / "control", [CELLS[cell]], "both") as run:
+            result = run.result(CELLS[cell])
+        assert not is_wrong(result), f"{cell} fails on {self.adapter} without {self} too"
 
 
 @dataclass(frozen=True)
 class Planted(Patch):
-    caught: dict[str, str]  # "check[case]" -> diagnosis
+    caught: dict[str, str] = field(default_factory=dict)  # "check[case]" -> diagnosis
+    audited: dict[str, str] = field(default_factory=dict)  # "rule[case]" -> the audit's diagnosis
     ci: bool = False
     also_true: Sequence[str] = ()  # other diagnoses that describe it rightly
 
     @property
-    def case(self):
-        return str(CELLS[next(iter(self.caught))][1])
+    def expected(self):
+        return self.caught | self.audited
 
-    def results(self, folder, seed=0):
-        """{cell: Result} of the cells that should catch the fault."""
-        with self.bench(folder) as bench:
-            return {cell: run(*CELLS[cell], bench, seed) for cell in self.caught}
+    @property
+    def own_cells(self):
+        probed = [f"{check.rule}[{case}]" for check, case in map(CHECKS.get, self.caught)]
+        return [*probed, *self.audited]
+
+    def results(self, folder):
+        """A Result for each key of `expected`."""
+        with self.run(folder, [CELLS[name] for name in self.audited]) as run:
+            probed = {name: checks.run(*CHECKS[name], run.bench, seed=0) for name in self.caught}
+            return probed | {name: run.result(CELLS[name]) for name in self.audited}
 
 
 @dataclass(frozen=True)
@@ -136,9 +147,17 @@ class Reported(Patch):
     report: str
     cell: str  # that has the rule which it breaks
 
-    def result(self, folder, seed=0):
-        with self.bench(folder) as bench:
-            return run(*CELLS[self.cell], bench, seed)
+    def result(self, folder):
+        with self.run(folder, [CELLS[self.cell]]) as run:
+            return run.result(CELLS[self.cell])
+
+
+def new_run(adapter, folder, cells, evidence):
+    return closing(Run(CheckOptions(adapter=adapter, evidence=evidence), cells, folder / "run"))
+
+
+def is_wrong(result):
+    return result.verdict in BAD or result.is_obstacle
 
 
 def read(kind, *paths):
@@ -147,8 +166,10 @@ def read(kind, *paths):
 
 
 HERE = Path(__file__).parent
-CELLS = {f"{check.name}[{case}]": (check, case) for check in all_checks() for case in check.cases}
+CHECKS = {f"{c.name}[{case}]": (c, case) for c in checks.all_checks() for case in c.cases}
+CELLS = {str(cell): cell for cell in plan(CheckOptions())}
+QUICK_CELLS = {str(cell): cell for cell in plan(CheckOptions(quick=True))}
 FAULTS = read(Planted, *HERE.glob("faults/*.toml"))
 BLIND_FAULTS = read(Blind, *HERE.glob("blind_faults/*.toml"))
 REPORTED_FAULTS = read(Reported, HERE / "reported.toml")
-SB3_KNOWN = read_known(HERE / "sb3_known.txt")
+KNOWN = read_known(HERE / "sb3_known.txt")

@@ -214,7 +214,9 @@ class Agent:
             env.seed(self.task.seed)
         if self.normalizer:  # as EvalCallback does it
             observations = self.normalizer.norm_obs
-            env = VecNormalize(env, training=False, norm_obs=observations, norm_reward=False)
+            # Without a Monitor, SB3 warns that it can report only the rewards that it is handed.
+            rewards = self.normalizer.norm_reward and self.case.algorithm != "dqn"
+            env = VecNormalize(env, training=False, norm_obs=observations, norm_reward=rewards)
             sync_envs_normalization(self.normalizer, env)
         evaluate = evaluate_maskable_policy if self.case.masked else evaluate_policy
         return evaluate(self.model, env, episodes)[0]

@@ -9,7 +9,6 @@ import numpy as np
 
 from minirl.audit.findings import Check, Finding, Result, Setting
 from minirl.audit.judges import (
-    faults,
     masks,
     obstacles,
     policy,
@@ -38,6 +37,7 @@ from minirl.audit.table.errors import Errors, read_errors
 from minirl.audit.table.roles import Roles
 from minirl.audit.table.scores import Policy, Scores
 from minirl.audit.table.steps import NEVER
+from minirl.rules import faults
 
 
 def judge_actor_critic(roles: Roles, stated: str | None) -> Judgement:

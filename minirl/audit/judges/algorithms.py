@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minirl.audit.findings import Diagnosis, Finding, Result
+from minirl.audit.findings import Finding, Result
 from minirl.audit.judges import learners, obstacles
 from minirl.audit.judges.actor_critics import judge_actor_critic
 from minirl.audit.judges.fitting import share
@@ -14,6 +14,7 @@ from minirl.audit.recorder.records import Remark
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.roles import Roles
 from minirl.audit.table.world import World
+from minirl.rules import Fault
 
 SEVERITY = {"pass": 0, "unread": 1, "fail": 2}
 
@@ -22,7 +23,7 @@ def judge(world: World, stated: str | None = None) -> Judgement:
     """`stated` is the algorithm that the user says it is."""
     for *_, remark in world.entries(Remark):
         if remark.topic == "obstacle":
-            return unknown(Diagnosis(remark.text, remark.fix))
+            return unknown(Fault(remark.text, remark.fix))
     with np.errstate(all="ignore"):  # NaN stands for what is unknown
         roles = [Roles(Recording(world, learner)) for learner in world.learners]
         found = _worst([_judge_learner(one, stated) for one in roles])
@@ -31,7 +32,7 @@ def judge(world: World, stated: str | None = None) -> Judgement:
             found = Judgement(found.algorithm, findings, found.features | {"learners"})
     if stated and found.algorithm not in (stated, UNKNOWN):
         text = f"the script trains {found.algorithm.upper()}, and not {stated.upper()}"
-        return unknown(Diagnosis(text, "Leave --algorithm out, or check the script's arguments."))
+        return unknown(Fault(text, "Leave --algorithm out, or check the script's arguments."))
     return found
 
 
@@ -60,7 +61,7 @@ def _severity(finding: Finding) -> int:
     return SEVERITY[finding.verdict] if isinstance(finding, Result) else 0
 
 
-def _find_obstacle(roles: Roles) -> Diagnosis | None:
+def _find_obstacle(roles: Roles) -> Fault | None:
     if not roles.trained:
         return obstacles.NO_HEAD
     if not roles.recording.actions.sizes and not roles.trains_policy:

@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.findings import ANYTHING, Check, Diagnosis, Finding, Result, Setting
-from minirl.audit.judges import faults
+from minirl.audit.findings import ANYTHING, Check, Finding, Result, Setting
 from minirl.audit.judges.targets import LOSSES
 from minirl.audit.table import Array
 from minirl.audit.table.replayed import QValues, Replayed
+from minirl.rules import Fault, faults
 
 PLAIN, DOUBLE = "max of target(next)", "target(next)[argmax of online(next)]"
 
 
 class Bootstrap(NamedTuple):
     value: Callable[[QValues], Array]
-    fault: Diagnosis | None = None
+    fault: Fault | None = None
 
 
 def _pick(values: Array, actions: Array) -> Array:

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from minirl.audit.findings import Check, Finding, Result, Setting
-from minirl.audit.judges import faults, obstacles
+from minirl.audit.judges import obstacles
 from minirl.audit.judges.advantages import Advantages
 from minirl.audit.judges.fitting import bracket, roundest, share
 from minirl.audit.judges.played import Played
 from minirl.audit.judges.surrogate import Surrogate
 from minirl.audit.table import Array
+from minirl.rules import faults
 
 OBJECTIVE = "min(ratio x A, clamp(ratio, 1 - clip, 1 + clip) x A)"
 FAR = 0.7  # no clip is this wide

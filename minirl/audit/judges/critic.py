@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from minirl.audit.findings import Check, Finding, Result, Setting
-from minirl.audit.judges import faults
 from minirl.audit.judges.fitting import PRECISION, close, consensus, rounded, share
 from minirl.audit.judges.formulas import CONSTANT, Term, evaluate
 from minirl.audit.judges.rewards import Rewards, judge_rewards, read_rewards
@@ -23,6 +22,7 @@ from minirl.audit.judges.targets import (
 )
 from minirl.audit.table import Array
 from minirl.audit.table.critic import Critic
+from minirl.rules import faults
 
 RIGHT = "target = r + gamma V(next) + gamma lambda A(t+1)"
 

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.findings import Diagnosis
-from minirl.audit.judges import faults
 from minirl.audit.judges.critic import Returns
 from minirl.audit.judges.fitting import group_mean, rounded, sample_groups
 from minirl.audit.table import Array
 from minirl.audit.table.critic import Critic
 from minirl.audit.table.scores import Scores
 from minirl.audit.table.visits import groups
+from minirl.rules import Fault, faults
 
 HORIZON = 300  # steps of a sum that are followed
 TERMINATION, TIME_LIMIT, ROLLOUT_END = "a termination", "a time limit", "a rollout's end"
@@ -21,7 +20,7 @@ TERMINATION, TIME_LIMIT, ROLLOUT_END = "a termination", "a time limit", "a rollo
 class Estimate(NamedTuple):
     formula: str
     values: Array  # [rows]; NaN where unknown
-    fault: Diagnosis | None = None
+    fault: Fault | None = None
     lam: float | None = None  # if it is not the critic's
 
 
@@ -29,7 +28,7 @@ class Endings(NamedTuple):
     """What a sum of TD errors does at each kind of ending."""
 
     formula: str = ""
-    fault: Diagnosis | None = None
+    fault: Fault | None = None
     no_bootstrap: tuple[str, ...] = (TERMINATION,)
     runs_on: tuple[str, ...] = ()
 

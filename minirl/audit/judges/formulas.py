@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.findings import Diagnosis
 from minirl.audit.judges.fitting import close, consensus, rounded
 from minirl.audit.table import Array
+from minirl.rules import Fault
 
 Formula = dict[str, float]  # each term's coefficient
 CONSTANT = "1"
@@ -18,7 +18,7 @@ SPARE_ROWS = 4  # beyond a fit's free coefficients, so that it is no accident
 class Term(NamedTuple):
     values: Array  # [N]; NaN where the script never computed it
     usual: float  # the coefficient that it would have, if it were there
-    fault: Diagnosis | None = None  # for when it is there, and should not be
+    fault: Fault | None = None  # for when it is there, and should not be
 
 
 Terms = Mapping[str, Term]

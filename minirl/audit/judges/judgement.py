@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from minirl.audit.findings import Check, Diagnosis, Finding
+from minirl.audit.findings import Check, Finding
+from minirl.rules import Fault
 
 UNKNOWN = "unknown"
 
@@ -13,7 +14,7 @@ class Judgement(NamedTuple):
     features: frozenset[str] = frozenset()  # that bring rules of their own
 
 
-def unknown(obstacle: Diagnosis) -> Judgement:
+def unknown(obstacle: Fault) -> Judgement:
     return Judgement(UNKNOWN, [Check("algorithm").unread(obstacle)])
 
 

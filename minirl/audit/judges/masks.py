@@ -3,13 +3,13 @@
 import numpy as np
 
 from minirl.audit.findings import Check, Result
-from minirl.audit.judges import faults
 from minirl.audit.judges.fitting import SIGMAS, share
 from minirl.audit.judges.played import Played
 from minirl.audit.recorder.records import HIDDEN, Site
 from minirl.audit.table import Array
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.replayed import Replayed
+from minirl.rules import faults
 
 
 def judge_legal_actions(recording: Recording, site: Site) -> Result:

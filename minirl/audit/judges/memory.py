@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from minirl.audit.findings import Check, Diagnosis, Finding, Result
-from minirl.audit.judges import faults, obstacles
+from minirl.audit.findings import Check, Finding, Result
+from minirl.audit.judges import obstacles
 from minirl.audit.judges.fitting import share
 from minirl.audit.judges.sequences import read_sequences
 from minirl.audit.table import Array
@@ -16,6 +16,7 @@ from minirl.audit.table.recording import Recording
 from minirl.audit.table.scores import Scores
 from minirl.audit.table.steps import NEVER
 from minirl.audit.table.visits import Visits
+from minirl.rules import Fault, faults
 
 RIGHT = "the state holds the steps before this one, of its own episode, in order"
 RULES = "memory_history", "bootstrap_memory", "acting_memory"
@@ -24,7 +25,7 @@ RULES = "memory_history", "bootstrap_memory", "acting_memory"
 def unread_memory(recording: Recording) -> Iterator[Result]:
     _, what, site, _ = recording.world.lost_memories[0]
     text = f"the audit cannot follow the memory in {what}, at {site}"
-    return (Check(rule).unread(Diagnosis(text, obstacles.OWN_MEMORY)) for rule in RULES)
+    return (Check(rule).unread(Fault(text, obstacles.OWN_MEMORY)) for rule in RULES)
 
 
 class Memory:
@@ -172,7 +173,7 @@ class Memory:
             return check.failed(fault, found, example)
         if share(self.is_unknown[moments]) > 0.2:
             text = f"the layer at {check.site} is given states that no call of it returned"
-            return check.unread(Diagnosis(text, obstacles.CHANGED_STATE))
+            return check.unread(Fault(text, obstacles.CHANGED_STATE))
         return check.passed()
 
     def _forgets(self, check: Check, moments: Array, where: str) -> Result:

@@ -1,104 +1,102 @@
 """What can keep a rule from being read, and what the user can do about each."""
 
-from minirl.audit.findings import Diagnosis
+from minirl.rules import Fault
 
 _OTHERS = (
     "The audit reads only PPO, A2C, APPO, IMPALA and DQN, so nothing in this script was judged."
 )
 
-NO_GAUSSIAN = Diagnosis(
+NO_GAUSSIAN = Fault(
     "it trains no Gaussian policy by its log-probabilities. It may train through its critic, as "
     "SAC, TD3 and DDPG do, or have another distribution",
     _OTHERS,
 )
-HANDWRITTEN_GAUSSIAN = Diagnosis(
+HANDWRITTEN_GAUSSIAN = Fault(
     "its Gaussian is written by hand, in a form that the audit cannot follow",
     "If it is PPO or A2C, use torch's `Normal` for the draw and for its log-probability.",
 )
-NO_Q_VALUES = Diagnosis(
+NO_Q_VALUES = Fault(
     "it trains neither a softmax policy by `backward`, nor one Q-value for each Discrete action",
     _OTHERS,
 )
-NO_REPLAY = Diagnosis(
-    "it learns Q-values with neither a replay buffer nor a target network", _OTHERS
-)
-DISTRIBUTIONAL = Diagnosis(
+NO_REPLAY = Fault("it learns Q-values with neither a replay buffer nor a target network", _OTHERS)
+DISTRIBUTIONAL = Fault(
     "its softmax is not over the env's actions, as in a distributional DQN", _OTHERS
 )
-POLICY_AND_Q = Diagnosis("it trains a policy beside Q-values, as discrete SAC does", _OTHERS)
-NO_CRITIC = Diagnosis("it trains a policy without a critic, as REINFORCE does", _OTHERS)
-OFF_POLICY = Diagnosis("it trains a policy on replayed steps, as SAC and AWR do", _OTHERS)
+POLICY_AND_Q = Fault("it trains a policy beside Q-values, as discrete SAC does", _OTHERS)
+NO_CRITIC = Fault("it trains a policy without a critic, as REINFORCE does", _OTHERS)
+OFF_POLICY = Fault("it trains a policy on replayed steps, as SAC and AWR do", _OTHERS)
 
-UNLIKE_LEARNERS = Diagnosis(
+UNLIKE_LEARNERS = Fault(
     "its processes train different algorithms or networks", "Audit one of them at a time."
 )
-NO_HEAD = Diagnosis(
+NO_HEAD = Fault(
     "no loss was seen to come from a network's last linear layer",
     "Networks must begin and end with torch's linear or convolutional layers.",
 )
-UNNAMED_ROWS = Diagnosis(
+UNNAMED_ROWS = Fault(
     "the rows that the network learns from could not be matched to the env's observations",
     "This may be a bug: check that the observation moves on after each step, and that it and the "
     "next one are prepared alike. Otherwise, switch off whatever changes an "
     "observation's numbers other than by a scale and a shift.",
 )
-SKIPPED_FRAMES = Diagnosis(
+SKIPPED_FRAMES = Fault(
     "the script repeats each action, so its steps are not the env's",
     "Skip frames in a gym wrapper, or not at all.",
 )
 
-FLAT_LOSS = Diagnosis(
+FLAT_LOSS = Fault(
     "the value loss has no second derivative, so it shows no target",
     "Use a squared or a Huber loss for the audit.",
 )
-IDLE_CRITIC = Diagnosis("the critic gets no gradient", "Add the value loss to the loss.")
-FOREIGN_TERMS = Diagnosis(
+IDLE_CRITIC = Fault("the critic gets no gradient", "Add the value loss to the loss.")
+FOREIGN_TERMS = Fault(
     "the targets hold something besides the env's rewards and the network's values",
     "If the script shapes rewards or normalises values, switch that off for the audit. If it does "
     "not, the targets are wrong: check that each belongs to its row.",
 )
-FOREIGN_LOSS = Diagnosis(
+FOREIGN_LOSS = Fault(
     "the policy's loss is not made of a log-probability or a ratio, an entropy and a KL term",
     "Switch off any other term for the audit. For a Gaussian, use torch's Normal, and sum its "
     "log-probabilities over the action's dimensions.",
 )
-FOREIGN_ADVANTAGES = Diagnosis(
+FOREIGN_ADVANTAGES = Fault(
     "the advantages are neither the critic's targets minus its values, nor sums of its TD errors",
     "If the script clips, ranks or reweights advantages, switch that off for the audit. If it does "
     "not, check the axis of the sum, and that advantages and old log-probabilities are shuffled "
     "with their rows.",
 )
-MIXED_DEVIATION = Diagnosis(
+MIXED_DEVIATION = Fault(
     "the deviation's gradient could not be split into the policy's part and the entropy's",
-    "Mend the other findings first. Make the deviation the exponential of one parameter.",
+    "Fix the other findings first. Make the deviation the exponential of one parameter.",
 )
-ONE_UPDATE = Diagnosis(
+ONE_UPDATE = Fault(
     "each rollout gets one update, so no ratio ever leaves 1",
     "Run the script with more than one epoch.",
 )
-PUPPETS_LAG = Diagnosis(
+PUPPETS_LAG = Fault(
     "the loss clips no ratio, so the audit itself made the actor lag, as it does for V-trace",
     "To have it read, run the script with PPO's clip.",
 )
-MOVED_BEFORE = Diagnosis(
+MOVED_BEFORE = Fault(
     "other weights moved before the policy's first update, or that update had no named row",
     "To have it read, update the policy first, and switch off any observation normaliser.",
 )
-NO_OPTIMIZER = Diagnosis(
+NO_OPTIMIZER = Fault(
     "no step of a torch optimizer was seen", "Use one of `torch.optim`, and call its `step`."
 )
-OWN_UNSCALING = Diagnosis(
+OWN_UNSCALING = Fault(
     "the clip comes before `unscale_`, and the script may allow for the scale itself",
     "Unless it does, that is a bug. Call `scaler.unscale_(optimizer)` before the clip.",
 )
-ROUNDED_RATIOS = Diagnosis(
+ROUNDED_RATIOS = Fault(
     "the first ratios differ from 1 by no more than a GPU's TF32 would make them",
     "Audit the script on the CPU, with TF32 switched off.",
 )
-UNLIKE_NETWORKS = Diagnosis(
+UNLIKE_NETWORKS = Fault(
     "the online and the target network have different layers", "Make one a copy of the other."
 )
-WEIGHTED_ROWS = Diagnosis(
+WEIGHTED_ROWS = Fault(
     "rows have weights of their own, or the applied gradient is no plain mix of the learners'",
     "To have it read, switch off importance weights and gradient accumulation.",
 )

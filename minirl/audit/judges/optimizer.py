@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from minirl.audit.findings import Check, Finding, Result, Setting
-from minirl.audit.judges import faults, obstacles
+from minirl.audit.judges import obstacles
 from minirl.audit.judges.fitting import rounded
 from minirl.audit.recorder.records import Applied, Backward, Clipping
 from minirl.audit.table.recording import Recording
+from minirl.rules import faults
 
 ACCUMULATION = Check("gradient_accumulation", "each step applies only the gradients since the last")
 CLIPPING = Check("gradient_clipping", "backward, then the clip, then the step")

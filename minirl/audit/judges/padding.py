@@ -3,8 +3,8 @@
 import numpy as np
 
 from minirl.audit.findings import Check, Result
-from minirl.audit.judges import faults
 from minirl.audit.table.recording import Recording
+from minirl.rules import faults
 
 
 def judge_padding(recording: Recording) -> Result:

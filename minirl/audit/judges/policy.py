@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.findings import ANYTHING, Check, Finding, Result, Setting
-from minirl.audit.judges import faults, obstacles
+from minirl.audit.judges import obstacles
 from minirl.audit.judges.advantages import TOGETHER, Advantages
 from minirl.audit.judges.fitting import group_mean, share
 from minirl.audit.judges.played import Played
@@ -14,6 +14,7 @@ from minirl.audit.recorder.records import Remark
 from minirl.audit.table import Array
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.visits import groups
+from minirl.rules import faults
 
 GAE = Check("gae", "advantage = target - V(t), or a sum of (gamma lambda)^k TD error(t+k)")
 

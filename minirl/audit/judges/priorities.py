@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from minirl.audit.findings import NOT_READ, Check, Finding, Setting
-from minirl.audit.judges import faults
 from minirl.audit.judges.fitting import SIGMAS, group_mean, rounded, share
 from minirl.audit.judges.targets import LOSSES
 from minirl.audit.table import Array
 from minirl.audit.table.replayed import Replayed
 from minirl.audit.table.visits import groups
+from minirl.rules import faults
 
 SMALLEST_LOG_ERROR = np.log(0.02)  # below it, a priority is mostly the constant that scripts add
 ALPHAS = np.linspace(-2, 2, 17)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.findings import Check, Finding, Result, Setting
-from minirl.audit.judges import faults
 from minirl.audit.judges.fitting import SIGMAS, share
 from minirl.audit.table.replayed import Replayed
+from minirl.rules import faults
 
 
 def judge_trained_action(replayed: Replayed) -> Result:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.findings import Finding, Result
-from minirl.audit.judges import faults, masks, obstacles, q_head, values
+from minirl.audit.judges import masks, obstacles, q_head, values
 from minirl.audit.judges.bellman import read_bellman
 from minirl.audit.judges.judgement import Judgement, features, unknown
 from minirl.audit.judges.memory import Memory, unread_memory
@@ -19,6 +19,7 @@ from minirl.audit.judges.target_network import judge_refresh
 from minirl.audit.table.errors import Errors, read_errors
 from minirl.audit.table.replayed import Replayed
 from minirl.audit.table.roles import Roles
+from minirl.rules import faults
 
 
 def judge_q_learner(roles: Roles) -> Judgement:

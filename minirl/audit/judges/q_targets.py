@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from minirl.audit.findings import Check, Finding, Result, Setting
-from minirl.audit.judges import faults
 from minirl.audit.judges.bellman import Bellman, Rescaling
 from minirl.audit.judges.bootstraps import DOUBLE, PLAIN, judge_bootstrap, judge_bootstrap_mask
 from minirl.audit.judges.fitting import close, share
@@ -21,6 +20,7 @@ from minirl.audit.judges.targets import (
 )
 from minirl.audit.table import Array
 from minirl.audit.table.replayed import Replayed
+from minirl.rules import faults
 
 
 def judge_q_targets(replayed: Replayed, bellman: Bellman | None) -> Iterator[Finding]:

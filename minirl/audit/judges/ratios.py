@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from minirl.audit.findings import Check, Result
-from minirl.audit.judges import faults, obstacles
+from minirl.audit.judges import obstacles
 from minirl.audit.judges.advantages import RIGHT_RATIO, Advantages
 from minirl.audit.judges.fitting import share
 from minirl.audit.judges.played import Played
 from minirl.audit.judges.surrogate import Surrogate
 from minirl.audit.recorder.records import Applied, Remark
+from minirl.rules import faults
 
 TF32_ROUNDING = 2**-10  # it keeps ten bits of each factor
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from minirl.audit.findings import Check, Result
-from minirl.audit.judges import faults
 from minirl.audit.table.errors import Errors
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.scores import Scores
+from minirl.rules import faults
 
 
 def judge_real_rows(recording: Recording, tables: Sequence[Errors | Scores]) -> Result:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from minirl.audit.findings import Check, Finding, Setting
-from minirl.audit.judges import faults, obstacles
+from minirl.audit.judges import obstacles
 from minirl.audit.judges.fitting import rounded
 from minirl.audit.judges.played import Played
 from minirl.audit.judges.surrogate import Surrogate, shared_terms
 from minirl.audit.table import Array
 from minirl.audit.table.errors import Errors
+from minirl.rules import faults
 
 NEGLIGIBLE = 2e-5
 MARGIN = 0.01  # of a coefficient: a standardised advantage shows its own weight only roughly

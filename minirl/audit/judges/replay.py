@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.findings import Check, Finding, Setting
-from minirl.audit.judges import faults
 from minirl.audit.table.replayed import Replayed
+from minirl.rules import faults
 
 
 def judge_buffer(replayed: Replayed) -> Iterator[Finding]:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from minirl.audit.findings import Check, Finding, Setting
-from minirl.audit.judges import faults
 from minirl.audit.judges.fitting import close, consensus, rounded, share
 from minirl.audit.recorder.records import Site
 from minirl.audit.table import Array
+from minirl.rules import faults
 
 TRANSFORMS: dict[str | None, Callable[[Array], Array]] = {
     None: lambda rewards: rewards,

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.findings import ANYTHING, NOT_READ, Check, Diagnosis, Finding, Setting
-from minirl.audit.judges import faults, obstacles
+from minirl.audit.findings import ANYTHING, NOT_READ, Check, Finding, Setting
+from minirl.audit.judges import obstacles
 from minirl.audit.judges.fitting import roundest
 from minirl.audit.judges.played import Played
 from minirl.audit.table import Array
 from minirl.audit.table.scores import Scores
 from minirl.audit.table.visits import groups
+from minirl.rules import Fault, faults
 
 Epoch = list[Scores]  # its updates
 
@@ -50,7 +51,7 @@ class Round(NamedTuple):
 
 
 class Problem(NamedTuple):
-    fault: Diagnosis
+    fault: Fault
     found: str
     observation: int  # one that shows it
 

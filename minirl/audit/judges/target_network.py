@@ -4,12 +4,13 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from minirl.audit.findings import NOT_READ, Check, Diagnosis, Finding, Setting
-from minirl.audit.judges import faults, obstacles
+from minirl.audit.findings import NOT_READ, Check, Finding, Setting
+from minirl.audit.judges import obstacles
 from minirl.audit.judges.fitting import rounded, roundest
 from minirl.audit.table import Array
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.steps import NEVER
+from minirl.rules import Fault, faults
 
 RIGHT = "target = (1 - tau) target + tau online, every so often"
 # The longest period in common use is 10,000 updates. A script that ends sooner is judged then.
@@ -20,7 +21,7 @@ def judge_refresh(
     recording: Recording,
     layers: Collection[int],
     target_layers: Collection[int],
-    missing: Diagnosis,
+    missing: Fault,
 ) -> Iterator[Finding]:
     """`missing` is what it means for the algorithm to have no target network."""
     updates = len(recording.updates)

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from minirl.audit.findings import Check, Diagnosis, Finding, Result, Setting
-from minirl.audit.judges import faults, obstacles
+from minirl.audit.findings import Check, Finding, Result, Setting
+from minirl.audit.judges import obstacles
 from minirl.audit.judges.fitting import close, group_mean, share
 from minirl.audit.judges.formulas import CONSTANT, Formula, Terms, evaluate, explain, take, write
 from minirl.audit.recorder.records import Site
@@ -15,6 +15,7 @@ from minirl.audit.table import Array
 from minirl.audit.table.errors import Errors
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.visits import groups
+from minirl.rules import Fault, faults
 
 LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "sub")  # where a value meets its target
 NO_BOOTSTRAP = {
@@ -141,7 +142,7 @@ def _judge_untrained(check: Check, due: float) -> Result:
     return check.failed(faults.NO_TERMINAL_STEPS, "no step that terminates is trained on", example)
 
 
-def _diagnose(rule: str, found: Formula, right: Collection[str], terms: Terms) -> Diagnosis:
+def _diagnose(rule: str, found: Formula, right: Collection[str], terms: Terms) -> Fault:
     if found.get("V(t)") == -1:
         return faults.CRITIC_LEARNS_ADVANTAGE
     if found == {"V(t)": 1}:  # that is no bootstrap: the step has no advantage at all

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.findings import ANYTHING, Check, Finding, Result, Setting
-from minirl.audit.judges import faults, obstacles
+from minirl.audit.judges import obstacles
 from minirl.audit.judges.fitting import bracket, group_mean, rounded, roundest, share
 from minirl.audit.judges.targets import LOSSES
 from minirl.audit.recorder.records import Use
@@ -13,6 +13,7 @@ from minirl.audit.table.critic import Critic
 from minirl.audit.table.errors import Errors
 from minirl.audit.table.roles import Roles
 from minirl.audit.table.visits import groups
+from minirl.rules import faults
 
 CLIPPED_ERROR = "((V - target)^2, (old + clamp(V - old) - target)^2)"
 HUBER_OPERATIONS = {

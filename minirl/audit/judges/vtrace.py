@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.findings import Check, Diagnosis, Finding, Setting
-from minirl.audit.judges import faults
+from minirl.audit.findings import Check, Finding, Setting
 from minirl.audit.judges.critic import Returns, Weights, fragment_ends, read_returns, share_fitting
 from minirl.audit.judges.fitting import share
 from minirl.audit.judges.played import Played
@@ -24,6 +23,7 @@ from minirl.audit.table.answers import Answer, Lookup
 from minirl.audit.table.critic import UpdateCritic
 from minirl.audit.table.errors import Errors
 from minirl.audit.table.roles import Roles
+from minirl.rules import Fault, faults
 
 LEVELS = 1.0, math.inf, 0.9, 0.95, 1.05, 1.1, 1.2, 1.25, 1.3, 1.4, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0
 WEIGHTS = Check(
@@ -37,14 +37,14 @@ class Form(NamedTuple):
 
     formula: str
     weights: Weights
-    fault: Diagnosis | None = None
+    fault: Fault | None = None
 
 
 class VTrace(NamedTuple):
     critic: UpdateCritic
     returns: Returns | None
     formula: str
-    fault: Diagnosis | None = None
+    fault: Fault | None = None
     w: Array = np.ones(1)  # [the critic's visits]
     policy: str = "learner"  # that the weights correct towards
     levels: tuple[float, float] = 1.0, 1.0  # rho_max and c_max

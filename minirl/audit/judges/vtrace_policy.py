@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.findings import Check
-from minirl.audit.judges import faults
 from minirl.audit.judges.advantages import Ratio
 from minirl.audit.judges.critic import Returns, Weights
 from minirl.audit.judges.estimates import Estimate
@@ -14,6 +13,7 @@ from minirl.audit.judges.played import Played
 from minirl.audit.judges.surrogate import Surrogate
 from minirl.audit.judges.vtrace import VTrace
 from minirl.audit.table import Array
+from minirl.rules import faults
 
 STEP = "r + gamma target(t+1) - V(t)"
 ADVANTAGE = Check("vtrace_advantage", f"advantage = rho ({STEP})")

@@ -1,4 +1,4 @@
-"""What the checks of one pytest process share: the host, and the agents trained most recently."""
+"""What the checks of one process share: the host, and the agents trained most recently."""
 
 import tempfile
 from collections.abc import Callable, Hashable
@@ -6,7 +6,6 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from minirl.audit.report import Report
 from minirl.testing.host.pythons import host_command
 from minirl.testing.host.remote import Remote, Trained
 from minirl.testing.host.worker import Worker
@@ -33,7 +32,6 @@ class Bench:
         self.adapter_name, self.folder = adapter_name, folder
         self.device, self.timeout, self.model = device, timeout, model
         self.host = host_command(python, self.new_folder())
-        self.audits: dict[tuple[Case, float | None], Report] = {}  # by case and value clip
         self.only_box: dict[Case, bool] = {}  # of the cases for which that has been tried
         self.learns: dict[Case, bool] = {}  # likewise
         self._adapter: Remote | None = None

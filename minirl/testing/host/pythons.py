@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from minirl.errors import SettingsError
+
 PACKAGE = Path(__file__).parents[2]
 OLDEST = {"python": (3, 9), "numpy": (1, 21), "gymnasium": (0, 29)}
 LIST_VERSIONS = """
@@ -35,19 +37,19 @@ def host_command(python: str | None, folder: Path) -> list[str]:
 
 
 def versions_in(python: str) -> dict[str, str]:
-    """Of that Python and its packages. Raises ValueError if it cannot host an adapter."""
+    """Of that Python and its packages. It must be able to host an adapter."""
     try:
         output = subprocess.check_output([python, "-c", LIST_VERSIONS], stderr=subprocess.DEVNULL)
         versions: dict[str, str] = json.loads(output.splitlines()[-1])
     except (OSError, subprocess.CalledProcessError, ValueError, IndexError):
-        raise ValueError(
+        raise SettingsError(
             f"--python must be a Python of 3.9 or newer, such as .venv/bin/python, and {python} "
             "did not run as one."
         ) from None
     for name, oldest in OLDEST.items():
         if tuple(map(int, re.findall(r"\d+", versions.get(name, "0"))[:2])) < oldest:
             has = f"{name} {versions[name]}" if name in versions else f"no {name}"
-            raise ValueError(
+            raise SettingsError(
                 f"{python} has {has}, and the probes need {'.'.join(map(str, oldest))} or newer. "
                 "minirl installs nothing there: add it yourself, or choose another --python."
             )

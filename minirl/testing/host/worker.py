@@ -65,7 +65,7 @@ class Worker:
             self.kill()
             raise Timeout(
                 f"{call.name}() did not return within {self.timeout:g} s. If it is slow and not "
-                "stuck, raise --case-timeout.",
+                "stuck, raise --max-seconds.",
                 self._last_words(),
             )
         self.kill()

@@ -1,1 +1,0 @@
-"""Shows the checks and their results: in a terminal, as a web page, as JSON and as docs."""
