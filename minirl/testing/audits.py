@@ -44,6 +44,9 @@ class Choice(NamedTuple):
     cases: str  # a regular expression, which their names start with
     obscures: bool = False  # whether it hides other rules or settings, and so is audited apart
 
+    def applies_to(self, case: Case) -> bool:
+        return bool(re.match(self.cases, str(case)))
+
 
 CHOICES = {
     "value_coef": Choice(0.7, 0.7, "a?ppo"),
@@ -98,7 +101,7 @@ class Audits(NamedTuple):
 
 def audit_case(lab: Lab, guard: str | None) -> Audits:
     """Raises if the first audit reads nothing."""
-    first, *others = _choices(lab)
+    first, *others = choices_of(lab)
     results = _audit(lab, first, guard)
     is_complete = not any(result.is_obstacle for result in results if result.rule in RULES)
     for choices in others:
@@ -112,10 +115,10 @@ def audit_case(lab: Lab, guard: str | None) -> Audits:
     return Audits(results, is_complete)
 
 
-def _choices(lab: Lab) -> Iterator[dict[str, Any]]:
+def choices_of(lab: Lab) -> Iterator[dict[str, Any]]:
     """Each case has the choices on. The plainest that has a choice is audited without it too."""
     offered = {name: CHOICES[name] for name in CHOICES if name in lab.bench.extras()}
-    own = {name: choice for name, choice in offered.items() if _applies(choice, lab.case)}
+    own = {name: choice for name, choice in offered.items() if choice.applies_to(lab.case)}
     plainer = [
         case
         for case in cases.only(CASES[: CASES.index(lab.case)], lab.case.algorithm)
@@ -124,7 +127,7 @@ def _choices(lab: Lab) -> Iterator[dict[str, Any]]:
     new = [
         choice
         for choice in own.values()
-        if choice.on != choice.off and not any(_applies(choice, case) for case in plainer)
+        if choice.on != choice.off and not any(choice.applies_to(case) for case in plainer)
     ]
     clear = {name: choice for name, choice in own.items() if not choice.obscures}
     yield {name: choice.on for name, choice in clear.items()}
@@ -133,10 +136,6 @@ def _choices(lab: Lab) -> Iterator[dict[str, Any]]:
     # Libraries tend to keep a copy of PPO's loss for each feature.
     if any(choice.obscures for choice in new) or (lab.case in PPO_FEATURES and own != clear):
         yield {name: choice.on for name, choice in own.items()}
-
-
-def _applies(choice: Choice, case: Case) -> bool:
-    return bool(re.match(choice.cases, str(case)))
 
 
 def _described(choices: dict[str, Any]) -> str:

@@ -50,7 +50,7 @@ def _cells_of(rule: Rule, algorithm: str, options: CheckOptions) -> list[Cell]:
     probed = [case for check in checks for case in check.cases]
     quick = [case for check in checks for case in check.quick]
     if (rule.audit and rule.name != "algorithm") or rule.name == "settings":
-        audited = [case for case in audits.CASES if rule.holds_for(algorithm, _features(case))]
+        audited = [case for case in audits.CASES if rule.holds_for(algorithm, features(case))]
         quick += [case for case in audits.QUICK if case in audited]
     else:
         audited = list(audits.CASES) if rule.setting else []
@@ -73,7 +73,7 @@ def _cells_of(rule: Rule, algorithm: str, options: CheckOptions) -> list[Cell]:
     return [replace(own[0], stand_ins=stand_ins, siblings=siblings), *own[1:]] if own else []
 
 
-def _features(case: Case) -> list[str]:
+def features(case: Case) -> list[str]:
     present = {"masks": case.masked, "memory": case.recurrent, "learners": case.learners > 1}
     return [name for name, is_present in present.items() if is_present]
 

@@ -1,8 +1,8 @@
 """The values at which a learner comes to rest on a probe, whether it is right or faulty.
 
-A `Learner` says how targets are built. The solver sets every value to the mean of its targets, until
-nothing moves, with uniformly random legal actions as the behaviour. So probes that are read through
-V make actions irrelevant, and those read through Q are played with epsilon 1.
+A `Learner` says how targets are built. The solver sets every value to the mean of its targets,
+until nothing moves, with uniformly random legal actions as the behaviour. So probes that are read
+through V make actions irrelevant, and those read through Q are played with epsilon 1.
 """
 
 from collections import defaultdict

@@ -5,15 +5,15 @@ import sys
 
 import pytest
 
-from minirl.audit import page
+from minirl.audit import report as reports
 from minirl.audit.expectations import parse_expectation
 from minirl.audit.findings import ANYTHING, Result, Setting
 from minirl.audit.judges.algorithms import Judgement
-from minirl.audit.report import Report
-from minirl.audit.rules import RULES, SETTINGS, rules_of
 from minirl.audit.session import Outcome
 from minirl.cli import main
-from minirl.testing.known import Known
+from minirl.rules import rules_of
+from minirl.rules.options import Options
+from minirl.rules.settings import SETTINGS
 from nightly.audit.planted import FAULTS, HERE, audit, write_trainer
 
 OWN_ENV = """
@@ -29,11 +29,12 @@ def mlp("""
 PLAY = "env = gym.make('CartPole-v1'); env.reset()\nwhile True: env.step(0)"
 
 
-def report_of(*findings, expect=(), known=(), command=("train",)):
+def report_of(*findings, expect=(), features=(), **options):
     given = {finding.name for finding in findings}
-    rest = [Result(rule, "pass") for rule in rules_of("ppo") if rule not in given]
-    outcome = Outcome(Judgement("ppo", [*findings, *rest]), 100, 10)
-    return Report.of(command, outcome, list(map(parse_expectation, expect)), known)
+    rest = [Result(rule, "pass") for rule in rules_of("ppo", features) if rule not in given]
+    outcome = Outcome(Judgement("ppo", [*findings, *rest], frozenset(features)), 100, 10)
+    expected = list(map(parse_expectation, expect))
+    return reports.report_of(["train"], outcome, Options(**options), expected)
 
 
 def test_a_run_with_every_option(tmp_path):
@@ -95,28 +96,25 @@ print("paid", {{1.0}} & {{reward for _ in range(3) for reward in envs.step([0, 1
         ("--expect gamma -- python", "NAME=VALUE"),
         ("--expect gamma=nan -- python", "a number, none"),
         ("--expect loss=1 -- python", "squared, huber"),
-        ("--max-seconds 0 -- python", "more than 0"),
-        ("--known missing.txt -- python", "missing.txt"),
-        ("--known known.txt -- python", "known.txt:1: `time_limt ppo` matches nothing"),
-        ("--json . -- python", "is a folder, and a file is needed"),
         ("--json known.txt -- python known.txt", "is an input"),
     ],
 )
 def test_bad_options_are_explained(arguments, words, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "known.txt").write_text("time_limt ppo")
     assert main(["audit", *arguments.split()]) == 2
     assert words in capsys.readouterr().err
 
 
-def test_exit_codes():
+def test_exit_codes(tmp_path):
     failure, obstacle = Result("row_use", "fail"), Result("gae", "unread")
     assert report_of().exit_code == 0
     assert report_of(Result("row_use", "unread")).exit_code == 0
     assert report_of(obstacle).exit_code == 3
     assert report_of(obstacle, failure).exit_code == 1
-    assert report_of(failure, known=[Known("row_*", "*", "why")]).exit_code == 0
-    assert report_of(failure, known=[Known("row_use", "a2c", "why")]).exit_code == 1
+    assert report_of(failure, select="not row_use").exit_code == 0
+    for case, code in {"*": 0, "ppo": 0, "ppo-masked": 0, "a2c": 1, "ppo-recurrent": 1}.items():
+        (known := tmp_path / "known.txt").write_text(f"row_use {case}")
+        assert report_of(failure, features=["masks"], known=known).exit_code == code
 
 
 @pytest.mark.parametrize(
@@ -144,18 +142,14 @@ def test_one_diagnosis_is_one_cause_and_the_worst_comes_first():
     names = {"row_use": "small", "time_limit": "large", "gae": "large"}
     report = report_of(*(Result(rule, "fail", diagnosis=name) for rule, name in names.items()))
     assert [cause["rules"] for cause in report.as_json()["causes"]] == [
-        ["gae", "time_limit"],
+        ["time_limit", "gae"],
         ["row_use"],
     ]
 
 
-def test_the_page_keeps_text_as_text():
-    assert "<script>" not in page.render(report_of(command=["python", "<script>"]))
-
-
-def test_the_manual_names_every_rule_and_setting():
-    manual = (HERE.parents[1] / "docs" / "audit.md").read_text(encoding="utf-8")
-    assert [name for name in [*RULES, *SETTINGS] if f"`{name}`" not in manual] == []
+def test_the_manual_names_every_setting():
+    manual = (HERE.parents[1] / "docs" / "checking.md").read_text(encoding="utf-8")
+    assert [name for name in SETTINGS if f"`{name}`" not in manual] == []
 
 
 def test_a_report_option_that_is_taken_for_a_flag_costs_no_file(tmp_path):

@@ -11,7 +11,7 @@ from minirl.errors import MinirlError, SettingsError
 from nightly.audit.planted import HERE
 from tests.suite.running import minirl_check, python
 
-MANUAL = (HERE.parents[1] / "docs" / "audit-in-ci.md").read_text(encoding="utf-8")
+MANUAL = (HERE.parents[1] / "docs" / "checking.md").read_text(encoding="utf-8")
 BLOCKS = dict(re.findall(r'```\w+ title="(.*?)"\n(.*?)```', MANUAL, re.DOTALL))
 
 
@@ -31,7 +31,7 @@ def test_the_manuals_tests_fail_for_its_one_fault(tmp_path):
 def test_a_function_that_crashes_never_passes():
     report = audit(lambda make_env: make_env().reset() and 1 / 0)
     assert report.exit_code == 3
-    assert "ZeroDivisionError" in report.outcome.output
+    assert "ZeroDivisionError" in report.output
 
 
 @pytest.mark.parametrize(
@@ -55,18 +55,19 @@ def test_the_scripted_env_runs_only_in_an_audit():
         EnvFactory(gym.spaces.Box(0, 1), gym.spaces.Discrete(2))()
 
 
-def test_the_suite_expects_the_tasks_settings(tmp_path):
+def test_the_check_expects_the_tasks_settings(tmp_path):
     source = (HERE.parents[1] / "minirl" / "ppo.py").read_text(encoding="utf-8")
     (tmp_path / "mine.py").write_text(source.replace("config.lam", "0.5"), encoding="utf-8")
-    outcome = minirl_check(tmp_path, "mine.py", "-k", "audit_ and [ppo]")
-    assert [cell for cell, verdict in outcome.verdicts.items() if verdict != "pass"] == [
-        "audit_settings[ppo]"
-    ]
-    assert outcome.cells["audit_settings[ppo]"]["observed"] == "gae_lambda = 0.5"
+    outcome = minirl_check(tmp_path, "mine.py", "-k", "[ppo]", "--evidence=audit")
+    [cause] = outcome.report["causes"]
+    assert cause["cells"] == ["gae_lambda[ppo]", "settings[ppo]"]
+    assert cause["observed"] == "gae_lambda = 0.5"
 
 
-def test_the_suite_leaves_another_framework_to_its_other_checks(tmp_path):
+def test_the_check_leaves_another_framework_to_the_probes(tmp_path):
     adapter = HERE.parents[1] / "tests" / "suite" / "table_adapter.py"
-    outcome = minirl_check(tmp_path, adapter, "-k", "audit_ or test_reward[dqn]")
-    assert (outcome.code, outcome.verdicts) == (0, {"reward[dqn]": "pass"})
-    assert "does not train with torch" in outcome.cells["audit_termination[dqn]"]["diagnosis"]
+    cells = "test_termination[dqn] or test_value_loss[dqn]"
+    outcome = minirl_check(tmp_path, adapter, "-k", cells, "--evidence=auto")
+    assert outcome.code == 0
+    assert outcome.verdicts == {"termination[dqn]": "pass", "value_loss[dqn]": "unread"}
+    assert "trains with torch" in outcome.cells["value_loss[dqn]"]["diagnosis"]

@@ -1,11 +1,19 @@
-"""Running `minirl check` as a user does: in a process of its own, from some other folder."""
+"""Running `minirl check` from some other folder, in this process or in one of its own."""
 
+import io
 import json
 import os
 import subprocess
 import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
+
+from minirl.cli import main
+
+# A test that wants the audit too says so, since the last of two options counts.
+OPTIONS = "check", "--json=report.json", "--workers=1", "--evidence=probe"
 
 
 @dataclass
@@ -16,7 +24,7 @@ class Outcome:
 
     @property
     def cells(self):
-        return {f"{r['check']}[{r['case']}]": r for r in self.report["results"]}
+        return {f"{r['rule']}[{r['case']}]": r for r in self.report["results"]}
 
     @property
     def verdicts(self):
@@ -24,24 +32,39 @@ class Outcome:
         return {c: r["verdict"] for c, r in self.cells.items() if r["verdict"] != "unsupported"}
 
 
-def python(folder, *arguments, site=None, shell=None):
-    """`shell` has variables. `site` is a folder whose packages come before the installed ones."""
+def variables(site):
+    """`site` is a folder whose packages come before the installed ones."""
     path = os.pathsep.join(filter(None, [site and str(site), os.environ.get("PYTHONPATH")]))
-    inherited = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    return {"PYTHONPATH": path, "COLUMNS": "100", "PYTHONUTF8": "1"}
+
+
+def written(folder):
     report = Path(folder, "report.json")
-    report.unlink(missing_ok=True)
+    return json.loads(report.read_text(encoding="utf-8")) if report.exists() else None
+
+
+def python(folder, *arguments, site=None, shell=None):
+    """`shell` has further variables."""
+    inherited = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    Path(folder, "report.json").unlink(missing_ok=True)
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=folder,
-        env=inherited | {"PYTHONPATH": path, "COLUMNS": "100", "PYTHONUTF8": "1"} | (shell or {}),
+        env=inherited | variables(site) | (shell or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
     )
-    written = json.loads(report.read_text(encoding="utf-8")) if report.exists() else None
-    return Outcome(done.returncode, done.stdout, written)
+    return Outcome(done.returncode, done.stdout, written(folder))
 
 
-def minirl_check(folder, *arguments, **others):
-    options = ["--json", "report.json", "--workers", "1"]
-    return python(folder, "-m", "minirl.testing", *options, *arguments, **others)
+def minirl_check(folder, *arguments, site=None):
+    output = io.StringIO()
+    with (
+        chdir(folder),
+        mock.patch.dict(os.environ, variables(site)),
+        redirect_stdout(output),
+        redirect_stderr(output),
+    ):
+        code = main([*OPTIONS, *map(str, arguments)])
+    return Outcome(code, output.getvalue(), written(folder))

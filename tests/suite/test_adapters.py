@@ -11,8 +11,7 @@ from tests.suite.running import minirl_check
 
 def test_sb3_fails_only_where_it_is_wrong(tmp_path):
     known = HERE / "sb3_known.txt"
-    cells = "not audit_ or masked"  # tests/audit reads SB3's others
-    outcome = minirl_check(tmp_path, "sb3", "--quick", "--known", known, "-k", cells)
+    outcome = minirl_check(tmp_path, "sb3", "--quick", "--known", known)
     assert outcome.code == 0, outcome.output
     assert (
         outcome.cells["shifted_discrete_actions[ppo]"]["diagnosis"] == "Discrete.start is ignored"
@@ -30,8 +29,8 @@ def test_an_edited_copy_is_checked_without_an_adapter(tmp_path, algorithm):
     assert edited != source
     (tmp_path / "mine.py").write_text(edited, encoding="utf-8")
     cells = [
-        f"test_{check}[{a}]" for check in ("reward", "truncation") for a in ("ppo", "appo", "dqn")
+        f"test_{check}[{a}]" for check in ("reward", "time_limit") for a in ("ppo", "appo", "dqn")
     ]
     outcome = minirl_check(tmp_path, "mine.py", "-k", " or ".join(cells))
-    assert outcome.verdicts == {f"reward[{algorithm}]": "pass", f"truncation[{algorithm}]": "fail"}
+    assert outcome.verdicts == {f"reward[{algorithm}]": "pass", f"time_limit[{algorithm}]": "fail"}
     assert "truncation treated as termination" in outcome.output

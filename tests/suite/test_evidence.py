@@ -14,9 +14,9 @@ import pytest
 
 from minirl.testing.checks import all_checks, run
 from minirl.testing.host.bench import Bench
-from tests.suite.running import minirl_check, python
+from tests.suite.running import OPTIONS, minirl_check, python
 
-TWO_CELLS = "-k", "test_discount[dqn] or test_truncation[dqn]"
+TWO_CELLS = "-k", "test_discount[dqn] or test_time_limit[dqn]"
 IDLE = """
 from minirl.testing.protocol import EXTRAS
 extras = set(EXTRAS)
@@ -38,7 +38,7 @@ replay = train
 def test_an_adapter_that_does_nothing_passes_nothing(tmp_path):
     (tmp_path / "idle.py").write_text(IDLE)
     with closing(Bench(str(tmp_path / "idle.py"), tmp_path, "cpu", 60)) as bench:
-        results = [run(c, c.cases[-1], bench, 0) for c in all_checks() if not c.exact]
+        results = [run(c, c.cases[-1], bench, 0) for c in all_checks()]
     assert {result.verdict for result in results} == {"crash", "unsupported"}
     assert all("at fault" in r.diagnosis for r in results if r.verdict == "crash")
 
@@ -51,12 +51,11 @@ def test_an_evaluation_that_plays_nothing_is_no_evidence(tmp_path, adapter):
 
 SECOND_CELL = """
     import signal, time, psutil
-    supports, asked = unsupported, []
-    def unsupported(case):
-        if asked:
+    learn = train
+    def train(task):
+        if "C" in task.make_env.probe.states:
             {}
-        asked.append(case)
-        return supports(case)
+        return learn(task)
 """
 SIGNAL = "psutil.Process().parent().send_signal(signal.{}); time.sleep(3)"
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
@@ -67,26 +66,20 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
     [
         pytest.param("", ["--require", "3"], "2 passed, and --require asks for 3", id="too few"),
         pytest.param("def unsupported(case): return 'no'", [], "Nothing passed", id="none"),
-        pytest.param("import no_such_library", [], "1 never ran", id="no adapter"),
+        pytest.param("import no_such_library", [], "Cannot use", id="no adapter"),
         *(
             pytest.param(
                 SECOND_CELL.format(SIGNAL.format(name)), [], "1 never ran", id=name, marks=posix
             )
             for name in ("SIGINT", "SIGTERM")
         ),
-        pytest.param(
-            "import psutil; psutil.Process().parent().kill()",
-            ["-n", "2"],
-            "its pytest process failed, or died",
-            id="a worker dies",
-        ),
     ],
 )
 def test_no_format_reports_success(tmp_path, adapter, addition, options, words):
     files = ["--html", "r.html", "--junitxml", "r.xml"]
-    outcome = minirl_check(tmp_path, adapter(addition), *TWO_CELLS, *files, *options)
-    assert outcome.code != 0
-    assert not outcome.report["succeeded"]
+    command = "-m", "minirl", *OPTIONS, adapter(addition), *TWO_CELLS, *files, *options
+    outcome = python(tmp_path, *command)
+    assert outcome.code == outcome.report["exit_code"] == 3
     assert words in " ".join(outcome.output.split())
     assert words in (tmp_path / "r.html").read_text(encoding="utf-8")
     junit = ElementTree.parse(tmp_path / "r.xml").find("testsuite")
@@ -101,19 +94,23 @@ SHELL = {
 }
 
 
-@pytest.mark.parametrize("workers", ["1", "2"])
-def test_the_users_own_pytest_has_no_say(tmp_path, adapter, workers):
-    quitter = "import os\nos._exit(0)"
-    files = {"conftest.py": quitter, "quitter.py": quitter, "pytest.ini": "[pytest]\naddopts=--co"}
-    files["quitter-1.dist-info/entry_points.txt"] = "[pytest11]\nquits = quitter"
-    files["quitter-1.dist-info/METADATA"] = "Name: quitter"
-    (tmp_path / "quitter-1.dist-info").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    wrong = adapter("def is_over(terminated, truncated): return terminated or truncated")
-    cell = "-k", "test_truncation[dqn]"
-    outcome = minirl_check(tmp_path, wrong, *cell, "-n", workers, site=tmp_path, shell=SHELL)
-    assert (outcome.code, outcome.verdicts) == (1, {"truncation[dqn]": "fail"})
+def test_the_cells_of_a_process_that_dies_are_not_lost(tmp_path, adapter):
+    """The first process waits until the other has taken a cell, and has been killed by it."""
+    addition = """
+        import pathlib, psutil, time
+        learn, parent = train, psutil.Process().parent()
+        def train(task):
+            if "minirl.testing.run" in parent.cmdline():
+                pathlib.Path("killed").touch()
+                parent.kill()
+            while not pathlib.Path("killed").exists():
+                time.sleep(0.05)
+            return learn(task)
+    """
+    cells = "test_discount[dqn] or test_n_step_length[dqn]"
+    outcome = minirl_check(tmp_path, adapter(addition), "-k", cells, "-n2")
+    assert (tmp_path / "killed").exists()
+    assert len(outcome.verdicts) == 2
 
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
@@ -126,18 +123,18 @@ def test_make_keeps_the_shells_pytest_variables_from_its_targets(tmp_path):
 
 @posix
 def test_a_run_that_is_killed_leaves_no_earlier_success_behind(tmp_path, adapter):
-    command = ["-m", "minirl.testing", *TWO_CELLS, "-n1", "--json=r.json", "--junitxml=r.xml"]
+    command = ["-m", "minirl", *OPTIONS, *TWO_CELLS, "--json=r.json", "--junitxml=r.xml"]
     assert python(tmp_path, *command, adapter(), "--require=2").code == 0
     python(tmp_path, *command, adapter(SECOND_CELL.format(SIGNAL.format("SIGKILL"))))
-    assert not json.loads((tmp_path / "r.json").read_text())["succeeded"]
-    assert not (tmp_path / "r.xml").exists()
+    assert json.loads((tmp_path / "r.json").read_text())["exit_code"] == 3
+    assert "has not finished" in (tmp_path / "r.xml").read_text()
 
 
 def test_an_adapters_mistake_is_a_crash_and_loses_no_cell(tmp_path, adapter):
     mistaken = adapter("extras = {'watch'}; Agent.snapshots = lambda self: [[(1, [[0]], [[0]])]]")
-    outcome = minirl_check(tmp_path, mistaken, "-k", "test_reward[dqn] or test_target_lags[dqn]")
-    assert outcome.verdicts == {"reward[dqn]": "pass", "target_lags[dqn]": "crash"}
-    assert not outcome.report["succeeded"]
+    outcome = minirl_check(tmp_path, mistaken, "-k", "test_reward[dqn] or test_target_refresh[dqn]")
+    assert outcome.verdicts == {"reward[dqn]": "pass", "target_refresh[dqn]": "crash"}
+    assert outcome.code == 3
 
 
 SHORT = """
@@ -177,7 +174,7 @@ def test_a_fixed_setting_is_used_or_leaves_the_cell_unsupported(tmp_path, adapte
     assert outcome.cells["discount[dqn]"]["expected"]["Q(A)"] == pytest.approx(2 * 0.7**2)
     assert outcome.cells["n_step_length[dqn]"]["diagnosis"] == "the trainer's gamma is fixed"
     assert outcome.cells["envs_explore_apart[dqn]"]["verdict"] == "unsupported"
-    assert outcome.report["checked"] == len(outcome.verdicts)
+    assert f"{len(outcome.verdicts)} of 5 cells were judged" in outcome.output
 
 
 def test_a_miss_with_the_trainers_own_settings_is_not_held_against_it(tmp_path, adapter):
@@ -206,9 +203,9 @@ BOX_ONLY = """
 
 
 def test_a_trainer_with_only_box_actions_gets_the_checks_that_need_no_others(tmp_path, adapter):
-    cells = "test_discount[ppo] or test_truncation[ppo] or test_action_in_space[ppo]"
+    cells = "test_discount[ppo] or test_time_limit[ppo] or test_action_in_space[ppo]"
     outcome = minirl_check(tmp_path, adapter(BOX_ONLY), "-k", cells)
-    assert outcome.verdicts == {"discount[ppo]": "pass", "truncation[ppo]": "fail"}
+    assert outcome.verdicts == {"discount[ppo]": "pass", "time_limit[ppo]": "fail"}
     assert outcome.report["causes"][0]["diagnosis"] == "truncation treated as termination"
     assert "takes only Box actions" in outcome.cells["action_in_space[ppo]"]["diagnosis"]
 
@@ -217,12 +214,12 @@ def test_another_python_needs_only_numpy_and_gymnasium(tmp_path, adapter):
     """MINIRL_OLD_PYTHON names an older one to try. Otherwise this one is stripped to those."""
     other = os.environ.get("MINIRL_OLD_PYTHON") or bare_python(tmp_path / "bare")
     addition = "import importlib.util; assert importlib.util.find_spec('pytest') is None"
-    cells = "test_truncation[dqn] or test_observes_matrix[dqn] or test_observes_discrete[dqn]"
+    cells = "test_time_limit[dqn] or test_observes_matrix[dqn] or test_observes_discrete[dqn]"
     outcome = minirl_check(tmp_path, adapter(addition), "--python", other, "-k", cells)
     assert outcome.code == 0, outcome.output
     assert len(outcome.verdicts) == 3
     assert "torch" not in outcome.report["versions"]
-    assert "--python" in outcome.cells["truncation[dqn]"]["rerun"]
+    assert "--python" in outcome.cells["time_limit[dqn]"]["rerun"]
 
 
 def bare_python(folder, packages=("numpy", "gymnasium")):

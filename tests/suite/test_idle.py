@@ -24,7 +24,8 @@ CONTRACTS = {
     "a space or a mask binds every policy": "action_in_space box_bounds mask_in_training "
     "mask_in_evaluation masked_probabilities",
     "the probe pays the same for every action": "reported_return return_after_early_reset "
-    "evaluated_return evaluation_waits",
+    "evaluated_return evaluation_waits reported_return_when_normalized "
+    "evaluated_return_when_normalized",
     "it reads an input, before any weight": "input_untouched image_layout image_scale "
     "image_left_raw dict_image",
 }
@@ -55,14 +56,14 @@ def test_every_contract_has_a_reason():
     ("seed", "kind", "share"), [(0, Random, 1), (1, Constant, 0.1), (2, Frozen, 0.1), (3, Zero, 0)]
 )
 def test_no_check_of_learning_passes(seed, kind, share, bench_of, monkeypatch):
-    """The agents take turns among a check's cases. The audit starts processes, so it gets one."""
+    """The agents take turns among a check's cases."""
     if share:  # short runs save time, and must not be what stops these agents
         monkeypatch.setattr("minirl.testing.lab.STEPS", 64 / share)
         monkeypatch.setattr("minirl.testing.fidelity.is_cut_short", lambda *_: False)
-    checks = [check for check in CHECKS.values() if kind is Random or not check.exact]
+    checks = list(CHECKS.values())
     with closing(bench_of(Idle(kind, share))) as bench:
         results = [run(c, c.cases[seed * len(c.cases) // 4], bench, seed) for c in checks]
-    passed = {result.check for result in results if result.verdict == "pass"}
+    passed = {c.name for c, result in zip(checks, results, strict=True) if result.verdict == "pass"}
     if share:
         assert {"env_is_reset", "mask_in_training"} <= passed <= CONTRACT_NAMES
         assert share < 1 or "crash" not in {result.verdict for result in results}

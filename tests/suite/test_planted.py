@@ -4,21 +4,26 @@ from importlib.metadata import version
 
 import pytest
 
+from minirl.rules import faults
 from minirl.testing.checks import all_checks
-from minirl.testing.verdicts import UNNAMED
-from nightly.suite.planted import BLIND_FAULTS, CELLS, FAULTS, REPORTED_FAULTS, SB3_RELEASE
-from tests.suite.running import minirl_check
+from nightly.audit.planted import FAULTS as AUDIT_FAULTS
+from nightly.suite.planted import BLIND_FAULTS, CELLS, CHECKS, FAULTS, REPORTED_FAULTS, SB3_RELEASE
 
 
 def test_every_check_has_a_planted_fault():
-    covered = {CELLS[cell][0].name for fault in FAULTS for cell in fault.caught}
-    assert covered >= {check.name for check in all_checks() if not check.exact}  # see tests/audit
+    covered = {CHECKS[name][0].name for fault in FAULTS for name in fault.caught}
+    assert covered == {check.name for check in all_checks()}
 
 
-def test_every_diagnosis_has_a_planted_fault():
-    caught = [each for fault in FAULTS for each in fault.caught.items()]
-    planted = {diagnosis for cell, diagnosis in caught if not CELLS[cell][0].exact}
-    assert planted - {UNNAMED} == {fault.name for check in all_checks() for fault in check.faults}
+def test_every_fault_of_the_records_is_planted():
+    probed = {diagnosis for fault in FAULTS for diagnosis in fault.expected.values()}
+    audited = {name for fault in AUDIT_FAULTS.values() for name, _ in fault.fails.values()}
+    assert probed | audited >= {fault.name for fault in vars(faults).values()}
+
+
+def test_planted_faults_name_cells_that_exist():
+    named = [name for fault in FAULTS for name in fault.own_cells]
+    assert {*named, *(fault.cell for fault in REPORTED_FAULTS)} <= CELLS.keys()
 
 
 @pytest.mark.parametrize("package", ["minirl", "stable_baselines3", "sb3_contrib"])
@@ -33,15 +38,18 @@ def test_every_patch_applies(package):
 @pytest.mark.parametrize("fault", [fault for fault in FAULTS if fault.ci], ids=str)
 def test_fault_is_caught_and_named(fault, tmp_path):
     found = {cell: (r.verdict, r.diagnosis) for cell, r in fault.results(tmp_path).items()}
-    assert found == {cell: ("fail", diagnosis) for cell, diagnosis in fault.caught.items()}
+    assert found == {cell: ("fail", diagnosis) for cell, diagnosis in fault.expected.items()}
 
 
-def test_sb3_without_its_time_limit_bootstrap_is_diagnosed_in_the_terminal(tmp_path):
-    fault = next(fault for fault in FAULTS if fault.name == "no-time-limit-bootstrap")
-    site = fault.plant(tmp_path / "site")
-    outcome = minirl_check(tmp_path, "sb3", "-k", "test_truncation[ppo]", site=site)
-    assert outcome.code == 1
-    assert "diagnosis    truncation treated as termination" in outcome.output
+def test_episode_starts_that_are_off_by_one_give_one_cause(tmp_path):
+    """The audit's formulas and its histories both go wrong."""
+    fault = next(each for each in FAULTS if each.name == "recurrent-episode-starts-a-step-early")
+    rules = "ordinary_target", "termination", "memory_history", "reward"
+    with fault.run(tmp_path, [CELLS[f"{rule}[ppo-recurrent]"] for rule in rules]) as run:
+        run.finish()
+        [cause] = run.report().problems
+    assert cause.first.diagnosis == faults.CUT_OFF.name
+    assert "memory_history" in {result.rule for result in cause.consequences}
 
 
 def test_a_cell_that_fails_without_the_fault_is_no_catch(tmp_path):

@@ -7,11 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minirl.testing import Case, faults
+from minirl.rules import RULES
+from minirl.testing import Case
+from minirl.testing import signatures as models
 from minirl.testing.checks import all_checks
-from minirl.testing.faults import distance, right_values, signatures
 from minirl.testing.lab import planned_task
 from minirl.testing.mdp import Mdp, Move, cut, finish, go
+from minirl.testing.signatures import distance, right_values, signatures
 
 PPO, DQN = Case("ppo"), Case("dqn")
 VALUE_CHECKS = [check for check in all_checks() if check.values]
@@ -26,9 +28,9 @@ def test_signatures_of_a_one_step_cut(case):
     mdp = Mdp({"A": [cut("B")], "B": [cut("B", 1)]}, starts=["A", "B"])
     task = planned_task(case, mdp, gamma=0.9)
     assert list(right_values(mdp, task).values()) == pytest.approx([9, 10])
-    assert signature(mdp, task, faults.TRUNCATION_AS_TERMINATION) == pytest.approx([0, 1])
-    assert signature(mdp, task, faults.TRUNCATION_INTO_NEXT_EPISODE) == pytest.approx([4.5, 5.5])
-    assert signature(mdp, task, faults.TRUNCATION_FROM_PREVIOUS) == pytest.approx([0, 10])
+    assert signature(mdp, task, models.TRUNCATION_AS_TERMINATION) == pytest.approx([0, 1])
+    assert signature(mdp, task, models.TRUNCATION_INTO_NEXT_EPISODE) == pytest.approx([4.5, 5.5])
+    assert signature(mdp, task, models.TRUNCATION_FROM_PREVIOUS) == pytest.approx([0, 10])
 
 
 @pytest.mark.parametrize(("lam", "value"), [(0, 2 / 3), (1, 3 / 4)])
@@ -36,7 +38,7 @@ def test_signature_of_reset_rows(lam, value):
     """Half the rows pay 1 and end. The rest lead to them: V = (1 + gamma * [V or 1]) / 2."""
     mdp = Mdp({"A": [finish(1, to="A")]}, starts=["A"])
     task = planned_task(PPO, mdp, gamma=0.5, gae_lambda=lam)
-    assert signature(mdp, task, faults.RESET_ROWS_TRAINED) == pytest.approx([value])
+    assert signature(mdp, task, models.RESET_ROWS_TRAINED) == pytest.approx([value])
 
 
 @pytest.mark.parametrize("lam", [0, 0.3, 1])
@@ -55,12 +57,12 @@ def test_a_window_that_runs_past_a_cut_takes_the_next_episodes_rewards():
     """Q(A) = 1 + (0 + Q(B) / 2) / 2 in place of 1 + Q(A) / 2, and Q(B) = (1 + Q(A) / 2) / 2."""
     mdp = Mdp({"A": [cut("A", 1, restart="B")], "B": [cut("B", restart="A")]}, starts=["A", "B"])
     task = planned_task(Case("dqn", n_step=2), mdp, gamma=0.5)
-    assert signature(mdp, task, faults.WINDOW_CROSSES_TRUNCATION) == pytest.approx([1.2, 0.8])
+    assert signature(mdp, task, models.WINDOW_CROSSES_TRUNCATION) == pytest.approx([1.2, 0.8])
 
 
 def test_a_fault_that_diverges_has_no_signature():
     mdp = Mdp({"A": [go("A", 1)]}, starts=["A"])
-    assert signatures(mdp, planned_task(DQN, mdp), (faults.NO_DISCOUNT,)) == {}
+    assert signatures(mdp, planned_task(DQN, mdp), (models.NO_DISCOUNT,)) == {}
 
 
 STATES = "ABC"
@@ -99,13 +101,14 @@ def test_signatures_lie_three_tolerances_apart(check):
     values, named_alone = check.values, set()
     for case in check.cases:
         task = planned_task(case, values.probe, **values.settings)
-        known = signatures(values.probe, task, check.faults)
+        known = signatures(values.probe, task, values.models)
         assert known, f"no fault of {check.name} changes anything for {case}"
         right = right_values(values.probe, task)
         assert max(map(abs, right.values())) >= 3 * values.within, "an untrained critic passes"
         for fault, wrong in known.items():
-            assert distance(wrong, right) >= 3 * values.within, (case, fault.name)
+            assert distance(wrong, right) >= 3 * values.within, (case, fault.fault.name)
         pairs = combinations(known, 2)
         close = [(a, b) for a, b in pairs if distance(known[a], known[b]) < 3 * values.within]
         named_alone |= known.keys() - {fault for pair in close for fault in pair}
-    assert named_alone == set(check.faults)
+    assert {model.fault for model in values.models} <= set(RULES[check.rule].faults)
+    assert named_alone == set(values.models)
