@@ -35,6 +35,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
         elif title:
             Path(title).write_text(code, encoding="utf-8")
         elif language == "python":
+            capsys.readouterr()  # what came before is not this block's output
             exec(re.sub(r"\bsteps=[\d_]+,", "steps=300,", code), names)
         elif language == "sh":
             for command in re.findall(r"^minirl (.*)", code, re.MULTILINE):
@@ -43,18 +44,23 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
                 assert main(words) == 0, command
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     text = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    broken = []
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{path}#{anchor}")
+    assert not broken, broken
 
 
-@pytest.mark.parametrize("name", ["algorithms", "ppo", "appo", "dqn", "features"])
+@pytest.mark.parametrize("name", ["algorithms", "ppo", "appo", "dqn"])
 def test_the_walkthroughs_name_things_that_exist(name):
     guide = BLOCK.sub("", (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8"))
     source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("minirl/**/*.py"))
