@@ -9,9 +9,9 @@ READY := $(VENV)/.installed
 # Through these, a shell could make pytest leave tests out, or exit with 0 before any has run.
 unexport $(filter-out PYTEST_XDIST_AUTO_NUM_WORKERS,$(filter PYTEST_%,$(.VARIABLES)))
 
-.PHONY: check test lint docs nightly bench peers peers-audit wine oldest
+.PHONY: check test lint docs nightly bench peers wine oldest
 
-check: $(READY)  ## the conformance suite, on the reference; ARGS=--quick passes options
+check: $(READY)  ## every rule, on the reference; ARGS=--quick passes options
 	$(BIN)/minirl check $(ARGS)
 
 test: $(READY)  ## the project's tests, the regressions and the suite's quick subset
@@ -25,7 +25,7 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 docs: $(READY)  ## the pages that are generated from the code
-	$(BIN)/python -m minirl.testing.reports.catalogue > docs/checks.md
+	$(BIN)/python docs/rules.py > docs/rules.md
 	$(BIN)/python docs/api.py > docs/api.md
 
 nightly: $(READY)
@@ -66,25 +66,14 @@ oldest:  ## the tests, on the oldest versions that pyproject.toml allows
 bench: $(READY) $(PEERS)/rllib/.installed $(PEERS)/tianshou/.installed $(PEERS)/sbx/.installed  ## run nothing beside it
 	MINIRL_PEERS=$(PEERS) $(BIN)/pytest nightly -v --profile=bench --out=runs/bench $(ARGS)
 
-LIBRARIES := sb3 rllib torchrl tianshou
-
-peers: $(READY) $(LIBRARIES:%=peer-%) peer-sbx  ## the checks that train, on five libraries
+peers: $(READY) $(addprefix peer-,sb3 rllib torchrl tianshou sbx)  ## the checker, on five libraries
 	$(BIN)/python nightly/peers/scoreboard.py $(SCORES) > $(SCORES)/scoreboard.md
 	$(if $(ARGS),,cp $(SCORES)/scoreboard.md docs/)
 
-peers-audit: $(READY) $(LIBRARIES:%=audit-%)  ## the audit's checks, on those that use torch
-	$(BIN)/python nightly/peers/scoreboard.py $(SCORES) audit > $(SCORES)/scoreboard-audit.md
-	$(if $(ARGS),,cp $(SCORES)/scoreboard-audit.md docs/)
-
-# Failed cells (exit code 1) are what the scoreboards are for.
-check_peer = rm -f $(SCORES)/$(1).json; $(PEERS)/$*/bin/minirl check $* -k "$(2)" \
-  --json $(SCORES)/$(1).json --html $(SCORES)/$(1).html $(ARGS) || [ $$? = 1 ]
-
+# Cells that fail or crash (exit codes 1 and 3) are what the scoreboard is for.
 peer-%: scripts-%
-	$(call check_peer,$*,not audit_)
-
-audit-%: scripts-%
-	$(call check_peer,$*-audit,audit_)
+	$(PEERS)/$*/bin/minirl check $* --evidence both --json $(SCORES)/$*.json \
+	  --html $(SCORES)/$*.html $(ARGS) || [ $$? = 1 -o $$? = 3 ]
 
 # They reproduce the findings.
 scripts-%: $(PEERS)/%/.installed

@@ -25,11 +25,12 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     # The suites have tests of their own. Here, their commands only have to be accepted.
     monkeypatch.setattr(pytest, "main", lambda arguments: 0)
+    monkeypatch.setattr("minirl.testing.command.run_and_report", lambda *_: 0)
     names = {"__name__": "docs"}
     for language, title, code in BLOCK.findall(page.read_text(encoding="utf-8")):
         if title == "output":
             assert capsys.readouterr().out == code
-        elif title.startswith("minirl/"):
+        elif title.startswith(("minirl/", "conformance/", "nightly/")):
             source = (ROOT / title).read_text(encoding="utf-8")
             assert any(textwrap.indent(code, " " * width) in source for width in (0, 4, 8)), code
         elif title:
