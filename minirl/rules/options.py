@@ -66,10 +66,12 @@ class Options:
             if word[0] in ("and", "or", "not"):
                 return word[0]
             is_ppo = word[0].lower().startswith("ppo")  # which is no part of "appo"
-            return str(word[0].lower() in (text.replace("appo", "") if is_ppo else text))
+            is_found = word[0].lower() in (text.replace("appo", "") if is_ppo else text)
+            return "yes" if is_found else "no"
 
-        try:  # nothing is left but True, False, brackets and the three operators
-            return bool(eval(re.sub(r"[^\s()]+", decide, self.select or "test_").strip()))
+        code = re.sub(r"[^\s()]+", decide, self.select or "test_").strip()
+        try:  # nothing is left but yes, no, brackets and the three operators
+            return bool(eval(code, {"yes": True, "no": False}))
         except (SyntaxError, TypeError):
             raise SettingsError(
                 f"-k takes words that are joined by and, or and not, and not {self.select!r}"

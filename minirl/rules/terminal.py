@@ -68,11 +68,11 @@ def print_report(report: Report) -> None:
         _print_grid(out, [(name, show_value(x), note) for name, x, note in report.settings])
     out.print()
     cases, rows = report.matrix()
-    if len(cases) > 1:
+    if any(cases):
         _print_matrix(out, cases, rows)
     for note in report.notes():
         out.print(note, style="yellow", soft_wrap=True)
-    if len(cases) > 1:  # once more, where a long table leaves the reader
+    if any(cases):  # once more, where a long table leaves the reader
         for cause in report.problems:
             out.print(cause.title, style=MARKS[cause.first.verdict][1], soft_wrap=True)
     if report.tally:

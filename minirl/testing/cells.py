@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from minirl.errors import SettingsError
 from minirl.rules import RULES, Result, Rule
@@ -45,31 +46,26 @@ def plan(options: CheckOptions) -> list[Cell]:
 
 def _cells_of(rule: Rule, algorithm: str, options: CheckOptions) -> list[Cell]:
     checks = [check for check in all_checks() if check.rule == rule.name]
-    if options.quick:
-        checks = [check for check in checks if cases.only(check.quick, algorithm)]
-    probed = [case for check in checks for case in check.cases]
-    quick = [case for check in checks for case in check.quick]
-    if (rule.audit and rule.name != "algorithm") or rule.name == "settings":
-        audited = [case for case in audits.CASES if rule.holds_for(algorithm, features(case))]
-        quick += [case for case in audits.QUICK if case in audited]
-    else:
-        audited = list(audits.CASES) if rule.setting else []
-        audited = [case for case in audited if any(check.can_run(case) for check in checks)]
-    audited = [] if options.evidence == "probe" else audited
-    checks = [] if options.evidence == "audit" else checks
+    checks = [check for check in checks if not options.quick or cases.only(check.quick, algorithm)]
+    uses_audit, uses_probes = options.evidence != "probe", options.evidence != "audit"
+    has_judge = (rule.audit and rule.name != "algorithm") or rule.name == "settings"
+    judged = [c for c in audits.CASES if has_judge and rule.holds_for(c.algorithm, features(c))]
+    judged = judged if uses_audit else []
 
     def cell(case: Case) -> Cell:
-        return Cell(rule, case, case in audited, [each for each in checks if each.can_run(case)])
+        own = [check for check in checks if check.can_run(case)]
+        reads_setting = uses_audit and bool(rule.setting and own) and case in audits.CASES
+        return Cell(rule, case, case in judged or reads_setting, own if uses_probes else [])
 
-    def with_evidence(among: Sequence[Case]) -> list[Cell]:
-        cells = map(cell, dict.fromkeys(cases.only(among, algorithm)))
-        return [each for each in cells if each.is_audited or each.checks]
+    def cells(among: Sequence[Case]) -> list[Cell]:
+        found = map(cell, dict.fromkeys(cases.only(among, algorithm)))
+        return [each for each in found if each.is_audited or each.checks]
 
-    usual = (audited if rule.audit else []) + probed + (audited if not probed else [])
-    own = with_evidence(quick if options.quick else usual)
+    every = judged + [case for check in checks for case in check.cases]
+    quick = [c for c in judged if c in audits.QUICK] + [c for each in checks for c in each.quick]
+    own = cells(quick if options.quick else every)
     siblings = [each.case for each in own]
-    others = with_evidence([*usual, *cases.MASKED_RECURRENT])
-    stand_ins = [other for other in others if other.case not in siblings]
+    stand_ins = cells([case for case in [*every, *cases.MASKED_RECURRENT] if case not in siblings])
     return [replace(own[0], stand_ins=stand_ins, siblings=siblings), *own[1:]] if own else []
 
 
@@ -82,15 +78,18 @@ def judge(
     cell: Cell, bench: Bench, options: CheckOptions, audits_of: Callable[[Case], Audits]
 ) -> Result:
     """The audit comes first. Probes run where it has not settled the rule, or if asked to."""
-    results, is_settled = [], False
     try:
         cell = _supported(cell, bench)
-        if cell.is_audited:
+    except Exception as error:
+        return replace(result_of_error(cell.rule.name, error), case=str(cell.case))
+    results, is_settled = [], False
+    if cell.is_audited:
+        try:
             found = audits_of(cell.case)
             results.append(found.result(cell.rule))
             is_settled = options.evidence != "both" and found.settles(cell.rule)
-    except Exception as error:
-        results.append(result_of_error(cell.rule.name, error))
+        except Exception as error:
+            results.append(result_of_error(cell.rule.name, error))
     for check in cell.checks:
         if is_settled or any(result.verdict == "fail" for result in results):
             break
@@ -99,9 +98,7 @@ def judge(
 
 
 def _supported(cell: Cell, bench: Bench) -> Cell:
-    def refusal(case: Case) -> str | None:
-        return bench.adapter.call("unsupported", case)  # type: ignore[no-any-return]
-
+    refusal = partial(bench.adapter.call, "unsupported")
     if not (reason := refusal(cell.case)):
         return cell
     if all(map(refusal, cell.siblings)):
@@ -119,9 +116,6 @@ def _combined(results: Sequence[Result]) -> Result:
         return result.verdict == "fail", is_wrong, result.verdict == "pass"
 
     result = max(reversed(results), key=weight)
-    agree = {other.evidence for other in results if other.verdict == "pass"}
-    return (
-        replace(result, evidence="both")
-        if result.verdict == "pass" and agree > {"audit"}
-        else result
-    )
+    passed_by = {other.evidence for other in results if other.verdict == "pass"}
+    is_both = result.verdict == "pass" and len(passed_by) > 1
+    return replace(result, evidence="both") if is_both else result

@@ -1,7 +1,6 @@
 """The checks in pytest: `check_tests`, and the options of `pytest conformance`."""
 
 import hashlib
-from argparse import SUPPRESS
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import groupby
@@ -83,13 +82,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     flags |= {"--html-report": dict(metavar="FILE")}
     for flag, spec in flags.items():
         name = flag[2:].removesuffix("-report").replace("-", "_")
-        parser.getgroup("conformance").addoption(flag, dest=PREFIX + name, default=SUPPRESS, **spec)
+        parser.getgroup("conformance").addoption(flag, dest=PREFIX + name, default=None, **spec)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    options = vars(config.option).items()
     given.clear()
-    given.update({k.removeprefix(PREFIX): value for k, value in options if k.startswith(PREFIX)})
+    for name, value in vars(config.option).items():
+        if name.startswith(PREFIX) and value is not None:
+            given[name.removeprefix(PREFIX)] = value
     if not (config.option.collectonly or hasattr(config, "workerinput")):
         try:
             ReportFiles(dict(given), inputs=[given.get("adapter")]).void()

@@ -75,7 +75,7 @@ class Run:
         done, audited = (len(list(self.folder.glob(f"*{end}.pickle"))) for end in ("]", "[!]]"))
         audits = len({cell.case for cell in self.cells if cell.is_audited})
         share = (done + AUDIT_COST * audited) / (len(self.cells) + AUDIT_COST * audits)
-        left = max(0, seconds / share - seconds)
+        left = max(0, seconds / share - seconds) if share else 0
         estimate = f"{left / 60:.0f} min" if left > 90 else f"{left:.0f} s"
         return f"{done} of {len(self.cells)} cells, about {estimate} left"
 

@@ -111,7 +111,7 @@ def test_selection(expression, selected):
         ("--known known.txt --html known.txt", "", "is an input"),
         ("--json r --html r", "", "another report"),
         ("--list --json r.json", "", "`json` would do nothing"),
-        ("--list -k nothing", "", "no rule matches"),
+        ("--list -k no_such_rule", "", "no rule matches"),
         ("--known missing.txt", "", "cannot read the known failures"),
         ("--known known.txt", "time_limit", "known.txt:1: write `RULE CASE"),
         ("--known known.txt", "\ntruncation ppo", "known.txt:2: `truncation ppo` matches nothing"),

@@ -215,7 +215,7 @@ test_check = check_tests({adapter(MERGES_END_FLAGS)!r}, evidence="probe")
     outcome = python(tmp_path, "-m", "pytest", "-n", workers, "-k", cells, "-rf")
     assert re.search(r"1 failed, 1 passed, (\d+ deselected, )?1 xfailed", outcome.output)
     assert "FAILED test_mine.py::test_check::test_time_limit[dqn]" in outcome.output
-    assert "explains: overwritten_endings[dqn]" in outcome.output
+    assert "also in: overwritten_endings[dqn]" in outcome.output
 
 
 def test_a_pytest_run_in_which_nothing_passes_fails(tmp_path, adapter):
