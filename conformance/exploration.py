@@ -124,12 +124,10 @@ OPPOSITE_COINS = Mdp(
 )
 
 
-@check(only(RECURRENT, "ppo", "appo"), rule="stored_state")
+@check(only(RECURRENT, "ppo", "appo"))
 def stored_policy_state(lab):
-    """A policy is trained from the recurrent state that the actor had, not from a blank one.
-
-    The coin of `entropy_bonus` is biased one way at an episode's start, and the other way after A.
-    Sequences are two steps long, so many begin at the later X, and from a blank state would pull
+    """The coin of `entropy_bonus` is biased one way at an episode's start, and the other way after
+    A. Sequences are two steps long, so many begin at the later X, and from a blank state would pull
     the first X their way.
     """
 
