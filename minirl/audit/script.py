@@ -128,9 +128,9 @@ class Script:
         while messages := list(self.receive(0, until)):
             yield from messages
 
-    def skim(self) -> None:
-        """From now on, record only how the weights change."""
-        (self.scratch / "skim").touch()
+    def record_only_weights(self) -> None:
+        """For the rest of the run, which then goes at nearly its own speed."""
+        (self.scratch / records.ONLY_WEIGHTS_FILE).touch()
 
     def runs_python(self) -> bool:
         for process in psutil.Process(self.supervisor.pid).children(recursive=True):

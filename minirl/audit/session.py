@@ -135,7 +135,7 @@ class Session:
         if self.wanted <= ONLY_WEIGHTS or self.judgements > patience:
             self.wanted &= ONLY_WEIGHTS
             self.due_round = self.rounds * 5 // 4 + 1
-            self.script.skim()
+            self.script.record_only_weights()
         return bool(self.wanted)
 
     def _judge(self) -> Outcome:

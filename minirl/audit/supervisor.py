@@ -33,9 +33,8 @@ def run(scratch: Path, command: list[str], folder: str, environment: dict[str, s
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                process_group=None
-                if os.name == "nt"
-                else 0,  # `kill 0` must not reach the supervisor
+                # A script's `kill 0` must not reach the supervisor.
+                process_group=None if os.name == "nt" else 0,
             )
         except OSError as error:
             output.write(f"cannot run {command[0]}: {error.strerror}".encode())
@@ -71,9 +70,7 @@ def kill_all(scratch: Path) -> None:
 def main() -> None:
     for name in "SIGINT", "SIGTERM", "SIGHUP":  # handled, as the script would inherit SIG_IGN
         signal.signal(getattr(signal, name, signal.SIGINT), lambda *_: None)
-    if (
-        sys.platform == "linux"
-    ):  # an orphan becomes the supervisor's child, whatever its environment
+    if sys.platform == "linux":  # an orphan becomes its child, whatever the orphan's environment
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     is_long = os.name == "posix" and len(os.path.realpath(tempfile.gettempdir())) > LONGEST_TMPDIR
     with tempfile.TemporaryDirectory(prefix="audit-", dir="/tmp" if is_long else None) as folder:

@@ -13,7 +13,7 @@ from multiprocessing.connection import Client
 from typing import Any
 
 from .guard.shadows import Shadows
-from .records import VARIABLE, Orders, Remark, Site
+from .records import ONLY_WEIGHTS_FILE, VARIABLE, Orders, Remark, Site
 
 ORDERS = Orders(**json.loads(os.environ[VARIABLE]))
 SHADOWS = Shadows(ORDERS.scratch, ORDERS.read_only)
@@ -74,6 +74,6 @@ def caller() -> tuple[Site, str | None]:
     return Site(SHADOWS.original(frame.f_code.co_filename), frame.f_lineno), called
 
 
-def skimming() -> bool:
+def wants_only_weights() -> bool:
     """Whether the audit has read the losses, and only waits to see the weights change."""
-    return os.access(os.path.join(ORDERS.scratch, "skim"), os.F_OK)
+    return os.access(os.path.join(ORDERS.scratch, ONLY_WEIGHTS_FILE), os.F_OK)

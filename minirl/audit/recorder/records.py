@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     Array = NDArray[Any]
 
 VARIABLE = "MINIRL_AUDIT"  # of the environment: it holds the `Orders`, as JSON
+ONLY_WEIGHTS_FILE = "only-weights"  # made in the scratch folder, once the losses have been read
 TIME_LIMIT = 15  # steps in a scripted episode
 HIDDEN = -1e3  # a logit below this is a masked one
 

@@ -46,13 +46,13 @@ class Watcher(TorchFunctionMode):
         self.parameters = Parameters()
         self.layers = Layers(self.parameters)
         self.uses: set[Use] = set()
-        self.skimming = self.has_optimizer = self.plays = False
+        self.only_weights = self.has_optimizer = self.plays = False
         self.learner: int | None = None  # the thread that calls `backward`
         self.limits: set[bool] = set()  # of each limit on a ratio: whether it has a gradient
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.skimming:
+        if self.only_weights:
             return func(*args, **kwargs)
         name = _name(func)
         if name in OPTIMIZER_KERNELS and not self.has_optimizer:
@@ -139,12 +139,12 @@ class Watcher(TorchFunctionMode):
     def before_backward(self, tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
         if torch._C._len_torch_function_stack():  # torch calls it once more, through this mode
             return
-        self.skimming, self.learner = journal.skimming(), threading.get_native_id()
+        self.only_weights, self.learner = journal.wants_only_weights(), threading.get_native_id()
         # V-trace limits ratios that carry no gradient. PPO, which has no need of a lag, does not.
         self.layers.puppet.lagging = self.plays and self.limits == {False}
         if self.layers.puppet.lagging:
             journal.remark("lag", "the puppet acts as if its weights were older")
-        if self.skimming:
+        if self.only_weights:
             self.parameters.record()
             journal.write(Backward([], {}, {}, {}, {}, journal.caller()[0]))
         else:
@@ -157,7 +157,7 @@ class Watcher(TorchFunctionMode):
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self.has_optimizer = True
-        if not self.skimming:
+        if not self.only_weights:
             with torch._C.DisableTorchFunction():
                 given = [p for group in optimizer.param_groups for p in group["params"]]
                 self.parameters.record_applied(given, [p.grad for p in given])
