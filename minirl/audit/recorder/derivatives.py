@@ -175,9 +175,9 @@ def _curvature(
     try:
         if curved:
             found = torch.autograd.grad(
-                [gradients[entry] for entry in curved],
+                # Given the directions as `grad_outputs`, torch would import sympy, which is slow.
+                [(gradients[entry] * directions[entry]).sum() for entry in curved],
                 [edges[entry] for entry in gradients],
-                [directions[entry] for entry in curved],
                 retain_graph=True,
                 allow_unused=True,
             )

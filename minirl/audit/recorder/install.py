@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from importlib import import_module
 from typing import Any
@@ -24,5 +25,6 @@ def install() -> None:
 
 
 def _watch_torch(torch: Any) -> None:
+    gc.freeze()  # torch's own objects stay for good, and need not be searched again and again
     for name in "eager", "precision", "watcher":
         import_module(f"{__package__}.{name}").install()
