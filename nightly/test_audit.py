@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nightly.audit import correct, planted
+from nightly.audit import correct, planted, recordings, unread
 
 SEEDS = range(300, 320)
 
@@ -29,6 +29,20 @@ def test_the_audit_names_each_fault(smoke, note):
     checks = {n: lambda folder, n=n: planted.assert_caught(folder, [n], SEEDS[0]) for n in names}
     failed = failures(checks)
     note(faults=len(names), missed_or_misnamed=list(failed))
+    assert not failed
+
+
+def test_the_audit_names_faults_that_are_planted_together(smoke, note):
+    groups = dict(list(recordings.PLANTED.items())[: 1 if smoke else None])
+    failed = failures(groups)
+    note(groups=len(groups), missed_or_misnamed=list(failed))
+    assert not failed
+
+
+def test_the_audit_says_what_it_cannot_read(smoke, note):
+    checks = dict(list(unread.CHECKS.items())[: 1 if smoke else None])
+    failed = failures(checks)
+    note(trainers=len(checks), alarms_or_misreadings=list(failed))
     assert not failed
 
 

@@ -7,8 +7,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 import minirl
-import minirl.audit
-from nightly.audit.planted import FAULTS, HERE, assert_clean, audit, write_trainer
+from nightly.audit.planted import FAULTS, HERE, assert_clean, audit, audit_function, write_trainer
 
 
 class Small(NamedTuple):
@@ -66,10 +65,7 @@ class Featured(NamedTuple):
         train = partial(
             minirl.train, config, steps=10**6, seed=seed, learners=learners, progress=False
         )
-        report = minirl.audit.audit(train, masked="masked" in self.features, seed=seed)
-        found = report.as_json() | {
-            "text": str([report.outcome.trouble, *report.causes, *report.obstacles])
-        }
+        found = audit_function(train, masked="masked" in self.features, seed=seed)
         if self.algorithm == "dqn":  # importance weights hide a row's share
             found["results"] = [
                 r

@@ -7,11 +7,16 @@ other may. Both are worked out from the edit. A `*` stands for any text.
 
 import json
 import re
-import subprocess
 import sys
 import tomllib
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
+
+import minirl.audit
+from minirl.cli import main
 
 HERE = Path(__file__).parent
 
@@ -29,6 +34,27 @@ FAULTS = {
     for path in sorted(HERE.glob("faults/*.toml"))
     for name, fields in tomllib.loads(path.read_text()).items()
 }
+# These fail every rule. Planted together they are quick, and show that none hides another.
+GROUPS = [
+    "time-limit-as-termination rollout-end-as-termination entropy-sign no-zero-grad "
+    "clip-without-min value-clip-with-min dropout-in-policy layer-not-optimized",
+    "bootstrap-past-termination advantages-per-env kl-rewarded drawn-with-replacement "
+    "value-loss-maximised",
+    "clipped-action-scored advantage-sign ratio-against-itself clip-before-backward reward-negated",
+    "reset-row-trained softmax-twice",
+    "own-sum-runs-on",
+    "clip-before-unscale",
+    "q-time-limit-as-termination networks-swapped polyak-swapped weights-inverted plays-the-worst",
+    "n-step-one-discount dueling-over-batch priorities-inverted buffer-stops-filling",
+    "q-target-attached",
+    "loss-without-mask memory-never-reset padding-trained",
+    "explores-among-all bootstrap-without-mask sequence-weights-unused",
+    "exploration-repaired burn-in-outputs-trained",
+    "weights-upside-down",
+    "advantage-past-termination",
+    "mean-of-means seeds-overlap",
+    "bias-not-reduced",
+]
 
 
 def write_trainer(folder, trainer, edits=(), seed=0):
@@ -40,16 +66,27 @@ def write_trainer(folder, trainer, edits=(), seed=0):
 
 
 def audit(folder, *arguments, options=(), command=(sys.executable, "train.py")):
-    """-> the JSON report, with the terminal's text as `text`."""
+    """`minirl audit`, in this process. -> the JSON report, with the terminal's text as `text`."""
     report = folder / "report.json"
-    words = ["audit", f"--json={report}", *options, "--", *command, *arguments]
-    done = subprocess.run(
-        [sys.executable, "-m", "minirl", *words], cwd=folder, capture_output=True, text=True
-    )
-    assert report.exists(), done.stderr
-    found = json.loads(report.read_text()) | {"text": done.stdout}
-    assert found["exit_code"] == done.returncode
+    words = ["audit", f"--json={report}", *options, "--", *map(str, command), *arguments]
+    with chdir(folder), redirect_stdout(StringIO()) as out, redirect_stderr(StringIO()) as errors:
+        exit_code = main(words)
+    assert report.exists(), errors.getvalue()
+    found = json.loads(report.read_text()) | {"text": out.getvalue()}
+    assert found["exit_code"] == exit_code
     return found
+
+
+def audit_function(train, **options):
+    """`minirl.audit.audit`. -> the same, with what did not pass as `text`."""
+    report = minirl.audit.audit(train, **options)
+    text = str([report.outcome.trouble, *report.causes, *report.obstacles])
+    return report.as_json() | {"text": text}
+
+
+def replacing_listen(replacement):
+    """A context in which `audit` gets its `Outcome` from there, and not from `session.listen`."""
+    return mock.patch("minirl.audit.command.listen", replacement)
 
 
 def assert_clean(report, algorithm, **settings):

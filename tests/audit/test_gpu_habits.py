@@ -5,15 +5,11 @@ import sys
 import pytest
 
 from nightly.audit.planted import FAULTS, assert_clean, audit, write_trainer
+from nightly.audit.unread import SEED, not_passed
 
 SCALER = FAULTS["clip-before-unscale"].edits
 CLIP = "    nn.utils.clip_grad_norm_"
-SEED = "    torch.manual_seed(SEED)\n"
 SEES = "import os; seen = os.environ['CUDA_VISIBLE_DEVICES']; print('it sees', repr(seen))"
-
-
-def verdicts(report):
-    return {r["rule"]: r["verdict"] for r in report["results"] if r["verdict"] != "pass"}
 
 
 def test_mixed_precision_is_read_in_float32(tmp_path):
@@ -30,23 +26,6 @@ def test_mixed_precision_is_read_in_float32(tmp_path):
     assert "It was read in float32, without GradScaler or TF32 or autocast." in report["text"]
 
 
-def test_what_rounding_or_the_scripts_own_unscaling_may_explain_is_unread(tmp_path):
-    """TF32 is imitated by an error in the logits that only learning makes."""
-    habits = [
-        ("agent.parameters(), 0.5)", "agent.parameters(), 0.5 * scaler.get_scale())"),
-        (SEED, f"{SEED}    torch.backends.cuda.matmul.allow_tf32 = True\n"),
-        ("self.actor = mlp(", "self.actor = rounding_mlp("),
-        (
-            "class Agent(",
-            "def rounding_mlp(*sizes):\n    net = mlp(*sizes)\n"
-            "    net[1].register_forward_hook(lambda _, x, y: y * (1 + 2**-11 * y.requires_grad))\n"
-            "    return net\n\n\nclass Agent(",
-        ),
-    ]
-    write_trainer(tmp_path, "vector_ppo", SCALER + habits)
-    assert verdicts(audit(tmp_path)) == {"first_ratio": "unread", "gradient_clipping": "unread"}
-
-
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
@@ -57,7 +36,7 @@ def test_what_rounding_or_the_scripts_own_unscaling_may_explain_is_unread(tmp_pa
 def test_what_cannot_be_read_is_named(edit, words, tmp_path):
     write_trainer(tmp_path, "vector_ppo", [edit])
     report = audit(tmp_path)
-    assert verdicts(report) == {"algorithm": "unread"}
+    assert not_passed(report) == {"algorithm": "unread"}
     assert words in report["results"][0]["diagnosis"]
 
 

@@ -201,10 +201,11 @@ def test_in_a_copy_the_report_is_the_same_and_no_puppet_replaces_a_checkpoint(tm
 
 
 def test_torchscript_is_read_and_saved(tmp_path):
-    edits = [("mlp(env.observation_space.shape[0], outputs)", "torch.jit.script(mlp(4, 2))")]
+    """With Gaussian actions, which no other test records live."""
+    edits = [("mlp(env.observation_space.shape[0], outputs)", "torch.jit.script(mlp(3, 1))")]
     edits += [("    obs = tensor([env", "    agent.actor.save('actor.pt')\n    obs = tensor([env")]
     write_trainer(tmp_path, "vector_ppo", edits)
-    assert_clean(audit(tmp_path), "ppo", gamma=0.97)
+    assert_clean(audit(tmp_path, "--env", "Pendulum-v1"), "ppo", gamma=0.97, entropy_coef=0.02)
 
 
 def test_trackers_are_switched_off_whatever_the_script_asks_for(tmp_path):

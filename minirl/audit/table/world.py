@@ -21,6 +21,7 @@ class World:
 
     def __init__(self, in_order: Sequence[tuple[int, Any]], finished: bool = False) -> None:
         """Each record comes after its process's id."""
+        self.in_order = in_order
         self.finished = finished  # whether the script came to its own end
         self._by_type: dict[type, list[tuple[int, int, Any]]] = defaultdict(list)
         for time, (process, record) in enumerate(in_order):
