@@ -9,7 +9,7 @@ READY := $(VENV)/.installed
 # Through these, a shell could make pytest leave tests out, or exit with 0 before any has run.
 unexport $(filter-out PYTEST_XDIST_AUTO_NUM_WORKERS,$(filter PYTEST_%,$(.VARIABLES)))
 
-.PHONY: check test lint docs nightly bench peers wine oldest
+.PHONY: check test lint docs recordings nightly bench peers wine oldest
 
 check: $(READY)  ## every rule, on the reference; ARGS=--quick passes options
 	$(BIN)/minirl check $(ARGS)
@@ -27,6 +27,9 @@ lint: $(READY)
 docs: $(READY)  ## the pages that are generated from the code
 	$(BIN)/python docs/rules.py > docs/rules.md
 	$(BIN)/python docs/api.py > docs/api.md
+
+recordings: $(READY)  ## those of the audit's saved recordings that are out of date
+	$(BIN)/python -m nightly.audit.recordings
 
 nightly: $(READY)
 	$(BIN)/minirl nightly $(ARGS)

@@ -94,9 +94,13 @@ class Audits(NamedTuple):
 
     def settles(self, rule: Rule) -> bool:
         """Whether a probe for a rule that has passed would add nothing."""
-        passed = {result.rule for result in self.results if result.verdict == "pass"}
-        needed = [rule.audit and rule.name, rule.setting and f"expect_{rule.setting}"]
-        return self.is_complete and passed.issuperset(filter(None, needed))
+
+        def verdicts(name: str) -> set[str]:
+            return {result.verdict for result in self.results if result.rule == name}
+
+        has_rule = not rule.audit or "pass" in verdicts(rule.name)
+        has_setting = not rule.setting or verdicts(f"expect_{rule.setting}") == {"pass"}
+        return self.is_complete and has_rule and has_setting
 
 
 def audit_case(lab: Lab, guard: str | None) -> Audits:
@@ -197,7 +201,7 @@ def _expectations(task: Task) -> list[Expectation]:
     if case.algorithm == "ppo":
         expected["gae_lambda"] = task.gae_lambda
     else:
-        expected["target_period_updates"] = task.target_period
+        expected |= dict(target_period_updates=task.target_period, target_tau=1)
     if case.algorithm == "dqn":
         expected |= dict(n_step=case.n_step, prioritized=case.prioritized, epsilon=task.epsilon)
     else:

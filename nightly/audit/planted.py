@@ -80,7 +80,7 @@ def audit(folder, *arguments, options=(), command=(sys.executable, "train.py")):
 def audit_function(train, **options):
     """`minirl.audit.audit`. -> the same, with what did not pass as `text`."""
     report = minirl.audit.audit(train, **options)
-    text = str([report.outcome.trouble, *report.causes, *report.obstacles])
+    text = str([report.trouble, *report.problems, *report.notes()])
     return report.as_json() | {"text": text}
 
 
@@ -116,5 +116,6 @@ def assert_caught(folder, names, seed=0):
         if not rule.startswith("expect_"):
             assert result["example"]
             assert result["where"].startswith("train.py:")
-    assert len(report["causes"]) == len({result["diagnosis"] for result in failed.values()})
+    assert {rule for cause in report["causes"] for rule in cause["rules"]} == set(failed)
+    assert len(report["causes"]) <= len(names), report["text"]
     assert report["exit_code"] == 1

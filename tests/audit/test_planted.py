@@ -5,9 +5,7 @@ The nightly plants each fault alone.
 
 import pytest
 
-from minirl.audit.findings import Diagnosis
-from minirl.audit.judges import faults
-from minirl.audit.rules import RULES
+from minirl.rules import RULES
 from nightly.audit.planted import FAULTS, GROUPS, write_trainer
 from nightly.audit.recordings import PLANTED, SAVED, replay
 
@@ -22,12 +20,8 @@ def test_planted_faults_are_named(name, tmp_path):
 
 def test_every_rule_has_a_fault():
     failing = {rule for group in GROUPS for name in group.split() for rule in FAULTS[name].fails}
-    assert failing == set(RULES) - {"algorithm"}  # which is read or unread, and never fails
-
-
-def test_every_diagnosis_has_a_fault():
-    named = {diagnosis for fault in FAULTS.values() for diagnosis, _ in fault.fails.values()}
-    assert named >= {one.name for one in vars(faults).values() if isinstance(one, Diagnosis)}
+    read = {name for name, rule in RULES.items() if rule.audit}
+    assert failing == read - {"algorithm"}  # which is read or unread, and never fails
 
 
 @pytest.mark.parametrize("name", FAULTS)
