@@ -7,9 +7,9 @@ import re
 import minirl
 import minirl.audit
 from minirl import appo, dqn, ppo
+from minirl.api.policy import Outputs
 from minirl.cli.flags import field_comments
 from minirl.core.config import Config
-from minirl.policy import Outputs
 from minirl.runner.run import Run
 
 INTRODUCTION = """\
@@ -54,11 +54,17 @@ def methods(kind):
             yield f"- `{call(method, name)}`: {text}"
 
 
+def public_module(thing):
+    """Where a program should import it from. The file that defines it may move."""
+    homes = (home for home in (minirl, minirl.audit) if thing.__name__ in home.__all__)
+    return next((home.__name__ for home in homes), thing.__module__)
+
+
 def describe(thing):
     name = thing.__name__
     yield f"### `{name}`"
     if inspect.isfunction(thing):
-        yield f"In `{thing.__module__}`: `{call(thing, name)}`"
+        yield f"In `{public_module(thing)}`: `{call(thing, name)}`"
     yield inspect.cleandoc(thing.__doc__)
     if inspect.isclass(thing):
         yield "\n".join(settings(thing) if issubclass(thing, Config) else methods(thing))

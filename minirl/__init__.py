@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 from minirl.errors import Interrupted, MinirlError, MinirlWarning
 
 if TYPE_CHECKING:
+    from minirl.api.evaluation import evaluate
+    from minirl.api.from_settings import resume
+    from minirl.api.policy import Player, Policy, load, save
+    from minirl.api.training import train
+    from minirl.api.turns import OneSeat
     from minirl.appo import APPO
     from minirl.core.schedules import Linear, Piecewise
     from minirl.dqn import DQN
-    from minirl.evaluation import evaluate
-    from minirl.from_settings import resume
-    from minirl.policy import Player, Policy, load, save
     from minirl.ppo import PPO
     from minirl.runner.episodes import Evaluation
     from minirl.store.kept import checkpoints
-    from minirl.training import train
-    from minirl.turns import OneSeat
 
 __all__ = [
     "APPO",
@@ -48,12 +48,13 @@ _MODULES = {
     "masking": [],
     "recurrent": [],
     "atari": [],
-    "training": ["train"],
-    "from_settings": ["resume"],
-    "turns": ["OneSeat"],
+    "api.training": ["train"],
+    "api.from_settings": ["resume"],
+    "api.turns": ["OneSeat"],
     "store.kept": ["checkpoints"],
-    "evaluation": ["Evaluation", "evaluate"],
-    "policy": ["Player", "Policy", "load", "save"],
+    "api.evaluation": ["evaluate"],
+    "runner.episodes": ["Evaluation"],
+    "api.policy": ["Player", "Policy", "load", "save"],
     "core.schedules": ["Linear", "Piecewise"],
 }
 

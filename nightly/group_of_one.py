@@ -41,7 +41,7 @@ def train_in(learners, config):
     """The group must learn what a learner without one does."""
     options = {"device": str(learners.device), "progress": False}
     alone = minirl.train(config, "CartPole-v1", 256, **options)
-    with mock.patch("minirl.training.Learners", return_value=learners):
+    with mock.patch("minirl.api.training.Learners", return_value=learners):
         joined = minirl.train(config, "CartPole-v1", 256, **options)
     torch.testing.assert_close(joined.network.state_dict(), alone.network.state_dict())
 

@@ -16,11 +16,11 @@ from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 import minirl
+from minirl.api.training import find_config_class
 from minirl.core.learners import Learners
 from minirl.runner.job import Job, Options
 from minirl.runner.run import Run
 from minirl.runner.source import EnvSource
-from minirl.training import find_config_class
 
 ALGORITHMS = ["ppo", "appo", "dqn"]
 MINIRL = [sys.executable, "-m", "minirl"]

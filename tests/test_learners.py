@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import minirl
-from minirl import training
+from minirl.api import training
 from minirl.core.config import MAX_ENVS
 from minirl.errors import TrainingError
 from minirl.runner.job import Job, Options

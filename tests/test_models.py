@@ -14,11 +14,11 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from torch import nn
 
 import minirl
+from minirl.api.training import find_config_class
 from minirl.cli import main
 from minirl.core.batch import Inputs
 from minirl.errors import CheckpointError, SettingsError
 from minirl.store.runfiles import read_metrics, read_settings
-from minirl.training import find_config_class
 from tests.helpers import ALGORITHMS, MINIRL, Wander, same_weights, small, train
 from tests.models import Leaky, Plain, Stacked
 from tests.suite.running import minirl_check, python

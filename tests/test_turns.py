@@ -8,9 +8,9 @@ import pytest
 from pettingzoo.classic.tictactoe import tictactoe
 
 import minirl
+from minirl.api.turns import tic_tac_toe
 from minirl.errors import EnvError, SettingsError
 from minirl.nightly.jobs import nightly_jobs
-from minirl.turns import tic_tac_toe
 from tests.helpers import small, train
 
 LINES = [{0, 1, 2}, {3, 4, 5}, {6, 7, 8}, {0, 3, 6}, {1, 4, 7}, {2, 5, 8}, {0, 4, 8}, {2, 4, 6}]

@@ -18,7 +18,7 @@ def load(name: str) -> object:
     module = _load_file(Path(name)) if name.endswith(".py") else _load_built_in(name)
     if hasattr(module, "learn") and not hasattr(module, "train"):
         from minirl.adapters.reference import Reference  # only now: it imports torch
-        from minirl.training import config_class_in
+        from minirl.api.training import config_class_in
 
         return Reference.of_copy(config_class_in(module))
     return getattr(module, "adapter", module)

@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from minirl.api.evaluation import evaluate
+from minirl.api.policy import load
 from minirl.cli import flags
 from minirl.core.config import MAX_EPISODE_STEPS
 from minirl.errors import SettingsError
-from minirl.evaluation import evaluate
-from minirl.policy import load
 from minirl.runner.episodes import Evaluation
 from minirl.store import checkpoint
 from minirl.store.kept import pick

@@ -3,15 +3,15 @@
 import argparse
 from typing import Any
 
+from minirl.api.from_settings import CODE, KWARGS, saved_settings, train_from
+from minirl.api.training import find_config_class
 from minirl.cli import flags
 from minirl.core.config import Config
 from minirl.errors import SettingsError
-from minirl.from_settings import CODE, KWARGS, saved_settings, train_from
 from minirl.nightly.jobs import preset_settings
 from minirl.runner.job import Options
 from minirl.store.runfiles import read_settings, table
 from minirl.system.paths import user_path
-from minirl.training import find_config_class
 
 EPILOG = """A switch is turned off as --no-NAME. Rates and coefficients take a number,
 linear:START,END[,STEPS] or piecewise:STEP=VALUE,STEP=VALUE,... Defaults are in brackets."""

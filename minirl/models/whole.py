@@ -1,4 +1,4 @@
-"""The user's module as a network. docs/your-model.md has its contract."""
+"""The user's module as a network. docs/your-env.md has its contract."""
 
 from collections.abc import Callable
 from itertools import pairwise

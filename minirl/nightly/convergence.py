@@ -13,17 +13,17 @@ from typing import Any
 
 import numpy as np
 
+from minirl.api.evaluation import evaluate
+from minirl.api.policy import load
+from minirl.api.training import find_config_class, train
 from minirl.atari import is_atari
 from minirl.errors import TrainingError, warn
-from minirl.evaluation import evaluate
 from minirl.nightly.jobs import NightlyJob
 from minirl.nightly.provenance import code_fingerprint, digest, stamp
 from minirl.nightly.provenance import hardware as hardware
-from minirl.policy import load
 from minirl.runner.run import Run
 from minirl.store.checkpoint import CHECKPOINT, write_atomically
 from minirl.store.runfiles import read_metrics
-from minirl.training import find_config_class, train
 
 OUTCOME = "outcome.json"
 EVALUATION_SEED = 10**9

@@ -1,6 +1,6 @@
 """The checkpoint file: plain data and tensors, written whole or not at all.
 
-docs/checkpoints.md describes the format.
+docs/training.md describes the format.
 """
 
 import dataclasses

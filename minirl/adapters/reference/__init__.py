@@ -19,8 +19,8 @@ from minirl.adapters.hooks import first_convolution_input
 from minirl.adapters.reference import own_model
 from minirl.adapters.reference.atari_view import AtariView
 from minirl.adapters.reference.replay_view import ReplayView
+from minirl.api.policy import Outputs, Player, Policy
 from minirl.core.config import Config
-from minirl.policy import Outputs, Player, Policy
 from minirl.runner.run import Run
 from minirl.store.runfiles import read_metrics
 from minirl.testing import Case, History, ReplaySpec, Snapshot, Task, Unsupported

@@ -8,12 +8,12 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 import minirl
+from minirl.api.policy import Policy
 from minirl.core.config import Config
 from minirl.core.spaces import Spec
 from minirl.core.user_modules import build_module
 from minirl.errors import ModelShapeError, SettingsError
 from minirl.models.whole import UserModel
-from minirl.policy import Policy
 from minirl.system.usercode import import_object
 from minirl.testing import Unsupported
 

@@ -6,11 +6,11 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+from minirl.api.policy import Policy
 from minirl.atari import READY_MADE
 from minirl.core.config import MAX_EPISODE_STEPS
 from minirl.core.settings import Count, Natural, Range, Settings
 from minirl.errors import EnvError, SettingsError, warn
-from minirl.policy import Policy
 from minirl.runner.episodes import Evaluation, Evaluator, describe_cut
 from minirl.runner.infos import warn_of_unseen
 from minirl.runner.screen import watching

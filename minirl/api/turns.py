@@ -10,10 +10,10 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from minirl.api.policy import Player, Policy, load
 from minirl.core.spaces import categories
 from minirl.errors import EnvError, MinirlError, SettingsError
 from minirl.masking import find_mask, mask_key, read_mask
-from minirl.policy import Player, Policy, load
 from minirl.system.paths import user_path
 
 Mask = NDArray[np.bool_] | None
@@ -130,7 +130,7 @@ def _read_opponent(opponent: Opponent) -> Player | Callable[[Any, Mask], Any] | 
 def tic_tac_toe(
     opponent: Opponent = "random", seat: str | None = None, render_mode: str | None = None
 ) -> OneSeat:
-    """PettingZoo's game, to use as `--env minirl.turns:tic_tac_toe`."""
+    """PettingZoo's game, to use as `--env minirl.api.turns:tic_tac_toe`."""
     try:
         from pettingzoo.classic.tictactoe import tictactoe
     except ImportError:

@@ -12,14 +12,17 @@ from typing import Any
 
 import torch
 
+from minirl.api.policy import Policy
+from minirl.appo import APPO
 from minirl.core.config import Config
 from minirl.core.encoders import Encoder, is_large_image
 from minirl.core.learners import Learners
 from minirl.core.networks import Network
 from minirl.core.spaces import Spec
+from minirl.dqn import DQN
 from minirl.errors import Interrupted, SettingsError, say
 from minirl.models.whole import Model
-from minirl.policy import Policy
+from minirl.ppo import PPO
 from minirl.runner.changes import require_agreement
 from minirl.runner.devices import choose_devices, join_torchrun, torchrun_size
 from minirl.runner.display import in_notebook
@@ -38,7 +41,7 @@ from minirl.system.signals import noting_signals
 from minirl.system.usercode import import_module, reference_to
 from minirl.system.watchdog import WATCHDOG
 
-ALGORITHMS = ("ppo", "appo", "dqn")
+ALGORITHMS: dict[str, type[Config]] = {"ppo": PPO, "appo": APPO, "dqn": DQN}
 Loop = Callable[[Any, Run], None]
 
 
@@ -175,7 +178,7 @@ def find_loop(config: Config) -> Loop:
 def find_config_class(algorithm: str) -> type[Config]:
     """From "ppo", "appo", "dqn" or the path of a copy of one of their files."""
     if algorithm.lower() in ALGORITHMS:
-        return config_class_in(import_module(f"minirl.{algorithm.lower()}"))
+        return ALGORITHMS[algorithm.lower()]
     if not algorithm.endswith(".py"):
         raise SettingsError(
             f"the algorithm must be ppo, appo, dqn or a .py file, not {algorithm!r}"

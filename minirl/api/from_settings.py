@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from minirl.api.policy import Policy
+from minirl.api.training import ALGORITHMS, find_config_class, train
 from minirl.core.config import Config
 from minirl.core.other_names import unknown_setting
 from minirl.errors import SettingsError
-from minirl.policy import Policy
 from minirl.runner.job import Options
 from minirl.runner.run import Run
 from minirl.store.folder import RunFolder
 from minirl.store.runfiles import SETTINGS, names_code, read_settings, restore_kwargs, table
 from minirl.system.paths import user_path
-from minirl.training import ALGORITHMS, find_config_class, train
 
 CODE = ("algorithm", "env", "eval_env", "encoder", "model")
 KWARGS = ("env_kwargs", "eval_env_kwargs")

@@ -1,0 +1,1 @@
+"""The calls behind `minirl.train`, `resume`, `evaluate`, `load` and `OneSeat`."""
