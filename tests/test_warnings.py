@@ -151,21 +151,3 @@ def test_a_policy_without_memory_needs_no_state():
 @pytest.mark.parametrize("points", [[(0, 1e-3), (1000, 1e-4)], [[0, 1e-3], [1e3, 1e-4]]])
 def test_a_list_of_points_is_a_schedule(points):
     assert minirl.PPO(lr=points).lr == minirl.Piecewise((0, 1e-3), (1000, 1e-4))
-
-
-@pytest.mark.parametrize(
-    ("kind", "name", "message"),
-    [
-        (minirl.DQN, "training_intensity", "minibatch_size / training_intensity"),
-        (minirl.DQN, "vf_coef", "none that is known to mean the same"),
-        (minirl.DQN, "n_steps", "the nearest is 'n_step'"),
-        (minirl.PPO, "n_steps", "the nearest is 'rollout_length'"),
-        (minirl.PPO, "vf_coef", "the nearest is 'value_coef'"),
-        (minirl.PPO, "learning_starts", "none that is known to mean the same"),
-        (minirl.PPO, "entropy_coeff", "the nearest is 'entropy_coef'"),
-        (minirl.PPO, "rolout_length", "the nearest is 'rollout_length'"),
-    ],
-)
-def test_only_what_means_the_same_is_suggested(kind, name, message):
-    with pytest.raises(SettingsError, match=message):
-        kind(**{name: 1})

@@ -9,7 +9,7 @@ from typing import Any
 from minirl.api.policy import Policy
 from minirl.api.training import ALGORITHMS, find_config_class, train
 from minirl.core.config import Config
-from minirl.core.other_names import unknown_setting
+from minirl.core.other_names import TRAIN_ARGUMENTS, unknown_setting
 from minirl.errors import SettingsError
 from minirl.runner.job import Options
 from minirl.runner.run import Run
@@ -71,7 +71,11 @@ def train_from(
             built.append(part(**{name: settings[name] for name in names if name in settings}))
         except SettingsError as error:
             problems += error.problems
-    problems += [unknown_setting(n, kind.__name__, known) for n in settings if n not in known]
+    for name in settings:
+        if name not in known:
+            problems.append(
+                unknown_setting(name, kind.__name__, known, TRAIN_ARGUMENTS, "minirl.train")
+            )
     if problems:
         raise SettingsError(*problems)
     inputs = {name: settings[name] for name in INPUTS if name in settings and name != "algorithm"}

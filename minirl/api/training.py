@@ -4,11 +4,11 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
+from dataclasses import fields, replace
+from functools import partial, wraps
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 
@@ -18,6 +18,7 @@ from minirl.core.config import Config
 from minirl.core.encoders import Encoder, is_large_image
 from minirl.core.learners import Learners
 from minirl.core.networks import Network
+from minirl.core.other_names import TRAIN_ARGUMENTS, unknown_setting
 from minirl.core.spaces import Spec
 from minirl.dqn import DQN
 from minirl.errors import Interrupted, SettingsError, say
@@ -43,8 +44,25 @@ from minirl.system.watchdog import WATCHDOG
 
 ALGORITHMS: dict[str, type[Config]] = {"ppo": PPO, "appo": APPO, "dqn": DQN}
 Loop = Callable[[Any, Run], None]
+P = ParamSpec("P")
 
 
+def _explaining_unknown_arguments(train: Callable[P, Policy]) -> Callable[P, Policy]:
+    """Python's own error would not say what the argument is called here, or where it belongs."""
+
+    @wraps(train)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> Policy:
+        if unknown := [name for name in kwargs if name not in ("config", *TRAIN_ARGUMENTS)]:
+            config = args[0] if args else kwargs.get("config")
+            settings = [x.name for x in fields(config if isinstance(config, Config) else Config)]
+            known = TRAIN_ARGUMENTS, settings, "the config"
+            raise SettingsError(*(unknown_setting(name, "train", *known) for name in unknown))
+        return train(*args, **kwargs)
+
+    return checked
+
+
+@_explaining_unknown_arguments
 def train(
     config: Config,
     env: EnvLike,

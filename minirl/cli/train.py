@@ -33,7 +33,9 @@ def main(argv: list[str]) -> int:
         name: flags.env_kwargs(settings.get(name, {}), given.get(name, [])) for name in KWARGS
     }
     settings |= {name: given[name] for name in given if name not in ("config", "preset")}
-    settings |= {name: str(settings[name]) for name in CODE if name in settings}
+    for name in CODE:
+        if name in settings and not (name == "model" and isinstance(settings[name], dict)):
+            settings[name] = str(settings[name])  # `train` explains RLlib's table for a model
     train_from(settings | kwargs)
     return 0
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from minirl.core.other_names import TRAIN_ARGUMENTS, unknown_setting
 from minirl.core.settings import Count, Fraction, Natural, Positive, Range, Rate, Settings
 
 MAX_ENVS = 2**16  # in one process; each process's env seeds are a block of this size
@@ -54,6 +55,10 @@ class Config(Settings):
     compile: bool = False  # make each update one graph: quicker, after a wait; needs a compiler
     threads: Annotated[int, Range(1, 1024)] | None = None  # none: 1; a share of the CPU for a CNN
     timeout_seconds: Seconds = 300.0  # so long without an env step or an update is a stall
+
+    @classmethod
+    def _explain_unknown(cls, name: str, names: list[str]) -> str:
+        return unknown_setting(name, cls.__name__, names, TRAIN_ARGUMENTS, "minirl.train")
 
     def problems(self) -> Iterator[str]:
         yield from self.needs(self.recurrent, "recurrent", "recurrent_cell", "recurrent_size")

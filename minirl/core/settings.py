@@ -47,7 +47,7 @@ class Settings:
     def __new__(cls, **values: Any) -> Self:
         names = [field.name for field in dataclasses.fields(cls)]
         if unknown := [name for name in values if name not in names]:
-            problems = [unknown_setting(name, cls.__name__, names) for name in unknown]
+            problems = [cls._explain_unknown(name, names) for name in unknown]
             try:
                 cls(**{name: values[name] for name in values if name in names})
             except SettingsError as error:
@@ -56,6 +56,10 @@ class Settings:
         settings = super().__new__(cls)
         vars(settings)["_named"] = frozenset(values)
         return settings
+
+    @classmethod
+    def _explain_unknown(cls, name: str, names: list[str]) -> str:
+        return unknown_setting(name, cls.__name__, names)
 
     @property
     def named(self) -> frozenset[str]:

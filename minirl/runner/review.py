@@ -1,7 +1,7 @@
 """Before a run starts: refuse what cannot work, and warn of what may not be what was meant."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from minirl.atari import READY_MADE
 from minirl.core.batch import Inputs, row_dtype
 from minirl.core.encoders import Preprocessor
+from minirl.core.other_names import NETWORK
 from minirl.core.spaces import Leaf, Spec
 from minirl.core.user_modules import UserEncoder
 from minirl.errors import SettingsError, say, warn
@@ -70,7 +71,9 @@ def _problems(job: Job) -> Iterator[str]:
             yield f"the evaluation's env does not fit {source.name}: {'; '.join(misfits)}"
     if config.keep_checkpoints and job.options.out is None:
         yield "keep_checkpoints has no effect without out: set that too"
-    if job.model is not None:
+    if isinstance(job.model, Mapping):  # as in RLlib
+        yield f"model is your own nn.Module, and no table of settings: {NETWORK}"
+    elif job.model is not None:
         if job.encoder is not None:
             yield "model is the whole network, so encoder has no effect: give one of them"
         for field in dataclasses.fields(config):
