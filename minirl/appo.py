@@ -13,7 +13,7 @@ and the values come from the online network, so the target supplies only policy 
 Deviations:
 - A truncated episode is bootstrapped from its final observation, and its trace is cut there.
 - The circular buffer uses each batch exactly `epochs` times, at evenly spread ages, instead of
-  drawing at random and dropping what is left. All learners then take the same number of steps.
+  sampling at random and dropping what is left. All learners then take the same number of steps.
 - Rewards are scaled, so that one set of defaults suits envs that pay in ones or in thousands.
 - The actors wait rather than run further than `max_lag` ahead.
 

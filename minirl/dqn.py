@@ -67,7 +67,7 @@ class DQN(Config):
     target_tau: Share = 1.0  # how far each of them goes: 1 copies, less is Polyak averaging
 
     capacity: Count = 100_000  # rows in each learner's replay buffer
-    prioritized: bool = True  # draw by the size of the last TD error, or else uniformly
+    prioritized: bool = True  # sample by the size of the last TD error, or else uniformly
     alpha: Fraction = 0.6  # the exponent on priorities
     beta: Probability = Linear(0.4, 1.0)  # the exponent on importance weights
     save_replay: bool = False  # checkpoints include the buffer

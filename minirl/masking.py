@@ -84,7 +84,7 @@ def masked_argmax(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def gumbel_noise(like: Tensor) -> Tensor:
-    """argmax(logits + noise) is a draw from their softmax. The noise is finite, so it neither lifts
+    """argmax(logits + noise) samples from their softmax. The noise is finite, so it neither lifts
     a hidden action nor sinks the only legal one."""
     uniform = torch.rand_like(like, memory_format=torch.contiguous_format)
     return uniform.clamp_(min=torch.finfo(like.dtype).tiny).log_().neg_().log_().neg_()

@@ -30,11 +30,11 @@ from minirl.core.transfers import send
 from minirl.errors import SettingsError
 from minirl.system.memory import require_memory
 
-MIN_PRIORITY = 1e-6  # so that an item whose error was once zero can be drawn again
+MIN_PRIORITY = 1e-6  # so that an item whose error was once zero can be sampled again
 
 
 class SumTree:
-    """Draws leaves in proportion to their weights, a whole batch at a time.
+    """Samples leaves in proportion to their weights, a whole batch at a time.
 
     The tree is wide and has no top: a million leaves are three numpy steps deep, not twenty.
     """
@@ -62,7 +62,7 @@ class SumTree:
             weights = np.einsum("nc->n", level.take(nodes, axis=0))
         self.roots[nodes] = weights
 
-    def draw(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    def sample(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
         # The first node to reach a point in (0, sum] never has weight zero, rounding or not.
         first_shares, *later_shares = 1 - rng.random((1 + len(self.levels), count))
         sums = self.roots.cumsum()
@@ -77,7 +77,7 @@ class SumTree:
 class Sample:
     rows: Rows  # [burn_in + length + n_step, N], without recurrent states
     state: NDArray[np.float32]  # [N, state size], as stored before the first of those rows
-    probabilities: NDArray[np.float64]  # [N], of drawing each item
+    probabilities: NDArray[np.float64]  # [N], of sampling each item
     keys: NDArray[np.int64]  # [N], for `update_priorities`
 
 
@@ -183,7 +183,7 @@ class Replay:
         return rows
 
     def sample(self, count: int, rng: np.random.Generator) -> Sample:
-        slots = self.tree.draw(count, rng) if self.alpha else self._draw_evenly(count, rng)
+        slots = self.tree.sample(count, rng) if self.alpha else self._sample_uniformly(count, rng)
         oldest = self._live_keys().start
         keys = oldest + (slots - oldest) % self.slots
         rows = self._window(keys, -self.reach_back, self.reach_ahead)
@@ -191,12 +191,12 @@ class Replay:
             rows = self._stack_frames(rows)
         return Sample(rows, self.states[slots], self.tree.weights[slots] / self.tree.total, keys)
 
-    def _draw_evenly(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    def _sample_uniformly(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
         """Unless most items have nothing to train on, trying some is quicker than the tree."""
         live = self._live_keys()
         tried = rng.integers(live.start, live.stop, 2 * count) % self.slots
         slots: NDArray[np.int64] = tried[self.tree.weights[tried] > 0][:count]
-        return slots if len(slots) == count else self.tree.draw(count, rng)
+        return slots if len(slots) == count else self.tree.sample(count, rng)
 
     def _stack_frames(self, window: Rows) -> Rows:
         """[frame_stack - 1 + T, N] with single frames -> [T, N] with stacks."""
@@ -212,7 +212,7 @@ class Replay:
         return rows
 
     def update_priorities(self, keys: NDArray[np.int64], priorities: NDArray[Any]) -> None:
-        """Items that were evicted since they were drawn are passed over."""
+        """Items that were evicted since they were sampled are passed over."""
         live = keys >= self._live_keys().start
         priorities = np.maximum(priorities[live].astype(np.float64), MIN_PRIORITY)
         self.tree.set(keys[live] % self.slots, priorities**self.alpha)

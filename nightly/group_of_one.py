@@ -31,7 +31,7 @@ def drive_each_collective(learners):
         assert numbers.tolist() == learners.max(numbers).tolist() == [0, 1, 2, 3, 4, 5]
         assert (learners.count(3), learners.largest(0.1), learners.all(False)) == (3, 0.1, False)
         assert (learners.gather("a"), learners.broadcast("b")) == (["a"], "b")
-        learners.meet()
+        learners.barrier()
         learners.broadcast_weights(layer)
     assert torch.equal(layer.weight, weights)
     return calls

@@ -218,7 +218,7 @@ class Bonuses(Team):
 def test_a_reward_goes_to_the_last_action_in_whichever_rollout_that_was(
     length, workers, monkeypatch
 ):
-    monkeypatch.setattr("minirl.runner.credit.TRIAL_STEPS", 4)
+    monkeypatch.setattr("minirl.runner.late_rewards.TRIAL_STEPS", 4)
     config = small("ppo", num_envs=2, rollout_length=length, env_workers=workers)
     with learner_for(config, Bonuses) as learner:
         rollouts = [learner.run.collect() for _ in range(-(-21 // length))]
@@ -246,7 +246,7 @@ def test_late_rewards_are_learned_and_reported(algorithm):
 
 
 def test_a_reward_that_could_come_at_any_time_is_refused(monkeypatch):
-    monkeypatch.setattr("minirl.runner.credit.MAX_STEPS_AHEAD", 20)
+    monkeypatch.setattr("minirl.runner.late_rewards.MAX_STEPS_AHEAD", 20)
     with pytest.raises(EnvError, match="End the game sooner"):
         train(small("ppo"), partial(Bonuses, length=-1))
 

@@ -105,7 +105,7 @@ def train_here(algorithm, memory, learners, out, **options):
         found["agreed"] = {
             "online": weights(run.network),
             "target": weights(run.kept.get("target", run.network)),
-            "reward scale": weights(run.tally.reward_scaler),
+            "reward scale": weights(run.stats.reward_scaler),
             "kl_coef": run.kept.get("kl_coef", 0),
             "adam": run.optimizer.state_dict(),
             "steps": run.steps,

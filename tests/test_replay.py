@@ -115,7 +115,8 @@ def test_the_tree_draws_in_proportion_and_never_an_empty_leaf(size, seed):
     weights = np.zeros(size)
     weights[leaves] = rng.uniform(1e-6, 1e-5, len(leaves))
     tree.set(np.arange(size), weights)
-    shares, p = np.bincount(tree.draw(draws, rng), minlength=size) / draws, weights / weights.sum()
+    shares = np.bincount(tree.sample(draws, rng), minlength=size) / draws
+    p = weights / weights.sum()
     assert (abs(shares - p) <= 5 * np.sqrt(p * (1 - p) / draws)).all()
 
 

@@ -16,7 +16,7 @@ from minirl.core.distributions import Categorical
 from minirl.core.shortcuts import Dense
 from minirl.core.spaces import Spec
 from minirl.replay import Replay
-from minirl.runner.drawing import Draws
+from minirl.runner.sampling import ActionSampler
 from tests.helpers import Wander, learner_for, small
 
 
@@ -27,21 +27,21 @@ def assert_frequencies(counts, probabilities):
     assert (abs(np.array(counts) - total * probabilities) <= 4 * errors).all()
 
 
-def test_noise_that_was_drawn_beforehand_is_fresh_at_each_step():
+def test_noise_that_was_sampled_beforehand_is_fresh_at_each_step():
     torch.manual_seed(0)
     probabilities, legal = torch.tensor([0.1, 0.2, 0.7, 1]), torch.arange(4) < 3
     policy = Categorical(probabilities.log().expand(1, 4), legal[None])
-    draws = Draws(3_000, greedy=False, keeps_log_probs=True)
-    actions = torch.cat([draws.draw(policy) for _ in range(3_000)])
+    sampler = ActionSampler(3_000, greedy=False, keeps_log_probs=True)
+    actions = torch.cat([sampler.sample(policy) for _ in range(3_000)])
     assert_frequencies(actions.bincount(minlength=4).tolist(), [0.1, 0.2, 0.7, 0])
-    log_probs = draws.log_probs(actions[:, None].numpy())
+    log_probs = sampler.log_probs(actions[:, None].numpy())
     torch.testing.assert_close(log_probs[:, 0], probabilities[actions].log())
 
 
 def test_the_unluckiest_noise_leaves_the_only_legal_action(monkeypatch):
     monkeypatch.setattr(torch, "rand_like", lambda like, **_: torch.eye(1, 2)[None] * 0.999)
     policy = Categorical(torch.zeros(1, 2), torch.tensor([[False, True]]))
-    assert Draws(1, greedy=False, keeps_log_probs=False).draw(policy) == 1
+    assert ActionSampler(1, greedy=False, keeps_log_probs=False).sample(policy) == 1
 
 
 def resetting_in_the_same_step():
@@ -95,8 +95,8 @@ def test_a_shortcut_sees_a_weight_that_was_replaced():
     torch.testing.assert_close(weight @ weight.T, torch.eye(2))
 
 
-@pytest.mark.parametrize("period", [1, 2, 10])  # at 10, trying gives up and the tree draws
-def test_uniform_replay_draws_every_trainable_item_alike(period):
+@pytest.mark.parametrize("period", [1, 2, 10])  # at 10, trying gives up and the tree samples
+def test_uniform_replay_samples_every_trainable_item_alike(period):
     rows = np.zeros((70, 1), row_dtype(Spec(Box(0, 1, (1,)), Discrete(2))))
     rows["valid"][::period] = True
     replay, rng = Replay(rows.dtype, 1, capacity=40), np.random.default_rng(0)

@@ -13,7 +13,7 @@ from minirl.core.settings import Count, Natural, Range, Settings
 from minirl.errors import EnvError, SettingsError, warn
 from minirl.runner.episodes import Evaluation, Evaluator, describe_cut
 from minirl.runner.infos import warn_of_unseen
-from minirl.runner.screen import watching
+from minirl.runner.rendering import watching
 from minirl.runner.seeding import seeded
 from minirl.runner.source import EnvLike, EnvSource
 from minirl.system.paths import user_path
@@ -60,8 +60,8 @@ def evaluate(
     source.read_with(policy.spec.channel_axis, given.info_keys, policy.spec)
     if source.is_atari_vector and policy.spec.atari:
         raise SettingsError(READY_MADE)
-    if misfits := source.misfits(policy.spec):
-        raise EnvError(f"{source.name} does not fit this policy: {'; '.join(misfits)}")
+    if mismatches := source.mismatches(policy.spec):
+        raise EnvError(f"{source.name} does not fit this policy: {'; '.join(mismatches)}")
     if given.env_workers and (is_seen or not source.can_use_workers):
         raise SettingsError("env_workers has no effect on a vector env, or with video or render")
 

@@ -94,8 +94,8 @@ class Policy:
         state = self._stack(states)
         inputs = self._inputs(observations, [None] * len(states) if masks is None else masks)
         policy, state = self.network.advance(inputs, state)
-        drawn = policy.mode() if greedy else policy.sample()
-        actions = self.spec.env_actions(drawn.cpu().numpy())
+        sampled = policy.mode() if greedy else policy.sample()
+        actions = self.spec.env_actions(sampled.cpu().numpy())
         is_discrete = isinstance(self.action_space, Discrete)
         unstacked = actions.tolist() if is_discrete else list(map(np.asarray, actions))
         return unstacked, list(state.unbind())
@@ -224,25 +224,20 @@ def load(
     file = pick(path, checkpoint)
     content = read(file)
     packed = content.get("policy", {})
-    if network is None:
-        built = unpack_network(packed, encoder, file, model)
-        own_code.require_recorded_class(content, type(built), file)
-    else:
-        own = own_code.choose_module(packed, encoder, model, file)
-        built = rebuild_network(own_code.choose_class(network), packed, own, file)
+    own = own_code.choose_module(packed, encoder, model, file)
+    kind = _built_in_class(content, file) if network is None else own_code.choose_class(network)
+    built = rebuild_network(kind, packed, own, file)
     return Policy(built.to(choose_devices(device, 1)[0]))
 
 
-def unpack_network(
-    packed: dict[str, Any], encoder: Encoder | None, path: Path, model: Model | None = None
-) -> Network:
-    """The weights, in one of minirl's own networks."""
+def _built_in_class(content: dict[str, Any], path: Path) -> type[Network]:
+    """minirl's own class for this checkpoint, unless the user's would act otherwise."""
     with interpreting(path):
-        kind = NETWORKS[packed["kind"]]
-    own = own_code.choose_module(packed, encoder, model, path)
-    if name := own_code.other_class(kind, packed, path):
+        kind = NETWORKS[content["policy"]["kind"]]
+    if name := own_code.other_class(kind, content["policy"], path):
         raise CheckpointError(
             f"{path} was trained with your own network class, {name}, and holds its weights but "
             f"not its code: {own_code.NAME_THE_CLASS.format(name)}"
         )
-    return rebuild_network(kind, packed, own, path)
+    own_code.require_recorded_class(content, kind, path)
+    return kind

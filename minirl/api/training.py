@@ -29,11 +29,11 @@ from minirl.runner.devices import choose_devices, join_torchrun, torchrun_size
 from minirl.runner.display import in_notebook
 from minirl.runner.job import Job, Options, Start
 from minirl.runner.launching import supervise
-from minirl.runner.review import review
 from minirl.runner.run import Run
 from minirl.runner.seeding import PROBE_STREAM, env_seed, seeded
 from minirl.runner.source import EnvLike, EnvSource
 from minirl.runner.stored import Stored, read_stored
+from minirl.runner.validation import validate
 from minirl.store.checkpoint import interpreting, locate, pack_network, read, rebuild_network
 from minirl.store.folder import RunFolder
 from minirl.store.runfiles import bare_name, restore_kwargs, store_kwargs
@@ -125,7 +125,7 @@ def train(
         job = Job(algorithm, config, options, source, env_kwargs, encoder, callback, model, start)
         if eval_env is not None or eval_env_kwargs:
             job = _with_eval_env(job, env, eval_env, eval_env_kwargs or {})
-        job = review(replace(job, in_notebook=in_notebook()), stored)
+        job = validate(replace(job, in_notebook=in_notebook()), stored)
 
         caught = cleanup.enter_context(noting_signals())
         if group is None:

@@ -19,7 +19,7 @@ from minirl.system.paths import user_path
 Mask = NDArray[np.bool_] | None
 Opponent = str | os.PathLike[str] | Policy | Player | Callable[[Any, Mask], Any]
 
-MAX_DEALS = 100  # games in a row that may end before the seat's first turn
+MAX_RESETS = 100  # games in a row that may end before the seat's first turn
 _SEATED: weakref.WeakValueDictionary[int, "OneSeat"] = weakref.WeakValueDictionary()  # by game
 
 
@@ -56,7 +56,7 @@ class OneSeat(gymnasium.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        for _ in range(MAX_DEALS):
+        for _ in range(MAX_RESETS):
             self.seat = self.seats[self.np_random.integers(len(self.seats))]
             self.game.reset(seed=int(self.np_random.integers(2**31)), options=options)
             if isinstance(self.opponent, Player):
@@ -64,7 +64,7 @@ class OneSeat(gymnasium.Env[Any, Any]):
             obs, self.early_reward, terminated, truncated, info = self._await_turn()
             if not (terminated or truncated):
                 return obs, info
-        raise EnvError(f"{MAX_DEALS} games have ended before {self.seat!r} had a turn")
+        raise EnvError(f"{MAX_RESETS} games have ended before {self.seat!r} had a turn")
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.game.step(action)

@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--checkpoint", metavar="WHICH", help="last, best, or a kept one's steps [last]")
     add("--episodes", default=unset, metavar="N", help="to play [20; with --video or --render, 1]")
     add("--seed", default=0, metavar="S", help="of the first episode [0]")
-    add("--sample", action="store_true", help="draw actions, as in training")
+    add("--sample", action="store_true", help="sample actions, as in training")
     add("--max-steps", default=MAX_EPISODE_STEPS, metavar="N", help="of an episode [%(default)s]")
     add("--env-workers", default=0, metavar="N", help="processes to spread the envs over [0]")
     add("--info-keys", nargs="*", default=unset, metavar="KEY", help="to report [the run's]")

@@ -73,8 +73,8 @@ class Batch(Inputs):
     """What a learner reads."""
 
     valid: Tensor  # [T, B], true where the env really took the action
-    action: Tensor  # [T, B, ...] as drawn: counted from zero, or unscaled and unclipped
-    log_prob: Tensor  # [T, B] of that action, under the policy that drew it
+    action: Tensor  # [T, B, ...] as sampled: counted from zero, or unscaled and unclipped
+    log_prob: Tensor  # [T, B] of that action, under the policy that sampled it
     reward: Tensor  # [T, B]
     terminated: Tensor  # [T, B]: nothing follows this step, so there is nothing to bootstrap from
     truncated: Tensor  # [T, B]: the episode was cut after this step, but its future has a value

@@ -66,9 +66,9 @@ class CompiledOptimizer(Optimizer):
             result = self._call(loss, arguments, valid)
         else:  # this call compiles, which is no stall
             self.shapes.add(valid.shape)
-            with WATCHDOG.excused():
+            with WATCHDOG.paused():
                 result = self._call(loss, arguments, valid)
-            self.learners.meet()
+            self.learners.barrier()
         if result is None:
             losses = loss(*arguments)
             return super().step(losses, valid), losses

@@ -47,7 +47,7 @@ class Config(Settings):
     info_keys: tuple[str, ...] = ()  # numbers in the env's info to log, such as is_success
     eval_every_steps: Count | None = None  # period of evaluations; 1: each iteration; none: never
     eval_episodes: Count = 10  # episodes in each of them
-    eval_greedy: bool = True  # they take the best action, or else draw one as training does
+    eval_greedy: bool = True  # they take the best action, or else sample as training does
     eval_max_steps: Count = MAX_EPISODE_STEPS  # a longer episode is cut there, and reported as cut
     checkpoint_every_steps: Count = 100_000  # there is also one at the start and one at the end
     keep_checkpoints: Count | Literal["all"] | None = None  # the last N; none: only run.save()'s

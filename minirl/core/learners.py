@@ -33,7 +33,7 @@ class Learners:
     local_size: int = 1  # learners on this machine
     group: Any = None
     nccl: bool = False
-    patient_group: Any = None  # without the timeout
+    untimed_group: Any = None  # without the timeout
 
     @property
     def joined(self) -> bool:
@@ -61,17 +61,17 @@ class Learners:
     def all(self, condition: bool) -> bool:
         return self.count(condition) == self.size
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Wait for the others, however long they take."""
         if self.joined:
-            with self._contact():
-                dist.all_reduce(torch.zeros(1), group=self.patient_group)
+            with self._collective():
+                dist.all_reduce(torch.zeros(1), group=self.untimed_group)
 
     def gather(self, value: T) -> list[T]:
         """Every learner's value, by rank."""
         values = [value] * self.size
         if self.joined:
-            with self._contact():
+            with self._collective():
                 dist.all_gather_object(values, value, self.group)
         return values
 
@@ -79,7 +79,7 @@ class Learners:
         """The first learner's value."""
         values = [value]
         if self.joined:
-            with self._contact():
+            with self._collective():
                 dist.broadcast_object_list(values, 0, self.group)
         return values[0]
 
@@ -90,7 +90,7 @@ class Learners:
 
     def _reduce(self, tensor: Tensor, operation: str) -> Tensor:
         sent = tensor if self.nccl else tensor.cpu()
-        with self._contact():
+        with self._collective():
             if not sent.is_cpu:
                 # NCCL returns at once, and its own watchdog would end this process if a learner
                 # never came. So they first meet over gloo, which raises, and waits for no GPU.
@@ -99,7 +99,7 @@ class Learners:
         return sent.to(tensor.device)
 
     @contextmanager
-    def _contact(self) -> Iterator[None]:
+    def _collective(self) -> Iterator[None]:
         try:
             with WATCHDOG.waiting():
                 yield

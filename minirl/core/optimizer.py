@@ -96,7 +96,7 @@ class Optimizer:
 
     def _note(self, means: Losses) -> Losses:
         self.updates += 1
-        WATCHDOG.beat()
+        WATCHDOG.heartbeat()
         self.history.append(means)
         return means
 

@@ -135,14 +135,14 @@ class Spec:
 
     @cached_property
     def action_shape(self) -> tuple[int, ...]:
-        """The shape of one action as the network draws it: a scalar, or flat."""
+        """The shape of one action as the network samples it: a scalar, or flat."""
         if isinstance(self.action_space, Discrete):
             return ()
         return (int(np.prod(self.action_space.shape or ())),)
 
     @cached_property
     def action_units(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """A centre and a scale, each flat: the env gets a Box action as centre + scale * drawn."""
+        """A centre and a scale, each flat: the env gets a Box action as centre + scale * action."""
         space: Any = self.action_space
         low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
         centre, scale = np.zeros_like(low), np.ones_like(low)
@@ -154,9 +154,9 @@ class Spec:
         return centre, scale
 
     def env_actions(self, actions: NDArray[Any]) -> NDArray[Any]:
-        """Drawn actions [B, ...] as the env wants them, in a new array."""
+        """Sampled actions [B, ...] as the env wants them, in a new array."""
         space: Any = self.action_space
-        if not self.action_sizes:  # the stored action and its log-probability stay as drawn
+        if not self.action_sizes:  # the stored action and its log-probability stay as sampled
             centre, scale = self.action_units
             actions = (centre + scale * actions).reshape(len(actions), *space.shape)
             return np.asarray(actions.clip(space.low, space.high), space.dtype)

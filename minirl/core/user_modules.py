@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map
 
 from minirl.core.encoders import Encoder, float_shape
 from minirl.core.spaces import Spec
@@ -22,10 +23,12 @@ class UserModule(nn.Module):
 
     def __init__(self, spec: Spec, module: nn.Module) -> None:
         super().__init__()
-        self.switched_off = sorted({type(x).__name__ for x in module.modules() if _is_unsteady(x)})
+        self.switched_off = sorted(
+            {type(x).__name__ for x in module.modules() if _differs_in_training(x)}
+        )
         for layer in module.modules():
-            _make_steady(layer)
-            _adopt_tensors(layer)
+            _force_eval_behaviour(layer)
+            _register_as_buffers(layer)
         self.spec, self.module = spec, module.cpu()
         self.structure = spec.nest(spec.leaves.index)  # the observation's, with the leaves' numbers
         self.eval()
@@ -78,10 +81,10 @@ class UserModule(nn.Module):
         return f"It is given float32 of shape {self._nest(shapes)}"
 
     def _nest(self, values: list[Any]) -> Any:
-        return _fill(self.structure, values)
+        return tree_map(values.__getitem__, self.structure)
 
 
-def _is_unsteady(layer: nn.Module) -> bool:
+def _differs_in_training(layer: nn.Module) -> bool:
     """Whether it is one of torch's layers that would answer otherwise in training mode."""
     if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
         return layer.dropout > 0
@@ -89,7 +92,7 @@ def _is_unsteady(layer: nn.Module) -> bool:
     return layer.training and any(word in type(layer).__name__ for word in words)
 
 
-def _make_steady(layer: nn.Module) -> None:
+def _force_eval_behaviour(layer: nn.Module) -> None:
     """For the two layers that eval mode does not settle."""
     if isinstance(layer, nn.RNNBase):
         layer.dropout = 0.0
@@ -98,20 +101,12 @@ def _make_steady(layer: nn.Module) -> None:
         layer.register_buffer("running_var", torch.ones(layer.num_features), persistent=False)
 
 
-def _adopt_tensors(layer: nn.Module) -> None:
+def _register_as_buffers(layer: nn.Module) -> None:
     """A plain tensor on a GPU would stay there when its module moves. A buffer goes along."""
     for name, tensor in list(vars(layer).items()):
         if isinstance(tensor, Tensor) and tensor.device.type != "cpu":
             delattr(layer, name)
             layer.register_buffer(name, tensor.detach().contiguous(), persistent=False)
-
-
-def _fill(structure: Any, values: list[Any]) -> Any:
-    if isinstance(structure, dict):
-        return {key: _fill(part, values) for key, part in structure.items()}
-    if isinstance(structure, tuple):
-        return tuple(_fill(part, values) for part in structure)
-    return values[structure]
 
 
 class UserEncoder(UserModule):

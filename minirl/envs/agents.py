@@ -22,17 +22,11 @@ TAKES_TURNS = "To play one seat of a PettingZoo game that takes turns, use minir
 
 
 class MultiAgentEnvs(Envs):
-    def __init__(
-        self, name: str, spec: Spec, envs: Sequence[Any], agents: Sequence[Any] | None = None
-    ) -> None:
-        self.envs, self.agents = envs, list(agents or envs[0].possible_agents)
+    def __init__(self, name: str, spec: Spec, envs: Sequence[Any], agents: Sequence[Any]) -> None:
+        self.envs, self.agents = envs, list(agents)
         super().__init__(name, spec, len(envs), len(self.agents))
         self.has_acted = np.zeros(self.columns, bool)  # in this game
         self.early_rewards = np.zeros(self.columns)
-
-    @staticmethod
-    def describe(env: Any, seed: int) -> Spec:
-        return describe_agents(env, *reset_env(env, seed))[0]
 
     def _columns(self, copy: int) -> dict[Any, int]:
         return {agent: copy * len(self.agents) + i for i, agent in enumerate(self.agents)}

@@ -47,7 +47,7 @@ class Envs(ABC):
         self.episode_steps += 1
         self.episode_steps[~row["valid"]] = 0
         final = self._step(self.spec.env_actions(row["action"]), row, next_row)
-        WATCHDOG.beat()
+        WATCHDOG.heartbeat()
         self._check_finite(row["reward"], "the reward")
         if final is not None:
             self._check_observations(final, row)
@@ -154,7 +154,7 @@ def reset_env(env: Any, seed: int | None) -> tuple[Any, Any]:
         if "unexpected keyword argument" not in str(error):
             raise
         raise EnvError(f"{error}. Declare it as reset(self, *, seed=None, options=None)") from None
-    WATCHDOG.beat()
+    WATCHDOG.heartbeat()
     is_pair = isinstance(result, tuple) and len(result) == 2
     if not (is_pair and isinstance(result[1], Mapping | None)):
         raise EnvError(
@@ -165,7 +165,7 @@ def reset_env(env: Any, seed: int | None) -> tuple[Any, Any]:
 
 def step_env(env: Any, action: Any) -> tuple[Any, Any, Any, Any, Any]:
     result = env.step(action)
-    WATCHDOG.beat()
+    WATCHDOG.heartbeat()
     if not isinstance(result, tuple | list) or len(result) != 5:
         count = len(result) if isinstance(result, tuple | list) else 1
         raise EnvError(

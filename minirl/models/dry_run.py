@@ -28,10 +28,10 @@ def dry_run(own: UserEncoder | UserModel, real: Observations) -> Outputs:
     """Raises for what would give wrong numbers. -> some outputs of the module as it came."""
     trial = _Trial(own)
     try:
-        outputs = trial.read(obs := trial.draw(ROWS))
+        outputs = trial.read(obs := trial.sample(ROWS))
     except Exception:  # it has run on zeros, so it may well run on what the env really shows
         trial.real = real()
-        outputs = trial.read(obs := trial.draw(ROWS))
+        outputs = trial.read(obs := trial.sample(ROWS))
     # Weights of zero would hide all that comes before them.
     zeros = [weight for weight in own.parameters() if weight.dim() > 1 and not weight.any()]
     try:
@@ -65,7 +65,7 @@ def _check(trial: "_Trial", obs: list[Tensor]) -> None:
     if gap := _difference(acting, trial.read(obs)) or _difference(acting, learning):
         raise SettingsError(
             f"the {_name(trial.own)} answers the same input in two ways ({gap}), so the loss would "
-            "see other outputs than those that chose the actions. It must draw no noise in eval "
+            "see other outputs than those that chose the actions. It must add no noise in eval "
             "mode (give F.dropout training=self.training), and keep no memory on self: a model "
             "can have one through initial_state"
         )
@@ -84,7 +84,7 @@ def _check(trial: "_Trial", obs: list[Tensor]) -> None:
 def _check_rows(trial: "_Trial", obs: list[Tensor], acting: Outputs) -> None:
     """Some of the same rows, in another order and among others, must give the same outputs."""
     kept = [4, 1, 2]
-    others = zip(obs, trial.draw(ROWS - 1), strict=True)
+    others = zip(obs, trial.sample(ROWS - 1), strict=True)
     moved = trial.read([torch.cat([old[:, kept], new], 1) for old, new in others])
     before = {name: output[:, kept] for name, output in acting.items()}
     if gap := _difference(before, {name: x[:, : len(kept)] for name, x in moved.items()}):
@@ -134,15 +134,15 @@ class _Trial:
     def __init__(self, own: UserEncoder | UserModel) -> None:
         self.own, self.rng = own, np.random.default_rng(0)
         self.has_memory = isinstance(own, UserModel) and own.state_size > 0
-        self.real: list[Tensor] = []  # observations to draw from, if random ones will not do
+        self.real: list[Tensor] = []  # observations to sample from, if random ones will not do
 
-    def draw(self, rows: int) -> list[Tensor]:
+    def sample(self, rows: int) -> list[Tensor]:
         """Random observations, [T, rows, ...]."""
         batch = STEPS if self.has_memory else 1, rows
         if self.real:
             picks = torch.tensor(self.rng.integers(len(self.real[0]), size=batch))
             return [leaf[picks] for leaf in self.real]
-        return [torch.tensor(self._draw(leaf, batch)).float() for leaf in self.own.spec.leaves]
+        return [torch.tensor(self._sample(leaf, batch)).float() for leaf in self.own.spec.leaves]
 
     def read(
         self, obs: list[Tensor], state: Tensor | None = None, learning: bool = False
@@ -157,7 +157,7 @@ class _Trial:
             memory = {"state": state[None]} if self.has_memory else {}
         return dict(zip(own.output_names, outputs, strict=True)) | memory
 
-    def _draw(self, leaf: Leaf, batch: tuple[int, int]) -> Any:
+    def _sample(self, leaf: Leaf, batch: tuple[int, int]) -> Any:
         if leaf.categories:
             hot = [self.rng.integers(n, size=(*batch, 1)) == np.arange(n) for n in leaf.categories]
             return np.concatenate(hot, -1)
@@ -169,5 +169,5 @@ class _Trial:
         low, high = (bound.astype(float) for bound in leaf.bounds())
         centre, reach = np.clip(0, low, high), 1 if is_float else 100
         low, high = np.maximum(low, centre - reach), np.minimum(high, centre + reach)
-        drawn = self.rng.uniform(low, high, shape)
-        return drawn if is_float else drawn.round()
+        sampled = self.rng.uniform(low, high, shape)
+        return sampled if is_float else sampled.round()

@@ -20,9 +20,8 @@ from minirl.atari import is_atari
 from minirl.errors import TrainingError, warn
 from minirl.nightly.jobs import NightlyJob
 from minirl.nightly.provenance import code_fingerprint, digest, stamp
-from minirl.nightly.provenance import hardware as hardware
 from minirl.runner.run import Run
-from minirl.store.checkpoint import CHECKPOINT, write_atomically
+from minirl.store.checkpoint import CHECKPOINT, write_text
 from minirl.store.runfiles import read_metrics
 
 OUTCOME = "outcome.json"
@@ -115,7 +114,7 @@ def run_seed(
     )
     if outcome.finished:
         text = json.dumps(dataclasses.asdict(outcome), indent=1)
-        write_atomically(folder / OUTCOME, lambda file: file.write(text.encode()))
+        write_text(folder / OUTCOME, text)
     return outcome
 
 
@@ -154,8 +153,7 @@ def _claim(folder: Path, fingerprint: str) -> None:
         names = (folder.with_name(f"{folder.name}-superseded-{n}") for n in itertools.count(1))
         aside = folder.rename(next(name for name in names if not name.exists()))
         warn(f"{folder} came from other code or settings, so it starts anew. It is now {aside}")
-    label.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(label, lambda file: file.write(fingerprint.encode()))
+    write_text(label, fingerprint)
 
 
 def _definition(job: NightlyJob) -> dict[str, Any]:

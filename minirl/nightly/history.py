@@ -9,7 +9,7 @@ import filelock
 
 from minirl.errors import CheckpointError
 from minirl.nightly.convergence import Outcome
-from minirl.store.checkpoint import write_atomically
+from minirl.store.checkpoint import write_text
 
 
 def read_history(path: Path) -> list[dict[str, Any]]:
@@ -27,7 +27,7 @@ def add_to_history(path: Path, outcomes: Iterable[Outcome]) -> None:
         lines = read_history(path)
         lines += [line for o in outcomes if o.finished and (line := _line(o)) not in lines]
         text = "".join(json.dumps(line) + "\n" for line in lines)
-        write_atomically(path, lambda file: file.write(text.encode()))
+        write_text(path, text)
 
 
 def _line(outcome: Outcome) -> dict[str, Any]:

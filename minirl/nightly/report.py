@@ -11,13 +11,10 @@ import jinja2
 
 from minirl.errors import CheckpointError
 from minirl.nightly import charts
-from minirl.nightly.charts import HEIGHT as HEIGHT
-from minirl.nightly.charts import MAX_POINTS as MAX_POINTS
-from minirl.nightly.charts import WIDTH as WIDTH
 from minirl.nightly.convergence import Outcome
 from minirl.nightly.jobs import NightlyJob
 from minirl.nightly.provenance import code_fingerprint
-from minirl.store.checkpoint import write_atomically
+from minirl.store.checkpoint import write_text
 from minirl.store.folder import VERSIONS
 
 NO_FIGURES = {"verdict", "minutes", "message", "job", "outcomes"}
@@ -45,12 +42,12 @@ def write_report(
             content,
             curves={name: charts.learning_curves(out, job) for name, job in jobs.items()},
             trends={name: charts.trends(history, job) for name, job in jobs.items()},
-            sizes=(WIDTH, HEIGHT, charts.TREND_HEIGHT),
+            sizes=(charts.WIDTH, charts.HEIGHT, charts.TREND_HEIGHT),
             no_figures=NO_FIGURES,
         )
-        _write(out / "results.json", json.dumps(content, indent=1))
-        _write(out / "results.md", _as_markdown(results, smoke, about_the_run.get("trouble")))
-        _write(out / "report.html", page)
+        write_text(out / "results.json", json.dumps(content, indent=1))
+        write_text(out / "results.md", _as_markdown(results, smoke, about_the_run.get("trouble")))
+        write_text(out / "report.html", page)
 
 
 def results_of_this_code(out: Path) -> dict[str, Any]:
@@ -64,10 +61,6 @@ def read_report(out: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_text(encoding="utf-8"))) if path.exists() else {}
     except (ValueError, TypeError):
         raise CheckpointError(f"{path} is not a nightly run's: choose another --out") from None
-
-
-def _write(path: Path, text: str) -> None:
-    write_atomically(path, lambda file: file.write(text.encode()))
 
 
 def _as_markdown(results: dict[str, Any], smoke: bool, trouble: str | None) -> str:

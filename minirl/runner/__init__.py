@@ -1,1 +1,1 @@
-"""One run from start to end: its envs, actors and learners, and the chores between updates."""
+"""One run from start to end: its envs, actors and learners, and the work between updates."""

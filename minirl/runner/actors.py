@@ -76,10 +76,8 @@ class ActorPool:
     def start(self, learners: Learners, steps: int, own: Collector | None) -> None:
         """`steps` have been taken before. `own` fills the orders if there are no actors."""
         self.own, job = own, self.job
-        rows, weights = (
-            row_dtype(job.source.spec, self.network.state_size),
-            _weight_dtype(self.network),
-        )
+        rows = row_dtype(job.source.spec, self.network.state_size)
+        weights = _weight_dtype(self.network)
         weight_bytes = (self.max_lag + 1) * weights.itemsize if self.count else 0
         sizes = weight_bytes, math.prod(self.shape) * rows.itemsize
         needed = sum(sizes) + self.count * (1 + self.config.env_workers) * PROCESS_BYTES

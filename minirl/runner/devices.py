@@ -137,13 +137,13 @@ def _join(
         startup = timedelta(seconds=STARTUP_SECONDS)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=startup)
     # The default group may be the user's, with NCCL alone, which takes no tensor on the CPU.
-    patient_group = dist.new_group(backend="gloo", timeout=timedelta(days=20))
+    untimed_group = dist.new_group(backend="gloo", timeout=timedelta(days=20))
     # NCCL needs a GPU for each learner, on every machine.
     own_gpu = device.type == "cuda" and len(set(devices)) == len(devices)
-    over_gloo = Learners(device, rank, size, group=patient_group)
+    over_gloo = Learners(device, rank, size, group=untimed_group)
     nccl = over_gloo.all(own_gpu and dist.is_nccl_available())
     backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
     group = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout + SECONDS_TO_REPORT))
-    yield Learners(device, rank, size, len(devices), group, nccl, patient_group)
-    for each in (group, patient_group):  # not after an error: it could wait for the lost learner
+    yield Learners(device, rank, size, len(devices), group, nccl, untimed_group)
+    for each in (group, untimed_group):  # not after an error: it could wait for the lost learner
         dist.destroy_process_group(each)

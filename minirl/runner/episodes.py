@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -44,15 +44,15 @@ class Evaluation:
 
     returns: list[float]
     lengths: list[int]
-    cut: list[bool] = field(default_factory=list, compare=False)
-    agent_returns: dict[Any, list[float]] = field(default_factory=dict, compare=False)
-    info: dict[str, list[float]] = field(default_factory=dict)
+    cut: list[bool]
+    agent_returns: dict[Any, list[float]]
+    info: dict[str, list[float]]
 
     @classmethod
     def of(cls, episodes: list[Episode]) -> Self:
-        result = cls([e.score for e in episodes], [e.length for e in episodes])
+        scores, lengths = [e.score for e in episodes], [e.length for e in episodes]
+        result = cls(scores, lengths, [e.cut for e in episodes], agent_returns={}, info={})
         for episode in episodes:
-            result.cut.append(episode.cut)
             for agent, score in episode.returns.items():
                 result.agent_returns.setdefault(agent, []).append(score)
             for key, number in episode.info.items():

@@ -13,7 +13,7 @@ from minirl.errors import warn
 from minirl.runner.progress import RECENT_EPISODES, oldest_first
 
 
-class InfoTally:
+class InfoStats:
     """For the episodes of training."""
 
     def __init__(self, keys: Sequence[str]) -> None:
@@ -31,7 +31,7 @@ class InfoTally:
             self.finished += latest[ended].tolist()
             latest[ended] = np.nan
 
-    def settle(self, learners: Learners) -> None:
+    def synchronize(self, learners: Learners) -> None:
         self.recent.extend(oldest_first(learners.gather(self.finished)))
         self.finished = []
 
@@ -43,7 +43,7 @@ class InfoTally:
 
     def line(self, learners: Learners, last: bool) -> dict[str, float]:
         """The means over the latest episodes."""
-        self.settle(learners)
+        self.synchronize(learners)
         means = means_where_given(self.keys, np.reshape(self.recent, (-1, len(self.keys))))
         self.unseen -= means.keys()
         if self.unseen and learners.rank == 0 and (last or len(self.recent) == RECENT_EPISODES):

@@ -47,7 +47,7 @@ class Metrics:
         for name, number in numbers.items():
             self.numbers[name].append(float(number))
 
-    def settle(self, learners: Learners) -> None:
+    def synchronize(self, learners: Learners) -> None:
         """Count every learner's new episodes."""
         finished, self.finished = oldest_first(learners.gather(self.finished)), []
         self.recent.extend(finished)
@@ -55,7 +55,7 @@ class Metrics:
 
     def line(self, steps: int, updates: int, learners: Learners) -> dict[str, float]:
         """The means since the last line. Returns are raw, over the latest episodes."""
-        self.settle(learners)
+        self.synchronize(learners)
         elapsed, self.clock = time.monotonic() - self.clock, time.monotonic()
         self.seconds += elapsed
         line: dict[str, float] = {"steps": steps, "updates": updates, "episodes": self.episodes}

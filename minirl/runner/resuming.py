@@ -138,12 +138,12 @@ class Storage:
         else:
             try:
                 path = self.folder.shard(self.saved["steps"], self.learners.rank)
-                with WATCHDOG.excused():
+                with WATCHDOG.paused():
                     shard = checkpoint.read(path, mmap=True)
                 reason = "" if replay.fits(shard) else "the replay buffer's settings have changed"
             except CheckpointError as error:
                 reason = str(error)
-        self.learners.meet()
+        self.learners.barrier()
         if reasons := [reason for reason in self.learners.gather(reason) if reason]:
             self.say(f"{reasons[0]}: starting with an empty buffer, and warming up again")
         else:
@@ -208,10 +208,10 @@ class Storage:
         if is_first:
             folder.claim(shards)
         content = self._content(rng, steps)
-        with WATCHDOG.excused():
+        with WATCHDOG.paused():
             if shards:
                 checkpoint.write(shards[self.learners.rank], self.replay.state_dict())
-                self.learners.meet()
+                self.learners.barrier()
             if is_first:
                 training = content["training"] | {"replay_shards": len(shards)}
                 checkpoint.write(folder.checkpoint, content | {"training": training})
@@ -222,7 +222,7 @@ class Storage:
                     folder.log(self.unwritten.pop(0))
                 if numbered:
                     folder.keep(content, folder.kept.at(steps), self.job.config.keep_checkpoints)
-            self.learners.meet()  # nobody starts on a newer shard while old ones are being dropped
+            self.learners.barrier()  # nobody starts on a newer shard while old ones are dropped
 
     def save_when_safe(self, rng: np.random.Generator, steps: int) -> Path:
         """Saving takes all learners, and a callback may ask for it on only one."""

@@ -11,8 +11,8 @@ from minirl.core.batch import Inputs, Rows, row_dtype
 from minirl.core.networks import Network
 from minirl.core.transfers import fetch
 from minirl.envs.base import Envs
-from minirl.runner.credit import HeldRows
-from minirl.runner.drawing import Draws
+from minirl.runner.late_rewards import HeldRows
+from minirl.runner.sampling import ActionSampler
 
 
 class Collector:
@@ -34,44 +34,44 @@ class Collector:
     def collect(self, length: int) -> Rows:
         """-> [length + 1, B]. The last row comes again as the first of the next rollout."""
         rows = np.zeros((length + 1, self.envs.columns), self.dtype)
-        draws = Draws(length, self.greedy, self.network.needs_log_probs)
+        sampler = ActionSampler(length, self.greedy, self.network.needs_log_probs)
         if self.envs.resets_in_same_step:
-            return self._collect_with_backlog(rows, draws)
+            return self._collect_with_backlog(rows, sampler)
         if self.held is not None:
-            return self._collect_with_late_rewards(rows, draws, self.held)
+            return self._collect_with_late_rewards(rows, sampler, self.held)
         rows[0] = self.pending
         for row, next_row in pairwise(rows):
-            self._step(row, next_row, draws)
-        self._note_log_probs(rows[:-1], draws)
+            self._step(row, next_row, sampler)
+        self._note_log_probs(rows[:-1], sampler)
         self.pending = rows[-1].copy()
         return rows
 
     def play(self, row: Rows, next_row: Rows) -> Rows | None:
         """Act on `row` [B], and fill the zeroed `next_row`."""
-        draws = Draws(1, self.greedy, self.network.needs_log_probs)
-        final = self._step(row, next_row, draws)
-        self._note_log_probs([row], draws)
+        sampler = ActionSampler(1, self.greedy, self.network.needs_log_probs)
+        final = self._step(row, next_row, sampler)
+        self._note_log_probs([row], sampler)
         return final
 
-    def _step(self, row: Rows, next_row: Rows, draws: Draws) -> Rows | None:
+    def _step(self, row: Rows, next_row: Rows, sampler: ActionSampler) -> Rows | None:
         inputs = Inputs.from_rows(row[None], self.device)
         with self.no_gradients():
             policy, self.state = self.network.advance(inputs, self.state)
-            results = [(row["action"], draws.draw(policy))]
+            results = [(row["action"], sampler.sample(policy))]
         if self.network.state_size:
             results.append((next_row["state"], self.state))
         fetch(results)
         return self.envs.step(row, next_row)
 
-    def _note_log_probs(self, played: Rows | list[Rows], draws: Draws) -> None:
-        if draws.keeps_log_probs and len(played):
+    def _note_log_probs(self, played: Rows | list[Rows], sampler: ActionSampler) -> None:
+        if sampler.keeps_log_probs and len(played):
             actions = np.array([row["action"] for row in played])
             with self.no_gradients():
-                log_probs = draws.log_probs(actions).cpu().numpy()
+                log_probs = sampler.log_probs(actions).cpu().numpy()
             for row, numbers in zip(played, log_probs, strict=True):
                 row["log_prob"] = numbers
 
-    def _collect_with_backlog(self, rows: Rows, draws: Draws) -> Rows:
+    def _collect_with_backlog(self, rows: Rows, sampler: ActionSampler) -> Rows:
         """Insert the final rows of envs that reset within the step that ends an episode.
 
         Each such row puts its column one further ahead of the others, and what does not fit waits
@@ -81,28 +81,30 @@ class Collector:
         length, played = len(rows) - 1, []
         while min(map(len, self.backlog)) < length:
             row, self.pending = self.pending, np.zeros(self.envs.columns, self.dtype)
-            final = self._step(row, self.pending, draws)
+            final = self._step(row, self.pending, sampler)
             played.append(row)
             lead = max(map(len, self.backlog)) + 1
             for index, column in enumerate(self.backlog):
                 column.append(row[index])  # a view, which will get its log-probability
                 if final is not None and self.pending["first"][index]:
                     column += [final[index]] * max(1, lead - len(column))
-        self._note_log_probs(played, draws)
+        self._note_log_probs(played, sampler)
         for index, column in enumerate(self.backlog):
             rows[:, index] = [*column, self.pending[index]][: length + 1]
             del column[:length]
         return rows
 
-    def _collect_with_late_rewards(self, rows: Rows, draws: Draws, held: HeldRows) -> Rows:
+    def _collect_with_late_rewards(
+        self, rows: Rows, sampler: ActionSampler, held: HeldRows
+    ) -> Rows:
         """Play on while an agent that has left may still be paid. The surplus waits its turn."""
         length, played = len(rows) - 1, []
         while len(held.rows) < length:
             row, self.pending = self.pending, np.zeros_like(self.pending)
-            self._step(row, self.pending, draws)
+            self._step(row, self.pending, sampler)
             held.add(row, self.pending)
             played.append(row)
-        self._note_log_probs(played, draws)
+        self._note_log_probs(played, sampler)
         while held.may_be_paid(length):
             row, self.pending = self.pending, np.zeros_like(self.pending)
             self.play(row, self.pending)

@@ -18,12 +18,12 @@ from minirl.core.optimizer import Optimizer
 from minirl.core.schedules import Clock
 from minirl.models.whole import build_network
 from minirl.runner.actors import ActorPool
-from minirl.runner.chores import Chores
 from minirl.runner.job import Job
+from minirl.runner.periodic import PeriodicTasks
 from minirl.runner.resuming import Storage
 from minirl.runner.rollout import Collector, start_collecting
+from minirl.runner.rollout_stats import RolloutStats
 from minirl.runner.seeding import env_seed, seed_globals
-from minirl.runner.tally import Tally
 from minirl.store.checkpoint import value_units
 from minirl.system.memory import require_memory
 from minirl.system.watchdog import WATCHDOG
@@ -36,7 +36,7 @@ class Run:
     """One learner's part in a run. An algorithm builds its parts, and loops over `iterations()`.
 
     `steps` counts real env steps over all learners, `now(setting)` is a schedule's present value,
-    `rng` is for shuffling and drawing, and `learners` reaches the other learners.
+    `rng` is for shuffling and sampling, and `learners` reaches the other learners.
     """
 
     network: Network
@@ -53,8 +53,8 @@ class Run:
         self._interrupted, self._stopping = interrupted, False
 
         self.storage = Storage(job, learners, cleanup)
-        self.tally = Tally(job, learners, self.storage)
-        self.kept, self.metrics = self.storage.kept, self.tally.metrics
+        self.stats = RolloutStats(job, learners, self.storage)
+        self.kept, self.metrics = self.storage.kept, self.stats.metrics
         self.steps = self.storage.resumed_at or 0
         self.now = Clock(job.options.steps, self.steps)
 
@@ -67,24 +67,24 @@ class Run:
     def iterations(self) -> Iterator[None]:
         """Yields until the steps are used up. Between iterations it logs, saves and evaluates."""
         self.storage.begin(self.rng, self.steps)
-        chores = Chores(self.storage, self.optimizer, self.tally, self.cleanup)
+        periodic = PeriodicTasks(self.storage, self.optimizer, self.stats, self.cleanup)
         done = self.steps >= self.now.total
         any_calls_back = self.learners.count(self.job.callback is not None) > 0
         while not done:
             yield
             self.metrics.iterations += 1
-            chores.read_losses(self.steps)
-            if self.tally.observed:
-                self.tally.update_normalizer(self.network)
+            periodic.read_losses(self.steps)
+            if self.stats.observed:
+                self.stats.update_normalizer(self.network)
             if self.job.callback is not None:
-                with WATCHDOG.excused():
+                with WATCHDOG.paused():
                     self.job.callback(self)
             if any_calls_back:
-                self.learners.meet()
+                self.learners.barrier()
                 self.storage.asked = self.learners.count(self.storage.asked) > 0
             any_stops = self.learners.count(self._stopping or self._interrupted()) > 0
             done = any_stops or self.steps >= self.now.total
-            chores.do_those_due(self.now.step, self.steps, done, self.rng)
+            periodic.run_due(self.now.step, self.steps, done, self.rng)
             self.now.step = self.steps
         if not self.optimizer.updates:
             self.storage.say("the run ended before its first update, so the policy is untrained")
@@ -92,20 +92,20 @@ class Run:
     def collect(self) -> Rows:
         """Play one rollout with the current network: [rollout_length + 1, B]."""
         rows = self.collector.collect(self.config.rollout_length)
-        self.steps += self.tally.add([(0, rows)], self.network)
+        self.steps += self.stats.add([(0, rows)], self.network)
         return rows
 
     def collect_from(self, actors: ActorPool) -> list[Rows]:
         """Send the actors the current weights, and take their oldest rows, in minibatches."""
         delivery = actors.exchange()
-        self.steps += self.tally.add(delivery.rollouts, self.network)
+        self.steps += self.stats.add(delivery.rollouts, self.network)
         self.log(policy_lag=delivery.lag)
         return delivery.batches
 
     def batch(self, rows: Rows) -> Batch:
         """Rows as tensors on the learner's device, with the rewards clipped or scaled if asked."""
         batch = Batch.from_rows(rows, self.device)
-        batch.reward = self.tally.reward_scaler.forward(batch.reward)
+        batch.reward = self.stats.reward_scaler.forward(batch.reward)
         return batch
 
     def log(self, **numbers: Any) -> None:
@@ -144,7 +144,7 @@ class Run:
         network.value_units = value_units(self.config.to_dict(), self.spec.atari is not None)
         self.storage.keep_network(network)
         network.to(self.device)
-        network.reward_scale = self.tally.reward_scaler.scale
+        network.reward_scale = self.stats.reward_scaler.scale
         self.learners.broadcast_weights(network)
         self.row_dtype = row_dtype(self.spec, network.state_size)
         self.require_rows((self.config.rollout_length + 1) * self.columns)

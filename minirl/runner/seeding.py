@@ -1,4 +1,4 @@
-"""One seed for a run, and a stream of its own for everything in it that draws numbers."""
+"""One seed for a run, and a stream of its own for everything in it that is random."""
 
 import random
 from collections.abc import Iterator
@@ -11,14 +11,14 @@ import torch
 from minirl.core.config import MAX_ENVS
 
 PROBE_STREAM, EVALUATION_STREAM = -2, -1
-MAX_STREAMS = 2**14 - 2  # keeps every env seed below 2**31, as Atari needs
 
 
 def env_seed(seed: int, start_step: int, stream: int) -> int:
     """The first of a block of `MAX_ENVS` seeds. No two streams' blocks overlap.
 
     `seed + rank` would not do: a vector env gives its copies `seed`, `seed + 1` and so on. With
-    `start_step` mixed in, a resumed run plays new episodes.
+    `start_step` mixed in, a resumed run plays new episodes. With up to 16,382 streams, every seed
+    stays below 2**31, as Atari needs.
     """
     base = int(np.random.SeedSequence([seed, start_step]).generate_state(1)[0]) % 2**30
     return base + (stream - PROBE_STREAM) * MAX_ENVS
@@ -30,7 +30,7 @@ def _started_gpus() -> list[Any]:
 
 
 def seed_globals(seed: int) -> None:
-    """Networks draw from torch's global generators, and some envs from Python's or numpy's."""
+    """Networks use torch's global generators, and some envs Python's or numpy's."""
     torch.default_generator.manual_seed(seed)
     for gpus in _started_gpus():
         gpus.manual_seed_all(seed)

@@ -74,9 +74,8 @@ class EnvSource:
 
     def _describe(self, seed: int) -> Spec:
         env = self.factory()
-        self.frame_rate = (getattr(env, "metadata", None) or {}).get(
-            "render_fps"
-        ) or self.frame_rate
+        metadata = getattr(env, "metadata", None) or {}
+        self.frame_rate = metadata.get("render_fps") or self.frame_rate
         try:
             if isinstance(env, VectorEnv):
                 self.vector_size = env.num_envs
@@ -113,7 +112,7 @@ class EnvSource:
             self.spec, axis = self.spec.read_like(trained), axis or trained.channel_axis
         self.spec = dataclasses.replace(self.spec, channel_axis=axis, info_keys=info_keys)
 
-    def misfits(self, trained: Spec) -> list[str]:
+    def mismatches(self, trained: Spec) -> list[str]:
         """Why a network that was built for another env cannot act in this one."""
         lacks_mask = trained.masked and not self.spec.masked
         return self.spec.differences(trained) + ["it gives no action mask"] * lacks_mask
@@ -156,7 +155,7 @@ class EnvSource:
         envs = []
         for _ in range(copies):
             envs.append(self.factory())
-            WATCHDOG.beat()
+            WATCHDOG.heartbeat()
         if len({id(getattr(env, "unwrapped", env)) for env in envs}) < copies:
             raise EnvError(f"{self.name} returns the same env each time. It must build a new one")
         if self.agent_names:

@@ -34,7 +34,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
     return path if is_file else path / CHECKPOINT
 
 
-def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+def _write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """The old file stays until the new one is whole and on the disk."""
     partial = path.with_name(path.name + PARTIAL)
     try:
@@ -61,9 +61,13 @@ def _replace(new: Path, old: Path) -> None:
     return os.replace(new, old)
 
 
+def write_text(path: Path, text: str) -> None:
+    _write_atomically(path, lambda file: file.write(text.encode()))
+
+
 def write(path: Path, content: Mapping[str, Any]) -> None:
     header = {"minirl": VERSION, "format": FORMAT}
-    write_atomically(path, lambda file: torch.save(header | on_cpu(content), file))
+    _write_atomically(path, lambda file: torch.save(header | on_cpu(content), file))
 
 
 def read(path: Path, mmap: bool = False) -> dict[str, Any]:
@@ -144,11 +148,8 @@ def rebuild_network(
 ) -> Network:
     """The inverse of `pack_network`. The caller knows which class `packed["kind"]` stands for."""
     with interpreting(path):
-        weights, reward_scale, epsilon = (
-            packed["weights"],
-            packed["reward_scale"],
-            packed["epsilon"],
-        )
+        weights, epsilon = packed["weights"], packed["epsilon"]
+        reward_scale = packed["reward_scale"]
         spec, architecture = Spec.from_dict(packed["spec"]), Architecture(**packed["architecture"])
     with torch.random.fork_rng([], device_type="cuda"):  # initial weights use up random numbers
         network = build_network(kind, spec, architecture, own)

@@ -16,10 +16,10 @@ import filelock
 import tomli_w
 
 from minirl.errors import CheckpointError, say
-from minirl.store.checkpoint import CHECKPOINT, read, write, write_atomically
+from minirl.store.checkpoint import CHECKPOINT, read, write, write_text
 from minirl.store.events import EVENTS, EventFile, cut_after
 from minirl.store.kept import Kept
-from minirl.store.ledger import Ledger
+from minirl.store.manifest import Manifest
 from minirl.store.runfiles import HISTORY, METRICS, SETTINGS, read_lines, read_metrics
 from minirl.version import VERSION
 
@@ -80,20 +80,24 @@ class RunFolder:
             lock.release()
 
     @cached_property
-    def ledger(self) -> Ledger:
+    def manifest(self) -> Manifest:
         """The first release kept none. Its checkpoint names its shards."""
-        ledger = Ledger(self.path)
-        if ledger.path.exists() or not self.checkpoint.exists():
-            return ledger
-        ledger.add(p for p in self.path.glob(EVENTS) if re.search(r"events\.\d+\.\d{6}\.", p.name))
+        manifest = Manifest(self.path)
+        if manifest.path.exists() or not self.checkpoint.exists():
+            return manifest
+        manifest.add(
+            p for p in self.path.glob(EVENTS) if re.search(r"events\.\d+\.\d{6}\.", p.name)
+        )
         with suppress(CheckpointError, LookupError, TypeError):
             saved = read(self.checkpoint)["training"]
-            ledger.add([self.shard(saved["steps"], rank) for rank in range(saved["replay_shards"])])
-        return ledger
+            manifest.add(
+                [self.shard(saved["steps"], rank) for rank in range(saved["replay_shards"])]
+            )
+        return manifest
 
     def claim(self, paths: Iterable[Path]) -> None:
         with self._writing():
-            self.ledger.add(paths)
+            self.manifest.add(paths)
 
     @contextmanager
     def marked(self) -> Iterator[str]:
@@ -112,7 +116,7 @@ class RunFolder:
             self._resume(settings, resumed_at)
             return
         with self._writing():
-            self.ledger.delete([*self.path.glob(EVENTS), *self.kept.folder.glob("*.pt*")])
+            self.manifest.delete([*self.path.glob(EVENTS), *self.kept.folder.glob("*.pt*")])
         self._record(settings, 0, metrics=[], history=[])
 
     def _resume(self, settings: Mapping[str, Any], steps: int) -> None:
@@ -123,7 +127,7 @@ class RunFolder:
         else:  # the first release kept only the latest settings
             history = [{"from_step": 0, "settings": read(self.checkpoint)["training"]["settings"]}]
         with self._writing():
-            for path in self.ledger.own(self.path.glob(EVENTS)):
+            for path in self.manifest.own(self.path.glob(EVENTS)):
                 cut_after(path, steps)
         metrics = [line for line in metrics if line["steps"] <= steps]
         self._record(settings, steps, metrics, [x for x in history if x["from_step"] < steps])
@@ -133,15 +137,12 @@ class RunFolder:
     ) -> None:
         stretch = {"from_step": steps, "date": datetime.now(UTC).isoformat(timespec="seconds")}
         history = [*history, stretch | {"settings": settings, "versions": VERSIONS}]
-        self._write(HISTORY, "".join(json.dumps(line) + "\n" for line in history))
-        self._write(SETTINGS, tomli_w.dumps({**settings, "versions": VERSIONS}))
-        self._write(METRICS, "".join(json.dumps(line) + "\n" for line in metrics))
+        write_text(self.path / HISTORY, "".join(json.dumps(line) + "\n" for line in history))
+        write_text(self.path / SETTINGS, tomli_w.dumps({**settings, "versions": VERSIONS}))
+        write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in metrics))
         self.claim([self.event_file.path])
         with self._writing():
             self.event_file.start(steps + 1)
-
-    def _write(self, name: str, text: str) -> None:
-        write_atomically(self.path / name, lambda file: file.write(text.encode()))
 
     def seconds_logged(self, steps: int) -> float:
         """At that step. A line comes after the checkpoint, and includes the time of evaluating."""
@@ -156,30 +157,30 @@ class RunFolder:
 
     def keep(self, content: Mapping[str, Any], path: Path, limit: int | str | None = None) -> None:
         """Write a kept checkpoint, and drop the oldest numbered ones if `limit` is a number."""
-        if not self.ledger.own([path]):
+        if not self.manifest.own([path]):
             if path.exists():
                 say(f"{path} was not this run's, and is now in {self.set_aside([], [path])}")
             self.claim([path])
         write(path, content)
         if isinstance(limit, int):
             with self._writing():
-                self.ledger.delete(self.ledger.own(self.kept.by_steps().values())[:-limit])
+                self.manifest.delete(self.manifest.own(self.kept.by_steps().values())[:-limit])
 
     def set_aside_after(self, steps: int) -> Path:
         """Before a run goes back to an earlier checkpoint. -> where its later work now is."""
         later = [path for at, path in self.kept.by_steps().items() if at > steps]
         copied = [self.path / name for name in (CHECKPOINT, METRICS, HISTORY)]
-        return self.set_aside(copied, [*later, *self.ledger.own(self.path.glob(SHARDS))])
+        return self.set_aside(copied, [*later, *self.manifest.own(self.path.glob(SHARDS))])
 
     def set_aside(self, copied: list[Path], moved: list[Path]) -> Path:
         with self._writing():
             aside = self.kept.set_aside(copied, moved)
-            self.ledger.forget(moved)
+            self.manifest.forget(moved)
         return aside
 
     def drop_shards(self, keep: list[Path]) -> None:
         with self._writing():
-            self.ledger.delete(set(self.path.glob(SHARDS)) - set(keep))
+            self.manifest.delete(set(self.path.glob(SHARDS)) - set(keep))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -100,12 +100,12 @@ class Child:
                 raise EOFError
             message = pickle.loads(self.connection.recv_bytes())
         except (EOFError, OSError):
-            raise TrainingError(self._last_words()) from None
+            raise TrainingError(self._describe_exit()) from None
         if isinstance(message, BaseException):
             raise message
         return message
 
-    def _last_words(self) -> str:
+    def _describe_exit(self) -> str:
         self.process.join(5)
         stack = Path(self.stack_path).read_text(errors="replace").strip()
         if stack.startswith((STALLED, "Timeout")):  # the second is faulthandler's word
@@ -119,10 +119,10 @@ def _starter() -> Any:
     return multiprocessing.get_context(chosen) if chosen == "forkserver" else CONTEXT
 
 
-def close_all(children: Sequence[Child], patience: float | None = None) -> None:
+def close_all(children: Sequence[Child]) -> None:
     """Hang up, which lets each child close its envs, and kill those that take too long."""
     is_failing = sys.exception() is not None
-    deadline = time.monotonic() + (patience or (1 if is_failing else CLOSING_SECONDS))
+    deadline = time.monotonic() + (1 if is_failing else CLOSING_SECONDS)
     try:
         for child in children:
             child.connection.close()

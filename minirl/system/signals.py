@@ -20,7 +20,7 @@ from minirl.errors import Aborted
 from minirl.system.watchdog import exit_at_once
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-ECHO_SECONDS = 0.1  # `timeout` and some launchers deliver one signal twice
+DEBOUNCE_SECONDS = 0.1  # `timeout` and some launchers deliver one signal twice
 UNWINDING_SECONDS = 3
 
 _replaced: list[dict[signal.Signals, Any]] = []  # the handlers from before ours, oldest first
@@ -50,7 +50,7 @@ def noting_signals() -> Iterator[Any]:
     def note(number: int, frame: object) -> None:
         nonlocal first
         first, request.value = first or time.monotonic(), number
-        if time.monotonic() > first + ECHO_SECONDS:
+        if time.monotonic() > first + DEBOUNCE_SECONDS:
             raise Aborted(number)
 
     _requests.append(request)
@@ -111,7 +111,7 @@ def exit_on_a_second_signal() -> None:
 
     def listen() -> None:
         number, first = next_signal(), time.monotonic()
-        while time.monotonic() < first + ECHO_SECONDS:
+        while time.monotonic() < first + DEBOUNCE_SECONDS:
             number = next_signal()
         time.sleep(UNWINDING_SECONDS)
         exit_at_once(128 + number)

@@ -1,7 +1,7 @@
-"""Drawing actions step by step, with as much as possible done once for all the steps.
+"""Sampling actions step by step, with as much as possible done once for all the steps.
 
 On a few rows, an operation costs the same whatever it computes. So a categorical policy's noise is
-drawn beforehand, and the log-probabilities are looked up afterwards, in the distributions that
+sampled beforehand, and the log-probabilities are looked up afterwards, in the distributions that
 acted. There is no second forward pass.
 """
 
@@ -16,7 +16,7 @@ from minirl.core.transfers import send
 from minirl.masking import gumbel_noise
 
 
-class Draws:
+class ActionSampler:
     """The actions of at most `steps` steps, each [B, ...]."""
 
     def __init__(self, steps: int, greedy: bool, keeps_log_probs: bool) -> None:
@@ -27,8 +27,8 @@ class Draws:
         self.unused: list[Tensor] = []  # its rows
         self.known_log_probs: list[Tensor] = []  # under any other kind of policy
 
-    def draw(self, policy: Distribution) -> Tensor:
-        if type(policy) is not Categorical or self.greedy:  # a subclass may draw in its own way
+    def sample(self, policy: Distribution) -> Tensor:
+        if type(policy) is not Categorical or self.greedy:  # a subclass may have its own way
             action = policy.mode() if self.greedy else policy.sample()
             if self.keeps_log_probs:
                 self.known_log_probs.append(policy.log_prob(action))
@@ -42,7 +42,7 @@ class Draws:
         return action
 
     def log_probs(self, actions: NDArray[Any]) -> Tensor:
-        """Of all the actions that were drawn, [steps so far, B]."""
+        """Of all the actions that were sampled, [steps so far, B]."""
         if self.table is None:
             return torch.stack(self.known_log_probs)
         used = self.table[len(self.unused) :].flip(0)

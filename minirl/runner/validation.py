@@ -33,18 +33,18 @@ USUAL_CHANNELS = 4  # or fewer: grey, colour, or a stack of frames
 SHORT_SEQUENCE = 8  # rows; fewer teach a memory little
 
 
-def review(job: Job, stored: Stored | None) -> Job:
+def validate(job: Job, stored: Stored | None) -> Job:
     """-> the job, with the settings that follow from the user's model."""
-    is_new = not (job.options.resume or job.start)  # or else its weights have settled the guesses
-    if problems := [*_problems(job), *(_guesses(job) if is_new else ())]:
+    is_new = not (job.options.resume or job.start)  # or else its weights leave nothing in doubt
+    if problems := [*_problems(job), *(_ambiguities(job) if is_new else ())]:
         raise SettingsError(*problems)
     processes = job.options.learners * (1 + job.config.env_workers) - 1
     require_memory(processes * PROCESS_BYTES, "the processes", "lower learners or env_workers")
     job = _try_own_module(job, is_new)
-    for doubt in _doubts(job):
-        warn(doubt)
+    for message in _warnings(job):
+        warn(message)
     if stored:
-        _review_resume(job, stored)
+        _validate_resume(job, stored)
     return job
 
 
@@ -67,8 +67,8 @@ def _problems(job: Job) -> Iterator[str]:
             yield "eval_env and eval_env_kwargs have no effect without eval_every_steps: set it"
         if evaluated.is_instance:
             yield "eval_env must be an id or a function that builds the env, not a built one"
-        if misfits := evaluated.misfits(source.spec):
-            yield f"the evaluation's env does not fit {source.name}: {'; '.join(misfits)}"
+        if mismatches := evaluated.mismatches(source.spec):
+            yield f"the evaluation's env does not fit {source.name}: {'; '.join(mismatches)}"
     if config.keep_checkpoints and job.options.out is None:
         yield "keep_checkpoints has no effect without out: set that too"
     if isinstance(job.model, Mapping):  # as in RLlib
@@ -81,7 +81,7 @@ def _problems(job: Job) -> Iterator[str]:
                 yield f"{field.name} shapes the built-in network, and has no effect on your model"
 
 
-def _guesses(job: Job) -> Iterator[str]:
+def _ambiguities(job: Job) -> Iterator[str]:
     config: Any = job.config
     for leaf in job.source.spec.leaves:
         if leaf.has_channels and not job.source.spec.channel_axis and not _is_plain_image(leaf):
@@ -154,7 +154,7 @@ def _first_observations(source: EnvSource) -> list[torch.Tensor]:
     return Preprocessor(source.spec, normalize=False).forward(inputs.obs)
 
 
-def _doubts(job: Job) -> Iterator[str]:
+def _warnings(job: Job) -> Iterator[str]:
     config, options = job.config, job.options
     if (config.eval_every_steps or 0) > options.steps:
         yield f"eval_every_steps is more than the run's {options.steps:,} steps: lower it"
@@ -170,7 +170,7 @@ def _is_plain_image(leaf: Leaf) -> bool:
     return channels == 1 or channels <= USUAL_CHANNELS < side
 
 
-def _review_resume(job: Job, stored: Stored) -> None:
+def _validate_resume(job: Job, stored: Stored) -> None:
     changes = differences(stored.settings, job.settings())
     if problems := list(refusals(changes)):
         raise SettingsError(*problems)

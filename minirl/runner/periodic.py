@@ -12,16 +12,16 @@ from minirl.runner.devices import describe_devices
 from minirl.runner.display import Display
 from minirl.runner.episodes import Evaluation, Evaluator, describe_cut
 from minirl.runner.resuming import Storage
+from minirl.runner.rollout_stats import RolloutStats
 from minirl.runner.seeding import EVALUATION_STREAM, env_seed
-from minirl.runner.tally import Tally
 
 
-class Chores:
+class PeriodicTasks:
     def __init__(
-        self, storage: Storage, optimizer: Optimizer, tally: Tally, cleanup: ExitStack
+        self, storage: Storage, optimizer: Optimizer, stats: RolloutStats, cleanup: ExitStack
     ) -> None:
         self.storage, self.optimizer = storage, optimizer
-        self.metrics, self.infos = tally.metrics, tally.infos
+        self.metrics, self.infos = stats.metrics, stats.infos
         job, learners = self.job, self.learners = storage.job, storage.learners
         visible = job.options.progress and learners.rank == 0
         self.display = Display(job.options.steps, visible, job.in_notebook)
@@ -57,7 +57,7 @@ class Chores:
             self.metrics.add(means)
         self.metrics.add({"lr": self.optimizer.lr()})
 
-    def do_those_due(self, before: int, steps: int, done: bool, rng: np.random.Generator) -> None:
+    def run_due(self, before: int, steps: int, done: bool, rng: np.random.Generator) -> None:
         """After an iteration that took the count of env steps from `before` to `steps`."""
         config = self.job.config
         periods = config.checkpoint_every_steps, config.eval_every_steps, config.log_every_steps
@@ -82,7 +82,7 @@ class Chores:
     def _evaluate(self, steps: int) -> dict[str, float]:
         seed = env_seed(self.job.options.seed, steps, EVALUATION_STREAM) + self.first_episode
         own = self.evaluator.play(self.storage.network, seed)
-        self.learners.meet()
+        self.learners.barrier()
         shares = self.learners.gather(own)
         result = Evaluation.of([episode for share in shares for episode in share])
         numbers = {"eval_return": result.mean_return}

@@ -8,7 +8,7 @@ from minirl.core.batch import Rows
 from minirl.core.learners import Learners
 from minirl.core.networks import Network
 from minirl.core.normalization import RewardScaler
-from minirl.runner.infos import InfoTally
+from minirl.runner.infos import InfoStats
 from minirl.runner.job import Job
 from minirl.runner.progress import Metrics
 from minirl.runner.resuming import Storage
@@ -16,7 +16,7 @@ from minirl.runner.resuming import Storage
 START_WEIGHT = 10_000  # steps that the reward scale of a policy to start from counts for
 
 
-class Tally:
+class RolloutStats:
     def __init__(self, job: Job, learners: Learners, storage: Storage) -> None:
         self.config, self.learners = job.config, learners
         clip = job.config.clip_rewards
@@ -27,16 +27,16 @@ class Tally:
             self.reward_scaler.count.fill_(START_WEIGHT)
         self.metrics = Metrics()
         self.metrics.steps = storage.resumed_at or 0
-        self.infos = InfoTally(job.source.spec.info_keys) if job.source.spec.info_keys else None
+        self.infos = InfoStats(job.source.spec.info_keys) if job.source.spec.info_keys else None
         self.observed: list[Rows] = []  # valid rows that the network's normaliser has yet to see
         storage.keep("reward_scale", self.reward_scaler)
         storage.keep("metrics", self.metrics)
-        storage.before_saving.append(partial(self.metrics.settle, learners))
+        storage.before_saving.append(partial(self.metrics.synchronize, learners))
         if storage.is_another_env:
             self.metrics.recent.clear()
         if self.infos:
             storage.keep("info_keys", self.infos)
-            storage.before_saving.append(partial(self.infos.settle, learners))
+            storage.before_saving.append(partial(self.infos.synchronize, learners))
             if storage.is_another_env:
                 self.infos.recent.clear()
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from minirl.store.checkpoint import PARTIAL
 
-LEDGER = ".written"
+MANIFEST = ".written"
 
 
-class Ledger:
+class Manifest:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder / LEDGER
+        self.folder, self.path = folder, folder / MANIFEST
 
     def add(self, paths: Iterable[Path]) -> None:
         """Before they are written, so that a kill leaves no file unaccounted for."""
