@@ -1,7 +1,7 @@
 """Symptom: APPO cannot be built on several GPUs, because each GPU's copy of the policy lacks its
 target model. That user had also passed another algorithm's settings, and was not told.
 
-This runs two learners. nightly/test_many_processes.py runs four, with eight actors.
+This runs two learners on small frames. nightly/test_many_processes.py runs four at full size.
 """
 
 import pytest
@@ -11,10 +11,10 @@ import minirl
 
 
 def test_every_learner_has_its_target_and_they_agree(tmp_path):
-    train_and_compare(learners=2, tmp_path=tmp_path)
+    train_and_compare(learners=2, tmp_path=tmp_path, frame_size=42)
 
 
-def train_and_compare(learners, tmp_path):
+def train_and_compare(learners, tmp_path, frame_size=84):
     pytest.importorskip("ale_py", reason="needs the atari extra")
     snapshots = str(tmp_path)
 
@@ -30,9 +30,8 @@ def train_and_compare(learners, tmp_path):
         epochs=1,
         target_every_updates=2,
     )
-    minirl.train(
-        config, "PongNoFrameskip-v4", 1_000 * learners, learners=learners, callback=snapshot
-    )
+    options = dict(learners=learners, callback=snapshot, env_kwargs={"frame_size": frame_size})
+    minirl.train(config, "PongNoFrameskip-v4", 1_000 * learners, **options)
 
     for update, refreshed in [(1, False), (2, True)]:
         first, *others = (torch.load(tmp_path / f"{k}-{update}.pt", "cpu") for k in range(learners))

@@ -30,6 +30,11 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 no_torchrun = pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs libuv there")
 
 
+def nightly(*values):
+    """A case of a parametrized test that only the nightly runs."""
+    return pytest.param(*values, marks=pytest.mark.nightly)
+
+
 def skip_without_fork(small_trainer):
     if sys.platform == "win32" and small_trainer in ("async_ppo", "parallel_dqn"):
         pytest.skip("that trainer forks")

@@ -60,6 +60,7 @@ def assert_same_as_eager(algorithm, env, folder, **options):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.nightly
 def test_the_real_compiler_gives_the_eager_result(tmp_path):
     assert_same_as_eager("ppo", partial(Wander, masked=True), tmp_path)
 

@@ -14,7 +14,7 @@ import minirl
 from minirl.core.spaces import Spec
 from minirl.envs.tasks import CueRecall
 from minirl.errors import SettingsError
-from tests.helpers import Wander, edited_ppo, learner_for, small, train
+from tests.helpers import Wander, edited_ppo, learner_for, nightly, small, train
 from tests.models import Plain
 
 pytestmark = pytest.mark.filterwarnings("error::minirl.MinirlWarning")
@@ -44,8 +44,10 @@ class Dials(gymnasium.Env):
         return (action - self.action_space.low) / (self.action_space.high - self.action_space.low)
 
 
-@pytest.mark.parametrize("model", [None, Plain])
-@pytest.mark.parametrize("algorithm", ["ppo", "appo"])
+@pytest.mark.parametrize(
+    ("algorithm", "model"),
+    [("ppo", None), ("appo", Plain), nightly("ppo", Plain), nightly("appo", None)],
+)
 def test_the_best_action_is_learned_within_any_bounds(algorithm, model, tmp_path):
     settings = dict(num_envs=8, minibatch_size=64, entropy_coef=0, lr=minirl.Linear(0.01, 0))
     config = dataclasses.replace(small(algorithm, **settings), hidden_sizes=None)

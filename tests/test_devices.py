@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -25,6 +26,7 @@ from tests.helpers import (
     Wander,
     experience,
     learner_for,
+    nightly,
     small,
     train,
     weights,
@@ -39,16 +41,19 @@ EXTRAS = {
 }
 
 
-def cases(algorithm):
-    yield small(algorithm), Wander, None
+def with_every_feature(algorithm):
     yield small(algorithm, **EVERYTHING, **EXTRAS[algorithm]), partial(Wander, True, True), None
+
+
+def with_other_networks(algorithm):
+    yield small(algorithm), Wander, None
     yield small(algorithm, recurrent=True, recurrent_cell="gru"), Wander, NormedEncoder
     if algorithm != "dqn":
         yield small(algorithm), partial(Wander, action_space=Box(-1, 1, (2,))), None
         yield small(algorithm), partial(Wander, action_space=MultiDiscrete([2, 3])), None
 
 
-def run_on_the_pretend_device(algorithm):
+def check_the_sample():
     from tests.pretend_device import DEVICE, Pretending
 
     with Pretending():  # it must be able to fail
@@ -63,7 +68,26 @@ def run_on_the_pretend_device(algorithm):
         with pytest.raises((RuntimeError, TypeError), match="numpy"):
             torch.ones(2, device=DEVICE).numpy()
 
-    for config, env, encoder in cases(algorithm):
+    check_training(with_every_feature)
+    with Pretending():
+        for algorithm in ALGORITHMS:
+            check_traffic(algorithm, DEVICE)
+        check_that_learners_meet_before_nccl(DEVICE)
+        check_that_a_plain_tensor_moves_with_its_module(DEVICE)
+
+
+def check_the_rest():
+    from tests.pretend_device import DEVICE, Pretending
+
+    check_training(with_other_networks)
+    with Pretending():
+        check_actors(DEVICE)
+
+
+def check_training(cases):
+    from tests.pretend_device import DEVICE, Pretending
+
+    for config, env, encoder in chain(*map(cases, ALGORITHMS)):
         results = []
         for device in ("cpu", str(DEVICE)):
             with Pretending(), tempfile.TemporaryDirectory() as out:
@@ -76,12 +100,6 @@ def run_on_the_pretend_device(algorithm):
                 policy.inspect(obs, policy.act(obs, policy.initial_state())[1])
                 results.append(weights(policy))
         torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
-    with Pretending():
-        check_traffic(algorithm, DEVICE)
-        if algorithm == "appo":
-            check_actors(DEVICE)
-        if algorithm == "ppo":
-            check_that_learners_meet_before_nccl(DEVICE)
 
 
 def check_traffic(algorithm, device):
@@ -128,9 +146,22 @@ def check_that_learners_meet_before_nccl(device):
         Learners(device, size=2, nccl=True).sum(torch.ones(3, device=device))
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_it_runs_there_and_learns_what_it_does_on_the_cpu(algorithm):
-    script = f"import tests.test_devices as t; t.run_on_the_pretend_device({algorithm!r})"
+def check_that_a_plain_tensor_moves_with_its_module(device):
+    class Scaling(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.ones(3, device=device)
+
+        def forward(self, obs):
+            return obs * self.scale
+
+    policy = train(small("ppo"), Wander, 1, encoder=Scaling, device=str(device))
+    assert policy.act([0, 0, 0])[0] in range(4)
+
+
+@pytest.mark.parametrize("check", ["check_the_sample", nightly("check_the_rest")])
+def test_it_runs_there_and_learns_what_it_does_on_the_cpu(check):
+    script = f"import tests.test_devices as t; t.{check}()"
     command = [sys.executable, "-X", "faulthandler", "-c", script]
     assert subprocess.call(command, cwd=Path(__file__).parents[1]) == 0
 

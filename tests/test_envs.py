@@ -101,10 +101,15 @@ SLOPPY = {
 }
 
 
+@pytest.fixture(scope="module")
+def clean():
+    return {algorithm: train(small(algorithm), Clean) for algorithm in ("ppo", "dqn")}
+
+
 @pytest.mark.parametrize("name", SLOPPY)
-def test_a_sloppy_env_trains_exactly_like_a_clean_one(name):
-    for algorithm in ("ppo", "dqn"):
-        assert same_weights(train(small(algorithm), SLOPPY[name]), train(small(algorithm), Clean))
+def test_a_sloppy_env_trains_exactly_like_a_clean_one(name, clean):
+    for algorithm, expected in clean.items():
+        assert same_weights(train(small(algorithm), SLOPPY[name]), expected)
 
 
 def with_spaces(**spaces):

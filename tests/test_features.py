@@ -8,7 +8,7 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import minirl
-from tests.helpers import ALGORITHMS, COMBINATIONS, Wander, same_weights, small, train
+from tests.helpers import ALGORITHMS, COMBINATIONS, Wander, nightly, same_weights, small, train
 
 
 @pytest.mark.parametrize(("algorithm", "masked", "recurrent", "pixels"), COMBINATIONS)
@@ -59,7 +59,12 @@ class NeedsEverything(gymnasium.Env):
 
 
 # With the three algorithms, these cover every pair of choices, and all features at once.
-PAIRWISE = [(True, True, True), (True, False, False), (False, True, False), (False, False, True)]
+PAIRWISE = [
+    (True, True, True),
+    nightly(True, False, False),
+    nightly(False, True, False),
+    nightly(False, False, True),
+]
 
 
 @pytest.mark.parametrize(("masked", "recurrent", "pixels"), PAIRWISE)

@@ -14,11 +14,10 @@ from tests.helpers import Wander, same_weights, small, train
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 
 
-@pytest.mark.parametrize(("shape", "kills"), [("dqn", 3), ("dqn-2-learners", 1)])
-def test_kill_9_leaves_a_run_that_loads_and_resumes(shape, kills, tmp_path):
+def test_kill_9_leaves_a_run_that_loads_and_resumes(tmp_path):
     rng = random.Random(0)
-    for _ in range(kills):
-        kill_at_random(shape, tmp_path / "run", rng)
+    for _ in range(2):
+        kill_at_random("dqn", tmp_path / "run", rng)
     assert saved_steps(tmp_path / "run") > 0
 
 

@@ -32,6 +32,7 @@ from tests.helpers import (
     free_port,
     gradient,
     learner_for,
+    nightly,
     no_torchrun,
     small,
     train,
@@ -128,7 +129,7 @@ def all_checks(out, job, learners, _):
     return learners.gather(results)
 
 
-@pytest.fixture(scope="module", params=[2, 4])
+@pytest.fixture(scope="module", params=[2, nightly(4)])
 def group(request, tmp_path_factory):
     out = tmp_path_factory.mktemp("learners")
     ranks = supervise(partial(all_checks, out), job_for(minirl.PPO(), learners=request.param), None)
@@ -213,6 +214,7 @@ def test_one_failing_learner_ends_them_all(learners, fail, message, tmp_path):
     assert not any(psutil.pid_exists(pid) and is_running(psutil.Process(pid)) for pid in pids)
 
 
+@pytest.mark.nightly
 @no_torchrun
 def test_two_torchrun_nodes_on_loopback_train_cartpole_together(tmp_path):
     port = free_port()

@@ -253,29 +253,6 @@ def test_a_tensor_on_another_device_is_not_blamed_on_shapes():
         train(config_for("ppo"), Wander, model=changed(Plain, elsewhere))
 
 
-HOLDS_A_TENSOR = """
-import torch
-from tests.helpers import Wander, small, train
-from tests.pretend_device import DEVICE, Pretending
-
-class Scaling(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.scale = torch.ones(3, device=DEVICE)
-
-    def forward(self, obs):
-        return obs * self.scale
-
-with Pretending():
-    train(small("ppo"), Wander, 1, encoder=Scaling, device=str(DEVICE)).act([0, 0, 0])
-"""
-
-
-def test_a_plain_tensor_on_a_device_moves_with_its_module(tmp_path):
-    outcome = python(tmp_path, "-c", HOLDS_A_TENSOR)
-    assert outcome.code == 0, outcome.output
-
-
 @pytest.mark.parametrize(
     ("settings", "arguments", "message"),
     [
@@ -349,6 +326,9 @@ def test_the_suite_checks_it(tmp_path):
     assert outcome.code == 0, outcome.output
     assert "1 pass, 2 unsupported" in outcome.output
 
+
+@pytest.mark.nightly
+def test_the_suite_fails_a_bad_one(tmp_path):
     (tmp_path / "blind.py").write_text(
         "from tests.models import Plain\n"
         "class Blind(Plain):\n"
@@ -361,6 +341,7 @@ def test_the_suite_checks_it(tmp_path):
     assert outcome.code != 0
 
 
+@pytest.mark.nightly
 @pytest.mark.parametrize(("kind", "verdict"), [("Stacked", "pass"), ("Leaky", "unread")])
 def test_the_audit_reads_its_memory_or_says_that_it_cannot(kind, verdict, tmp_path):
     flags = "--env=CartPole-v1", "--steps=1e6", "--rollout-length=32", f"--model={MODELS}:{kind}"

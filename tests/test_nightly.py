@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import minirl.ppo
+from minirl.cli import main
 from minirl.errors import MinirlWarning, TrainingError
 from minirl.nightly import charts, convergence, provenance
 from minirl.nightly.history import add_to_history, read_history
@@ -23,8 +24,7 @@ from minirl.nightly.report import write_report
 from minirl.store.runfiles import read_metrics
 from nightly.checking import check_on
 from nightly.kills import wait_until
-from nightly.schedule import expected_minutes
-from tests.helpers import MINIRL
+from tests.helpers import MINIRL, nightly
 
 SETTINGS = {"algorithm": "ppo", "env": "CartPole-v1", "steps": 600, "rollout_length": 8}
 JOB = NightlyJob(
@@ -39,33 +39,47 @@ JOB = NightlyJob(
 )
 
 
-def nightly(*arguments):
-    return subprocess.run([*MINIRL, "nightly", *arguments], capture_output=True, text=True)
+@pytest.fixture
+def night(capfd, pytestconfig):
+    """Runs `minirl nightly`: here, or in the whole matrix in a process of its own."""
+
+    def night(*arguments):
+        if pytestconfig.getoption("--whole-matrix"):
+            return subprocess.run([*MINIRL, "nightly", *arguments], capture_output=True, text=True)
+        code = main(["nightly", *arguments])
+        return subprocess.CompletedProcess(arguments, code, *capfd.readouterr())
+
+    return night
 
 
-@pytest.mark.parametrize("profile", PROFILES)
-def test_every_job_runs_in_smoke_and_is_labelled_so(profile, tmp_path):
-    # Other tests have run what these would. In smoke, a job for four GPUs is the one for two.
-    selection = "not (kills or test_stops or 8_actors or test_the_audit or 4-gpus)"
-    done = nightly("--smoke", f"--profile={profile}", f"--out={tmp_path}", "-k", selection)
+# Other tests have run what the rest would. In smoke, a job for four GPUs is the one for two.
+EVERY_JOB = "not (kills or test_stops or 8_actors or test_the_audit or whole_matrix or 4-gpus)"
+A_SAMPLE = "test_job and (ppo-cartpole or cue-recall or taxi or tic-tac-toe)"
+
+
+@pytest.mark.parametrize(
+    ("profile", "selection"),
+    [("cpu", A_SAMPLE), *(nightly(profile, EVERY_JOB) for profile in PROFILES)],
+    ids=["sample", *PROFILES],
+)
+def test_jobs_run_in_smoke_and_are_labelled_so(profile, selection, night, tmp_path):
+    done = night("--smoke", f"--profile={profile}", f"--out={tmp_path}", "-k", selection)
     assert done.returncode == 0, done.stdout
     assert "proves no convergence" in done.stdout
     assert "proves no convergence" in (tmp_path / "report.html").read_text()
     results = json.loads((tmp_path / "results.json").read_text())["results"]
-    jobs = [job for job in nightly_jobs().values() if job.profile == profile]
-    assert all(convergence.as_smoke_test(job).settings.get("learners", 1) <= 2 for job in jobs)
-    jobs = [job for job in jobs if job.gpus < 4]
-    assert {job.name for job in jobs} <= {r["job"]["name"] for r in results.values() if "job" in r}
+    ran = {result["job"]["name"] for result in results.values() if "job" in result}
+    jobs = [job for job in nightly_jobs().values() if job.profile == profile and job.gpus < 4]
+    assert {job.name for job in jobs} <= ran if selection == EVERY_JOB else "ppo-cartpole" in ran
     assert all("cores of" in result["hardware"] for result in results.values())
     table = (tmp_path / "results.md").read_text()
     assert "proves no convergence" in table
     assert all(f"`{name.removeprefix('test_')}`" in table for name in results)
     assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//testcase")) == len(results)
-    assert all(expected_minutes(name) for name in results)
     assert not (tmp_path / "history.jsonl").exists()
     assert all("scaling" in results[f"test_job[{job.name}]"] for job in jobs if job.scales)
 
-    refused = nightly(f"--profile={profile}", f"--out={tmp_path}")
+    refused = night(f"--profile={profile}", f"--out={tmp_path}")
     assert "holds a smoke run" in refused.stderr
 
 
@@ -91,13 +105,25 @@ def test_a_gpu_job_needs_each_rule_read_on_the_card(verdict, device, is_green, t
         check_on("cuda", [], tmp_path / "r", note=dict)
 
 
-def test_a_night_in_which_no_job_ran_fails_whatever_the_shell_says(tmp_path, monkeypatch):
+def test_a_night_in_which_no_job_ran_fails_whatever_the_shell_says(night, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_ADDOPTS", "--collect-only")
     skipped = "--smoke", "--profile=gpu-quick", "-k", "part4 and ppo"
-    done = nightly(*skipped, f"--out={tmp_path}")
+    done = night(*skipped, f"--out={tmp_path}")
     assert done.returncode != 0
     assert "2 skipped" in done.stdout
     assert "No job was run" in json.loads((tmp_path / "results.json").read_text())["trouble"]
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_every_job_has_a_time(profile, night):
+    listed = night(f"--profile={profile}", "--list", "--all")
+    assert listed.returncode == 0, listed.stdout
+    assert re.findall(r"(\S+) +\? min", listed.stdout) == []
+
+
+def test_every_job_has_valid_settings_and_a_small_smoke_test():
+    for job in nightly_jobs().values():
+        assert convergence.as_smoke_test(job).learners <= 2, job.name
 
 
 def test_a_job_asks_for_gpus_only_if_it_trains_on_one():
@@ -106,8 +132,8 @@ def test_a_job_asks_for_gpus_only_if_it_trains_on_one():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() >= 4, reason="this machine has the GPUs")
-def test_a_profile_without_its_gpus_fails_at_once(tmp_path):
-    done = nightly("--profile=multi-gpu", f"--out={tmp_path}")
+def test_a_profile_without_its_gpus_fails_at_once(night, tmp_path):
+    done = night("--profile=multi-gpu", f"--out={tmp_path}")
     assert done.returncode == 1
     reason = f"needs 4 GPU(s), and {torch.cuda.device_count()} found"
     assert reason in done.stdout
@@ -118,22 +144,22 @@ def test_a_profile_without_its_gpus_fails_at_once(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGTERM")
-def test_a_night_that_is_stopped_says_so_and_is_not_taken_over_by_smoke(tmp_path):
+def test_a_night_that_is_stopped_says_so_and_is_not_taken_over_by_smoke(night, tmp_path):
     arguments = "-k", "test_job and -cartpole", f"--out={tmp_path}"
-    with subprocess.Popen([*MINIRL, "nightly", *arguments], stdout=subprocess.DEVNULL) as night:
+    with subprocess.Popen([*MINIRL, "nightly", *arguments], stdout=subprocess.DEVNULL) as running:
         wait_until((tmp_path / "ppo-cartpole/seed-100/metrics.jsonl").exists)
-        night.terminate()
-    assert night.returncode != 0
+        running.terminate()
+    assert running.returncode != 0
     report = json.loads((tmp_path / "results.json").read_text())
     assert [result["verdict"] for result in report["results"].values()] == ["not run"] * 3
     assert report["trouble"] in (tmp_path / "results.md").read_text()
     assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//failure")) == 3
-    assert "holds a full run" in nightly("--smoke", *arguments).stderr
+    assert "holds a full run" in night("--smoke", *arguments).stderr
 
 
-def test_a_second_night_marks_what_it_reuses_and_adds_no_history(tmp_path):
+def test_a_second_night_marks_what_it_reuses_and_adds_no_history(night, tmp_path):
     for is_reused in None, True:
-        assert nightly("-k", "dqn-cue-recall-control", f"--out={tmp_path}").returncode == 0
+        assert night("-k", "dqn-cue-recall-control", f"--out={tmp_path}").returncode == 0
         report = json.loads((tmp_path / "results.json").read_text())
         [result] = report["results"].values()
         assert (result.get("reused"), report["trouble"]) == (is_reused, None)
@@ -142,8 +168,8 @@ def test_a_second_night_marks_what_it_reuses_and_adds_no_history(tmp_path):
         assert len(read_history(tmp_path / "history.jsonl")) == 1
 
 
-def test_the_list_has_times_and_one_game_a_night():
-    tonight, everything = (nightly("--profile=gpu", "--list", *more) for more in ([], ["--all"]))
+def test_the_list_has_times_and_one_game_a_night(night):
+    tonight, everything = (night("--profile=gpu", "--list", *more) for more in ([], ["--all"]))
     games = "breakout", "beamrider", "qbert", "spaceinvaders"
     assert sorted(tonight.stdout.count(game) for game in games) == [0, 0, 0, 2]
     assert [everything.stdout.count(game) for game in games] == [2] * 4
@@ -154,8 +180,8 @@ def test_the_list_has_times_and_one_game_a_night():
 def test_the_history_shows_a_decline_and_a_miss(tmp_path):
     outcome, history = convergence.run_seed(JOB, 0, tmp_path), tmp_path / "history.jsonl"
     for day, steps in enumerate([100, 200, None], start=1):
-        night = dataclasses.replace(outcome, date=f"2030-01-0{day}", steps_to_threshold=steps)
-        add_to_history(history, [night])
+        dated = dataclasses.replace(outcome, date=f"2030-01-0{day}", steps_to_threshold=steps)
+        add_to_history(history, [dated])
     to_threshold, speed = charts.trends(read_history(history), JOB)
     assert [dot["x"] for dot in speed["dots"]] == [0, charts.WIDTH / 2, charts.WIDTH]
     heights = [charts.TREND_HEIGHT - dot["y"] for dot in to_threshold["dots"]]

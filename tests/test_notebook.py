@@ -4,6 +4,7 @@ import pytest
 from jupyter_client import KernelManager
 
 from nightly.kills import saved_steps
+from tests.helpers import nightly
 
 pytestmark = pytest.mark.xdist_group("notebook")
 CELL = """
@@ -51,17 +52,17 @@ def test_progress_is_one_line_that_is_redrawn(kernel):
         assert drawings[-1].startswith("100%  [####################]")
 
 
-def test_the_stop_button_saves_and_the_kernel_lives_on(kernel, tmp_path):
-    manager, client = kernel
-    for learners in (1, 2):
-        pressed = []
+@pytest.mark.parametrize("learners", [1, nightly(2)])
+def test_the_stop_button_saves_and_the_kernel_lives_on(learners, kernel, tmp_path):
+    (manager, client), pressed = kernel, []
 
-        def press_stop(shown, pressed=pressed):
-            if "steps" in shown["stdout"] and not pressed:
-                pressed.append(manager.interrupt_kernel())
+    def press_stop(shown):
+        if "steps" in shown["stdout"] and not pressed:
+            pressed.append(manager.interrupt_kernel())
 
-        out = str(tmp_path / str(learners))
-        call = f"minirl.train(config, 'CartPole-v1', 10**9, learners={learners}, out={out!r})"
-        reply, _ = run_cell(client, CELL + call, press_stop)
-        assert reply["ename"] == "Interrupted"
-        assert saved_steps(tmp_path / str(learners)) > 0
+    options = f"learners={learners}, out={str(tmp_path)!r}"
+    call = f"minirl.train(config, 'CartPole-v1', 10**9, {options})"
+    reply, _ = run_cell(client, CELL + call, press_stop)
+    assert reply["ename"] == "Interrupted"
+    assert saved_steps(tmp_path) > 0
+    assert run_cell(client, "print(config.num_envs)")[1]["stdout"] == "2\n"

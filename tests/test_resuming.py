@@ -24,10 +24,10 @@ from minirl.errors import SettingsError
 from minirl.store import checkpoint
 from minirl.store.runfiles import read_lines, read_metrics
 from tests.helpers import (
-    ALGORITHMS,
     LOOPBACK,
     Wander,
     free_port,
+    nightly,
     no_torchrun,
     same_weights,
     small,
@@ -61,7 +61,7 @@ def crash(run):
 
 
 @pytest.mark.filterwarnings("ignore::minirl.MinirlWarning")
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", [nightly("ppo"), nightly("appo"), "dqn"])
 def test_a_changed_setting_is_refused_or_announced_and_in_effect(algorithm, tmp_path):
     env, starts = partial(Wander, pixels=True), {}
 

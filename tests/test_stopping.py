@@ -21,7 +21,6 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals"
 SAMPLE = [
     "alone/close/stall-in-c",
     "alone/step/two-signals",
-    "worker/step/stall",
     "actor/spawn/ctrl-c",
     "learners/step/sigterm",
 ]

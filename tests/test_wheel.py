@@ -25,7 +25,7 @@ def installed(tmp_path_factory):
     pip = [sys.executable, "-m", "pip", f"--python={folder / 'env'}", "install", "--no-deps"]
     subprocess.run([*pip, "--no-index", *folder.glob("*.whl")], check=True, capture_output=True)
     # A folder named in a .pth file has its own .pth files, such as the checkout's, left unread.
-    Path(paths["purelib"], "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    Path(paths["purelib"], "dependencies.pth").write_text(str(Path(pytest.__file__).parents[1]))
     return Path(paths["scripts"])
 
 
@@ -58,6 +58,7 @@ def test_a_plain_copy_of_the_source_trains(tmp_path):
     assert subprocess.call([sys.executable, "-c", script, *arguments], cwd=ROOT) == 0
 
 
+@pytest.mark.nightly
 def test_audit(run, tmp_path):
     """The script runs in another environment than the audit."""
     script = ROOT / "nightly" / "audit" / "trainers" / "rainbow_dqn.py"
@@ -75,6 +76,7 @@ def test_train_and_eval(run):
     assert json.loads(run("minirl", "eval", "a"))["mean_return"] > 0
 
 
+@pytest.mark.nightly
 def test_nightly(run, tmp_path):
     assert "1 passed" in run("minirl", "nightly", "--smoke", "-k", "dqn-cartpole", "--out=n")
     assert (tmp_path / "n" / "report.html").exists()
