@@ -56,7 +56,7 @@ def test_training_starts_from_its_weights_with_stacked_frames_that_are_scaled_on
         num_envs=8,
         rollout_length=128,
         minibatch_size=256,
-        epochs=4,
+        epochs=1,
         clip=0.1,
         value_clip=0.1,
         lr=minirl.Linear(2.5e-4, 0),

@@ -17,7 +17,7 @@ from minirl.replay import Replay
 from minirl.runner.progress import Metrics
 from minirl.runner.source import EnvSource
 from minirl.store.runfiles import read_metrics
-from tests.helpers import small, train
+from tests.helpers import nightly, small, train
 
 PLAIN = {"noop_max": 0, "fire_on_reset": False, "sticky_actions": 0}
 
@@ -139,7 +139,7 @@ def test_without_max_pooling_a_frame_is_the_last_screen_alone():
     assert np.array_equal(rows["obs"][:, 0, 0], screens[::4])
 
 
-@pytest.mark.parametrize("life_loss", [False, True])
+@pytest.mark.parametrize("life_loss", [nightly(False), True])
 def test_the_score_is_the_raw_score_of_a_whole_game(life_loss):
     rows, _ = play("ALE/SpaceInvaders-v5", 1_000, life_loss=life_loss, **PLAIN)
     env, score, steps, over = wrapped("SpaceInvaders"), 0, 0, False

@@ -153,7 +153,15 @@ def test_a_copy_of_an_algorithm_trains_with_its_edits_and_its_checkpoint_loads(a
     assert json.loads(run("eval a --episodes 1"))["mean_return"] > 0
 
 
-def test_a_copy_reaches_other_learners_and_progress_is_plain_in_a_log(tmp_path):
+def test_progress_is_plain_in_a_log(run):
+    devices, line = run(f"train ppo {TINY}").splitlines()
+    assert devices == "Training with one learner on cpu"
+    assert line.startswith("100%")
+    assert line.isprintable()
+
+
+@pytest.mark.nightly
+def test_a_copy_reaches_other_learners_and_only_the_first_reports(tmp_path):
     (tmp_path / "mine.py").write_bytes(Path(minirl.__file__).with_name("ppo.py").read_bytes())
     command = [*MINIRL, "train", "mine.py", *TINY.split(), "--learners=2", "--device=cpu"]
     log = subprocess.check_output(command, cwd=tmp_path, stderr=subprocess.STDOUT).decode()

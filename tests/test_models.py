@@ -80,6 +80,7 @@ def test_the_first_ratio_is_one(kind, actions, tmp_path):
     assert read_metrics(tmp_path)[-1]["kl"] == pytest.approx(0, abs=1e-6)
 
 
+@pytest.mark.nightly
 def test_actors_and_two_learners_take_it_and_agree(tmp_path):
     def compare(run):
         for network in (run.network, run.kept["target"]):

@@ -39,17 +39,17 @@ def run_cell(client, code, watch=lambda shown: None):
     ], shown
 
 
-def test_progress_is_one_line_that_is_redrawn(kernel):
-    for learners in (1, 2):
-        slowly = "callback=lambda run: __import__('time').sleep(0.2)"
-        call = f"minirl.train(config, 'CartPole-v1', 240, learners={learners}, {slowly})"
-        reply, shown = run_cell(kernel[1], CELL + call)
-        assert (reply["status"], shown["stderr"]) == ("ok", "")
-        before, *drawings = shown["stdout"].split("\r")
-        assert before.startswith("Training with")
-        assert (before.count("\n"), shown["stdout"].count("\n")) == (1, 2)
-        assert len(drawings) > 1
-        assert drawings[-1].startswith("100%  [####################]")
+@pytest.mark.parametrize("learners", [1, nightly(2)])
+def test_progress_is_one_line_that_is_redrawn(learners, kernel):
+    slowly = "callback=lambda run: __import__('time').sleep(0.2)"
+    call = f"minirl.train(config, 'CartPole-v1', 240, learners={learners}, {slowly})"
+    reply, shown = run_cell(kernel[1], CELL + call)
+    assert (reply["status"], shown["stderr"]) == ("ok", "")
+    before, *drawings = shown["stdout"].split("\r")
+    assert before.startswith("Training with")
+    assert (before.count("\n"), shown["stdout"].count("\n")) == (1, 2)
+    assert len(drawings) > 1
+    assert drawings[-1].startswith("100%  [####################]")
 
 
 @pytest.mark.parametrize("learners", [1, nightly(2)])

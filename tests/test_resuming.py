@@ -252,6 +252,7 @@ minirl.train(config, "CartPole-v1", 600, out="run", auto_resume=True, callback=c
 """
 
 
+@pytest.mark.nightly
 @no_torchrun
 def test_torchrun_restarts_a_run_where_it_was(tmp_path):
     (tmp_path / "train.py").write_text(DIES_ONCE)

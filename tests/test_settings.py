@@ -18,7 +18,7 @@ from minirl.cli.flags import field_comments
 from minirl.core.schedules import parse_schedule
 from minirl.errors import SettingsError
 from minirl.runner.job import Options
-from tests.helpers import ALGORITHMS, Wander, same_weights, small, train, weights
+from tests.helpers import ALGORITHMS, Wander, nightly, same_weights, small, train, weights
 
 RECURRENT, EVALUATING = {"recurrent": True}, {"eval_every_steps": 100}
 # field: another value, or (another value, the settings that the field needs)
@@ -103,7 +103,8 @@ def outcome(tmp_path_factory):
     return outcome
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+# In CI, test_resuming.py changes each field of DQN.
+@pytest.mark.parametrize("algorithm", ["ppo", "appo", nightly("dqn")])
 def test_each_field_changes_something(algorithm, outcome):
     base = small(algorithm)
     assert outcome(base) == outcome.__wrapped__(base)

@@ -21,7 +21,6 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals"
 SAMPLE = [
     "alone/close/stall-in-c",
     "alone/step/two-signals",
-    "actor/spawn/ctrl-c",
     "learners/step/sigterm",
 ]
 
@@ -110,6 +109,7 @@ def test_a_wait_outlasts_the_error_that_ctrl_c_gives_on_windows(monkeypatch):
     assert processes.wait_for([ours]) == [ours]
 
 
+@pytest.mark.nightly
 @posix
 def test_nightly_takes_its_trainer_with_it(tmp_path):
     def trainers():

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import nightly
+
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.xdist_group("wheel")
 
@@ -71,8 +73,9 @@ def test_check(run):
     assert "1 pass" in run("minirl", "check", "-k", "test_truncation[ppo]")
 
 
-def test_train_and_eval(run):
-    run("minirl", "train", "--preset=appo-cartpole", "--steps=500", "--out=a")
+@pytest.mark.parametrize("preset", ["ppo-cartpole", nightly("appo-cartpole")])
+def test_train_and_eval(preset, run):
+    run("minirl", "train", f"--preset={preset}", "--steps=500", "--out=a")
     assert json.loads(run("minirl", "eval", "a"))["mean_return"] > 0
 
 
