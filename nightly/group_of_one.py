@@ -31,7 +31,7 @@ def drive_each_collective(learners):
         assert numbers.tolist() == learners.max(numbers).tolist() == [0, 1, 2, 3, 4, 5]
         assert (learners.count(3), learners.largest(0.1), learners.all(False)) == (3, 0.1, False)
         assert (learners.gather("a"), learners.broadcast("b")) == (["a"], "b")
-        learners.meet()
+        learners.barrier()
         learners.broadcast_weights(layer)
     assert torch.equal(layer.weight, weights)
     return calls
@@ -41,7 +41,7 @@ def train_in(learners, config):
     """The group must learn what a learner without one does."""
     options = {"device": str(learners.device), "progress": False}
     alone = minirl.train(config, "CartPole-v1", 256, **options)
-    with mock.patch("minirl.training.Learners", return_value=learners):
+    with mock.patch("minirl.api.training.Learners", return_value=learners):
         joined = minirl.train(config, "CartPole-v1", 256, **options)
     torch.testing.assert_close(joined.network.state_dict(), alone.network.state_dict())
 

@@ -16,11 +16,11 @@ from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 import minirl
+from minirl.api.training import find_config_class
 from minirl.core.learners import Learners
 from minirl.runner.job import Job, Options
 from minirl.runner.run import Run
 from minirl.runner.source import EnvSource
-from minirl.training import find_config_class
 
 ALGORITHMS = ["ppo", "appo", "dqn"]
 MINIRL = [sys.executable, "-m", "minirl"]
@@ -28,6 +28,11 @@ MINIRL = [sys.executable, "-m", "minirl"]
 COMBINATIONS = list(itertools.product(ALGORITHMS, *[(False, True)] * 3))
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 no_torchrun = pytest.mark.skipif(sys.platform == "win32", reason="torchrun needs libuv there")
+
+
+def nightly(*values):
+    """A case of a parametrized test that only the nightly runs."""
+    return pytest.param(*values, marks=pytest.mark.nightly)
 
 
 def skip_without_fork(small_trainer):

@@ -4,6 +4,7 @@ import pytest
 from jupyter_client import KernelManager
 
 from nightly.kills import saved_steps
+from tests.helpers import nightly
 
 pytestmark = pytest.mark.xdist_group("notebook")
 CELL = """
@@ -38,30 +39,30 @@ def run_cell(client, code, watch=lambda shown: None):
     ], shown
 
 
-def test_progress_is_one_line_that_is_redrawn(kernel):
-    for learners in (1, 2):
-        slowly = "callback=lambda run: __import__('time').sleep(0.2)"
-        call = f"minirl.train(config, 'CartPole-v1', 240, learners={learners}, {slowly})"
-        reply, shown = run_cell(kernel[1], CELL + call)
-        assert (reply["status"], shown["stderr"]) == ("ok", "")
-        before, *drawings = shown["stdout"].split("\r")
-        assert before.startswith("Training with")
-        assert (before.count("\n"), shown["stdout"].count("\n")) == (1, 2)
-        assert len(drawings) > 1
-        assert drawings[-1].startswith("100%  [####################]")
+@pytest.mark.parametrize("learners", [1, nightly(2)])
+def test_progress_is_one_line_that_is_redrawn(learners, kernel):
+    slowly = "callback=lambda run: __import__('time').sleep(0.2)"
+    call = f"minirl.train(config, 'CartPole-v1', 240, learners={learners}, {slowly})"
+    reply, shown = run_cell(kernel[1], CELL + call)
+    assert (reply["status"], shown["stderr"]) == ("ok", "")
+    before, *drawings = shown["stdout"].split("\r")
+    assert before.startswith("Training with")
+    assert (before.count("\n"), shown["stdout"].count("\n")) == (1, 2)
+    assert len(drawings) > 1
+    assert drawings[-1].startswith("100%  [####################]")
 
 
-def test_the_stop_button_saves_and_the_kernel_lives_on(kernel, tmp_path):
-    manager, client = kernel
-    for learners in (1, 2):
-        pressed = []
+@pytest.mark.parametrize("learners", [1, nightly(2)])
+def test_the_stop_button_saves_and_the_kernel_lives_on(learners, kernel, tmp_path):
+    (manager, client), pressed = kernel, []
 
-        def press_stop(shown, pressed=pressed):
-            if "steps" in shown["stdout"] and not pressed:
-                pressed.append(manager.interrupt_kernel())
+    def press_stop(shown):
+        if "steps" in shown["stdout"] and not pressed:
+            pressed.append(manager.interrupt_kernel())
 
-        out = str(tmp_path / str(learners))
-        call = f"minirl.train(config, 'CartPole-v1', 10**9, learners={learners}, out={out!r})"
-        reply, _ = run_cell(client, CELL + call, press_stop)
-        assert reply["ename"] == "Interrupted"
-        assert saved_steps(tmp_path / str(learners)) > 0
+    options = f"learners={learners}, out={str(tmp_path)!r}"
+    call = f"minirl.train(config, 'CartPole-v1', 10**9, {options})"
+    reply, _ = run_cell(client, CELL + call, press_stop)
+    assert reply["ename"] == "Interrupted"
+    assert saved_steps(tmp_path) > 0
+    assert run_cell(client, "print(config.num_envs)")[1]["stdout"] == "2\n"

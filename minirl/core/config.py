@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from minirl.core.other_names import TRAIN_ARGUMENTS, unknown_setting
 from minirl.core.settings import Count, Fraction, Natural, Positive, Range, Rate, Settings
 
 MAX_ENVS = 2**16  # in one process; each process's env seeds are a block of this size
@@ -46,7 +47,7 @@ class Config(Settings):
     info_keys: tuple[str, ...] = ()  # numbers in the env's info to log, such as is_success
     eval_every_steps: Count | None = None  # period of evaluations; 1: each iteration; none: never
     eval_episodes: Count = 10  # episodes in each of them
-    eval_greedy: bool = True  # they take the best action, or else draw one as training does
+    eval_greedy: bool = True  # they take the best action, or else sample as training does
     eval_max_steps: Count = MAX_EPISODE_STEPS  # a longer episode is cut there, and reported as cut
     checkpoint_every_steps: Count = 100_000  # there is also one at the start and one at the end
     keep_checkpoints: Count | Literal["all"] | None = None  # the last N; none: only run.save()'s
@@ -54,6 +55,10 @@ class Config(Settings):
     compile: bool = False  # make each update one graph: quicker, after a wait; needs a compiler
     threads: Annotated[int, Range(1, 1024)] | None = None  # none: 1; a share of the CPU for a CNN
     timeout_seconds: Seconds = 300.0  # so long without an env step or an update is a stall
+
+    @classmethod
+    def _explain_unknown(cls, name: str, names: list[str]) -> str:
+        return unknown_setting(name, cls.__name__, names, TRAIN_ARGUMENTS, "minirl.train")
 
     def problems(self) -> Iterator[str]:
         yield from self.needs(self.recurrent, "recurrent", "recurrent_cell", "recurrent_size")

@@ -4,32 +4,36 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
+from dataclasses import fields, replace
+from functools import partial, wraps
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 
+from minirl.api.policy import Policy
+from minirl.appo import APPO
 from minirl.core.config import Config
 from minirl.core.encoders import Encoder, is_large_image
 from minirl.core.learners import Learners
 from minirl.core.networks import Network
+from minirl.core.other_names import TRAIN_ARGUMENTS, unknown_setting
 from minirl.core.spaces import Spec
+from minirl.dqn import DQN
 from minirl.errors import Interrupted, SettingsError, say
 from minirl.models.whole import Model
-from minirl.policy import Policy
+from minirl.ppo import PPO
 from minirl.runner.changes import require_agreement
 from minirl.runner.devices import choose_devices, join_torchrun, torchrun_size
 from minirl.runner.display import in_notebook
 from minirl.runner.job import Job, Options, Start
 from minirl.runner.launching import supervise
-from minirl.runner.review import review
 from minirl.runner.run import Run
 from minirl.runner.seeding import PROBE_STREAM, env_seed, seeded
 from minirl.runner.source import EnvLike, EnvSource
 from minirl.runner.stored import Stored, read_stored
+from minirl.runner.validation import validate
 from minirl.store.checkpoint import interpreting, locate, pack_network, read, rebuild_network
 from minirl.store.folder import RunFolder
 from minirl.store.runfiles import bare_name, restore_kwargs, store_kwargs
@@ -38,10 +42,27 @@ from minirl.system.signals import noting_signals
 from minirl.system.usercode import import_module, reference_to
 from minirl.system.watchdog import WATCHDOG
 
-ALGORITHMS = ("ppo", "appo", "dqn")
+ALGORITHMS: dict[str, type[Config]] = {"ppo": PPO, "appo": APPO, "dqn": DQN}
 Loop = Callable[[Any, Run], None]
+P = ParamSpec("P")
 
 
+def _explaining_unknown_arguments(train: Callable[P, Policy]) -> Callable[P, Policy]:
+    """Python's own error would not say what the argument is called here, or where it belongs."""
+
+    @wraps(train)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> Policy:
+        if unknown := [name for name in kwargs if name not in ("config", *TRAIN_ARGUMENTS)]:
+            config = args[0] if args else kwargs.get("config")
+            settings = [x.name for x in fields(config if isinstance(config, Config) else Config)]
+            known = TRAIN_ARGUMENTS, settings, "the config"
+            raise SettingsError(*(unknown_setting(name, "train", *known) for name in unknown))
+        return train(*args, **kwargs)
+
+    return checked
+
+
+@_explaining_unknown_arguments
 def train(
     config: Config,
     env: EnvLike,
@@ -104,7 +125,7 @@ def train(
         job = Job(algorithm, config, options, source, env_kwargs, encoder, callback, model, start)
         if eval_env is not None or eval_env_kwargs:
             job = _with_eval_env(job, env, eval_env, eval_env_kwargs or {})
-        job = review(replace(job, in_notebook=in_notebook()), stored)
+        job = validate(replace(job, in_notebook=in_notebook()), stored)
 
         caught = cleanup.enter_context(noting_signals())
         if group is None:
@@ -175,7 +196,7 @@ def find_loop(config: Config) -> Loop:
 def find_config_class(algorithm: str) -> type[Config]:
     """From "ppo", "appo", "dqn" or the path of a copy of one of their files."""
     if algorithm.lower() in ALGORITHMS:
-        return config_class_in(import_module(f"minirl.{algorithm.lower()}"))
+        return ALGORITHMS[algorithm.lower()]
     if not algorithm.endswith(".py"):
         raise SettingsError(
             f"the algorithm must be ppo, appo, dqn or a .py file, not {algorithm!r}"
