@@ -322,7 +322,7 @@ def test_a_first_release_run_of_a_copy_needs_its_class_named(tmp_path):
 
 
 def test_the_suite_checks_it(tmp_path):
-    cells = "test_truncation[ppo] or test_truncation[dqn] or test_recall[ppo-recurrent]"
+    cells = "test_time_limit[ppo] or test_time_limit[dqn] or test_recall[ppo-recurrent]"
     outcome = minirl_check(tmp_path, "--model", f"{MODELS}:Plain", "-k", cells, "-n1")
     assert outcome.code == 0, outcome.output
     assert "1 pass, 2 unsupported" in outcome.output
@@ -335,7 +335,7 @@ def test_the_suite_fails_a_bad_one(tmp_path):
         "class Blind(Plain):\n"
         "    def forward(self, obs): return super().forward(0 * obs)\n"
     )
-    outcome = minirl_check(tmp_path, "--model", "blind.py:Blind", "-k", "test_truncation[ppo]")
+    outcome = minirl_check(tmp_path, "--model", "blind.py:Blind", "-k", "test_time_limit[ppo]")
     assert outcome.code == 1
     assert "1 fail" in outcome.output, outcome.output
     outcome = minirl_check(tmp_path, "--model", "torch.nn:Identity", "-k", "test_gae_formula[ppo]")

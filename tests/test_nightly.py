@@ -87,20 +87,20 @@ def test_jobs_run_in_smoke_and_are_labelled_so(profile, selection, night, tmp_pa
     ("verdict", "device", "is_green"),
     [
         ("pass", "cuda:0", True),
-        ("unsupported", "cuda:0", False),
+        ("unread", "cuda:0", False),
         ("pass", "cpu", False),
         ("pass", "", False),
     ],
 )
 def test_a_gpu_job_needs_each_rule_read_on_the_card(verdict, device, is_green, tmp_path):
-    cells = [dict(check="audit_gae", case="ppo", verdict=verdict, device=device)]
-    cells += [dict(check="audit_ratio", case="ppo", verdict="pass", device="cuda:0")]
+    read = dict(rule="ratio", case="ppo", evidence="audit", verdict="pass", device="cuda:0")
+    cells = [read | dict(rule="gae", verdict=verdict, device=device), read]
 
     def minirl_check(command):
-        (tmp_path / "r.json").write_text(json.dumps({"results": cells}))
+        (tmp_path / "r.json").write_text(json.dumps({"results": cells, "evidence": "both"}))
         return 0
 
-    outcome = nullcontext() if is_green else pytest.raises(AssertionError, match="audit_gae")
+    outcome = nullcontext() if is_green else pytest.raises(AssertionError, match="gae")
     with patch("subprocess.call", minirl_check), outcome:
         check_on("cuda", [], tmp_path / "r", note=dict)
 

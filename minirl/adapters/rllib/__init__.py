@@ -1,4 +1,4 @@
-"""RLlib's new API stack: PPO, APPO and DQN. docs/findings.md has the set-up."""
+"""RLlib's new API stack: PPO, APPO and DQN. docs/results.md has the set-up."""
 
 from minirl.adapters.rllib.local import HOME, start_ray
 
