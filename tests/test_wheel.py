@@ -70,7 +70,7 @@ def test_audit(run, tmp_path):
 
 
 def test_check(run):
-    assert "1 pass" in run("minirl", "check", "-k", "test_time_limit[ppo]")
+    assert "1 pass" in run("minirl", "check", "-k", "test_reward[ppo]")
 
 
 @pytest.mark.parametrize("preset", ["ppo-cartpole", nightly("appo-cartpole")])

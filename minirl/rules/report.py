@@ -57,6 +57,7 @@ class Report:
 
     def notes(self) -> list[str]:
         """On the cells that were not judged, with the commonest reason first, and on known ones."""
+        shown = {result.cell for cause in self.problems for result in cause.results}
         reasons: dict[tuple[str, str], list[str]] = {}
         for result in self.results:
             why = None
@@ -65,9 +66,8 @@ class Report:
             elif result.verdict == "pass" and result.known:
                 why = "listed as known, but passes", result.known
             elif result.verdict in ("unread", "unsupported"):
-                is_shown = result.is_obstacle or result.follows_from
                 fix = f". {result.fix}" if result.fix else ""
-                why = None if is_shown else (result.verdict, result.diagnosis + fix)
+                why = None if result.cell in shown else (result.verdict, result.diagnosis + fix)
             if why:
                 reasons.setdefault(why, []).append(result.cell)
         return [

@@ -58,7 +58,12 @@ def check_tests(adapter: str | Path = "reference", **options: Any) -> type:
 
 
 def _test_of(cells: Sequence[Cell], outputs: ReportFiles) -> Callable[..., None]:
-    @pytest.mark.parametrize("cell", cells, ids=[str(cell.case) for cell in cells])
+    # With xdist's `--dist loadgroup`, no worker then waits for another's audit of a case.
+    grouped = [
+        pytest.param(c, id=str(c.case), marks=pytest.mark.xdist_group(str(c.case))) for c in cells
+    ]
+
+    @pytest.mark.parametrize("cell", grouped)
     def test(self: object, cell: Cell, run: Run) -> None:
         result, is_last = run.result(cell), cell is run.cells[-1]
         report = Report("", [result] if result else [])

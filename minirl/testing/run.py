@@ -1,6 +1,6 @@
 """One run of the checks. Its processes share a folder, so that each cell is judged only once.
 
-Run as a program, with that folder, it is one more of those processes.
+Run as a program, with that folder and the first process's id, it is one more of those processes.
 """
 
 import os
@@ -10,11 +10,10 @@ import shlex
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -158,26 +157,30 @@ def run_all(options: CheckOptions, show: Callable[[str], None]) -> Report:
         folder = Path(stack.enter_context(scratch))
         run = stack.enter_context(closing(Run(options, cells, folder)))
         (folder / "options").write_bytes(pickle.dumps(options))
-        with suppress(KeyboardInterrupt), ExitStack() as helpers:
-            for _ in range(min(options.workers or _cores(), len(run.groups)) - 1):
-                command = [sys.executable, "-P", "-m", __name__, str(folder)]
-                helpers.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+        count = min(options.workers or _cores(), len(run.groups)) - 1
+        with suppress(KeyboardInterrupt), _helpers(count, folder):
             run.finish(lambda: show(run.progress(time.monotonic() - began)))
         return run.report()
 
 
-def _help(folder: Path) -> None:
-    """Until nothing is left to take, or the first process has gone and so has closed stdin."""
+@contextmanager
+def _helpers(count: int, folder: Path) -> Iterator[None]:
+    command = [sys.executable, "-P", "-m", __name__, str(folder), str(os.getpid())]
+    with ExitStack() as stack:
+        helpers = [stack.enter_context(subprocess.Popen(command)) for _ in range(count)]
+        try:
+            yield
+        except BaseException:
+            for helper in helpers:  # whatever it started ends with it
+                helper.terminate()
+            raise
+
+
+def _help(folder: Path, first: psutil.Process) -> None:
+    """Until nothing is left to take, or the first process has gone."""
     options = pickle.loads((folder / "options").read_bytes())
     with suppress(KeyboardInterrupt), closing(Run(options, plan(options), folder)) as run:
-
-        def follow_the_first() -> None:
-            os.read(0, 1)
-            run.close()
-            os._exit(0)
-
-        threading.Thread(target=follow_the_first, daemon=True).start()
-        run.finish(wait=False)
+        run.finish(lambda: None if first.is_running() else sys.exit(), wait=False)
 
 
 def _group_of(cell: Cell) -> str:
@@ -209,4 +212,4 @@ def _rerun_command(options: CheckOptions, cell: Cell, is_stand_in: bool) -> str:
 
 
 if __name__ == "__main__":
-    _help(Path(sys.argv[1]))
+    _help(Path(sys.argv[1]), psutil.Process(int(sys.argv[2])))

@@ -58,9 +58,9 @@ def test_the_scripted_env_runs_only_in_an_audit():
 def test_the_check_expects_the_tasks_settings(tmp_path):
     source = (HERE.parents[1] / "minirl" / "ppo.py").read_text(encoding="utf-8")
     (tmp_path / "mine.py").write_text(source.replace("config.lam", "0.5"), encoding="utf-8")
-    outcome = minirl_check(tmp_path, "mine.py", "-k", "[ppo]", "--evidence=audit")
+    outcome = minirl_check(tmp_path, "mine.py", "-k", "[ppo-masked-recurrent]", "--evidence=audit")
     [cause] = outcome.report["causes"]
-    assert cause["cells"] == ["gae_lambda[ppo]", "settings[ppo]"]
+    assert cause["rules"] == ["gae_lambda", "settings"]
     assert cause["observed"] == "gae_lambda = 0.5"
 
 

@@ -6,12 +6,16 @@ import pytest
 
 import minirl
 from nightly.suite.planted import HERE
+from tests.helpers import nightly
 from tests.suite.running import minirl_check
 
 
-def test_sb3_fails_only_where_it_is_wrong(tmp_path):
+@pytest.mark.parametrize(
+    "cells", ["values or actions or masks or test_n_step_length", nightly("test_")]
+)
+def test_sb3_fails_only_where_it_is_wrong(cells, tmp_path):
     known = HERE / "sb3_known.txt"
-    outcome = minirl_check(tmp_path, "sb3", "--quick", "--known", known)
+    outcome = minirl_check(tmp_path, "sb3", "--quick", "--known", known, "-k", cells)
     assert outcome.code == 0, outcome.output
     assert (
         outcome.cells["shifted_discrete_actions[ppo]"]["diagnosis"] == "Discrete.start is ignored"

@@ -31,7 +31,8 @@ def test_the_tutorial_leads_through_two_causes_and_two_fixes_to_a_pass(tmp_path)
 
     cells = "-k", "values", "--known", "known.txt"
     outcome = minirl_check(tmp_path, "my_adapter.py", "--quick", "--evidence=auto", *cells)
-    assert re.findall("^FAIL .*", outcome.output, re.M) == BLOCKS["causes"].splitlines()
+    assert len(outcome.report["causes"]) == 2
+    assert BLOCKS["causes"] in outcome.output
 
     apply("first fix")
     outcome = minirl_check(tmp_path, "my_adapter.py", "-k", "test_time_limit[ppo]")

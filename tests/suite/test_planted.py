@@ -41,6 +41,7 @@ def test_fault_is_caught_and_named(fault, tmp_path):
     assert found == {cell: ("fail", diagnosis) for cell, diagnosis in fault.expected.items()}
 
 
+@pytest.mark.nightly
 def test_episode_starts_that_are_off_by_one_give_one_cause(tmp_path):
     """The audit's formulas and its histories both go wrong."""
     fault = next(each for each in FAULTS if each.name == "recurrent-episode-starts-a-step-early")
