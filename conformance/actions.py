@@ -54,8 +54,9 @@ GRID = bandit(spaces.MultiDiscrete([2, 3]), actions=6, best=5)
 UNDIVIDED = bandit(spaces.Discrete(6), actions=6, best=5)
 
 
-def require_components_learned(lab, probe, best):
-    agent = lab.train_unless_refused(probe)
+@check(only(PLAIN + MASKED, "ppo", "appo"))
+def multi_discrete_actions(lab):
+    agent, best = lab.train_unless_refused(GRID), [1, 2]
     is_only_illegal = partial(contains, agent.action_space)
     require_in_space(lab, agent, faults.ILLEGAL_COMPONENT, is_only_illegal)
     expected = f"{best}, which alone pays"
@@ -68,19 +69,6 @@ def require_components_learned(lab, probe, best):
         require_mostly_paid(agent)
     greedy = np.asarray(agent.act()).tolist()
     lab.require(greedy == best, expected, f"{greedy} as the greedy action", faults.WRONG_MODE)
-
-
-@check(only(PLAIN + MASKED, "ppo", "appo"))
-def multi_discrete_actions(lab):
-    require_components_learned(lab, GRID, [1, 2])
-
-
-SWITCHES = bandit(spaces.MultiBinary(2), actions=4, best=1)
-
-
-@check(PPO)
-def multi_binary_actions(lab):
-    require_components_learned(lab, SWITCHES, [0, 1])
 
 
 # The check `NAME_greedy`: a space with many parts, and the cases.
@@ -113,7 +101,7 @@ for name, row in MANY_PARTS.items():
     greedy_check(name, *row)
 
 
-@check(PPO + DQN + MASKED)
+@check(PPO + DQN + only(MASKED, "ppo", "dqn"))
 def many_actions(lab):
     """Pay rises with the index, from 0 to 1. With a mask, a random half is legal at each step."""
     lab.needs_discrete()

@@ -23,6 +23,10 @@ MAZE = Mdp(
     },
     starts=["A", "B"],
 )
+# Its masks differ between states, so that a mask in the wrong row shows.
+MASKED_MAZE = Mdp(
+    MAZE.states | {"B": [*MAZE.states["B"], go("C", action=2)]}, MAZE.starts, actions=3
+)
 BRIEFLY = {"steps": 512, "epochs": 2, "gradient_steps": 2, "epsilon": 0.5, "gamma": 0.9}
 TOLERANCE = 1e-4  # for sums that are taken in another order
 
@@ -51,7 +55,8 @@ def expect_equivalent(lab, fault, first_probe, second_probe, **second_settings):
 
 @check(only(EACH_FEATURE, "ppo") + DQN)
 def dict_same_as_vector(lab):
-    expect_equivalent(lab, faults.DICT_DIFFERS, MAZE, in_a_dict(MAZE))
+    maze = MASKED_MAZE if lab.case.masked else MAZE
+    expect_equivalent(lab, faults.DICT_DIFFERS, maze, in_a_dict(maze))
 
 
 @check(PPO + DQN)

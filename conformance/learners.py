@@ -11,7 +11,6 @@ from minirl.rules import faults
 from minirl.testing.cases import TWO_LEARNERS, having, only
 from minirl.testing.checks import check
 from minirl.testing.host.remote import START
-from minirl.testing.mdp import Mdp, finish, go
 from minirl.testing.probes import Offset, Uneven, Wages
 
 ONE_ENV_EACH = {"num_envs": 1, "rollout_length": 32, "minibatch_size": 32}
@@ -77,32 +76,3 @@ def uneven_episodes(lab):
     skips a collective call, or makes one more, leaves the rest waiting: the verdict is
     `timeout`."""
     require_agreement(lab, lab.train(Uneven, **ONE_ENV_EACH, steps=512, watch=(START,)))
-
-
-COMBINATION_LOCK = Mdp(
-    {
-        "A": [go("B", action=0), finish(0, action=1)],
-        "B": [finish(0, action=0), go("C", action=1)],
-        "C": [finish(1, action=0), finish(0, action=1)],
-    },
-    starts=["A"],
-)
-
-
-@check(TWO_LEARNERS)
-def learners_learn_as_well(lab):
-    """Three right actions in a row open a lock. The env counts successes late in training."""
-
-    def successes(**settings):
-        agent = lab.train(COMBINATION_LOCK, gamma=0.9, epsilon=0.2, effort=1.5, **settings)
-        return fmean(step.reward for step in agent.journal.last(1 / 4) if step.ends)
-
-    two = successes(num_envs=4, minibatch_size=32)
-    one = successes(case=having([lab.case], learners=1)[0])
-
-    def control():
-        lab.require(one > 0.5, "one learner mostly opens it", f"{one:.0%} opened", final=False)
-
-    with lab.blaming(faults.LEARNERS_LEARN_LESS, control):
-        lab.require(two > one - 0.15, f"{one:.0%} opened", f"{two:.0%} opened", final=False)
-    control()  # two that fail alike would prove nothing

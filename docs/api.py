@@ -6,6 +6,7 @@ import re
 
 import minirl
 import minirl.audit
+import minirl.testing
 from minirl import appo, dqn, ppo
 from minirl.api.policy import Outputs
 from minirl.cli.flags import field_comments
@@ -62,7 +63,9 @@ def methods(kind):
 
 def public_module(thing):
     """Where a program should import it from. The file that defines it may move."""
-    homes = (home for home in (minirl, minirl.audit) if thing.__name__ in home.__all__)
+    homes = (
+        home for home in (minirl, minirl.audit, minirl.testing) if thing.__name__ in home.__all__
+    )
     return next((home.__name__ for home in homes), thing.__module__)
 
 

@@ -7,10 +7,9 @@ from nightly.audit.recordings import PLANTED, SAVED, replay
 from nightly.audit.unread import CHECKS
 from tests.helpers import skip_without_fork
 
-# These test the recorder too.
+# These test the recorder too, as do the quick cells of conformance/.
 LIVE = [
-    "reference-ppo",
-    "dqn-masked-recurrent-2learners",
+    "dqn-2learners",
     "asynchronous",
     "images-in-a-dict-and-several-choices",
 ]
