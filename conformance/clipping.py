@@ -49,7 +49,8 @@ def ratio_clipping(lab):
     little."""
     before, after = many_small_steps(lab, clip=0.3)
     limit = max(1.3 * before, 1 - 0.7 * (1 - before))
-    wrong = {faults.NO_REUSE: {"p": before}}
+    # A narrower clip range than was asked for holds the policy back too, but not this far.
+    wrong = {faults.NO_REUSE: {"p": before}} if abs(after - before) < 0.02 else {}
     if after > limit + 0.05:  # unclipped, it ends where a range that is too wide to matter does
         wrong[faults.NO_CLIP] = {"p": many_small_steps(lab, clip=0.95)[1]}
     if lab.case.masked:

@@ -22,8 +22,9 @@ def main(argv: list[str]) -> int:
     cut = argv.index("--") if "--" in argv else len(argv)
     parsed, stray = _parser().parse_known_args(argv[:cut])
     given, command = vars(parsed), argv[cut + 1 :]
+    rules = [rule for rule in RULES.values() if rule.audit]
     if given.pop("list", False):
-        list_rules((rule for rule in RULES.values() if rule.audit), given)
+        list_rules(rules, given)
         terminal.print_settings()
         return 0
     if stray and command:
@@ -39,6 +40,7 @@ def main(argv: list[str]) -> int:
     expectations = [parse_expectation(text) for text in given.pop("expect", [])]
     env, gpu = given.pop("env", None), given.pop("gpu", False)
     options = Options(**given)
+    options.selected(rules)
     require_guard(options.guard)
 
     def run(show: Callable[[str], None]) -> Report:

@@ -52,10 +52,11 @@ def report_of(
 ) -> Report:
     algorithm, _, features = judgement = outcome.judgement
     case = "-".join([algorithm, *(word for name, word in CASE_WORDS.items() if name in features)])
+    always = {"algorithm", *(expectation.rule for expectation in expectations)}
     results = [
         accepted(result, options.accepted, algorithm, case)
         for result in results_of(judgement, expectations)
-        if result.rule == "algorithm" or options.selects(result.rule, case)
+        if result.rule in always or options.selects(result.rule, case)
     ]
     read = _settings(judgement)
     facts = "steps", "updates", "devices", "guard", "switched_off"

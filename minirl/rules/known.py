@@ -13,6 +13,8 @@ from minirl.rules.result import BAD, Result
 from minirl.rules.settings import SETTINGS
 
 FEATURES = "masked", "recurrent", "3step", "prioritized", "2learners", "2actors"
+# What may follow the algorithm in a case's name.
+ENDINGS = ["".join(words) for words in product(*(("", f"-{word}") for word in FEATURES))]
 
 
 class Known(NamedTuple):
@@ -27,8 +29,10 @@ class Known(NamedTuple):
 def read_known(path: Path) -> list[Known]:
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise SettingsError(f"cannot read the known failures in {path}: {error}") from None
+    except OSError as error:
+        raise SettingsError(f"cannot read the known failures in {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise SettingsError(f"{path} is not UTF-8 text. Save it again as UTF-8") from None
     entries = []
     for number, line in enumerate(lines, start=1):
         patterns, _, reason = line.partition("#")
@@ -60,9 +64,8 @@ def _can_match(entry: Known) -> bool:
     """In either command, so that one file serves both."""
     algorithms = {name: rule.algorithms for name, rule in RULES.items()}
     algorithms |= {f"expect_{name}": ALGORITHMS for name in SETTINGS}
-    endings = ["".join(each) for each in product(*(("", f"-{word}") for word in FEATURES))]
     return any(
         entry.covers(rule, algorithm + ending)
         for rule in algorithms
-        for algorithm, ending in product(algorithms[rule], endings)
+        for algorithm, ending in product(algorithms[rule], ENDINGS)
     )

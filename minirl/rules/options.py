@@ -3,7 +3,7 @@
 import argparse
 import re
 import signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from minirl.errors import SettingsError
 from minirl.rules import files, terminal
 from minirl.rules.catalogue import ALGORITHMS, RULES, Rule
-from minirl.rules.known import Known, read_known
+from minirl.rules.known import ENDINGS, Known, read_known
 from minirl.rules.report import Report
 from minirl.system.paths import require_writable, user_path, writing
 from minirl.system.signals import handling_stop_signals
@@ -57,6 +57,18 @@ class Options:
             raise SettingsError(f"--require must be 0 or more, not {self.require}")
         self.selects("algorithm", "")  # a malformed expression raises here, before any run
         self.accepted = read_known(user_path(self.known)) if self.known else []
+
+    def selected(self, rules: Iterable[Rule]) -> list[Rule]:
+        """Those that are selected in some case. There must be one."""
+
+        def cases(rule: Rule) -> Iterator[str]:
+            algorithms = (name for name in rule.algorithms if self.algorithm in (None, name))
+            return (name + ending for name in algorithms for ending in ENDINGS)
+
+        chosen = [rule for rule in rules if any(self.selects(rule.name, c) for c in cases(rule))]
+        if not chosen:
+            raise SettingsError(f"no rule matches -k {self.select!r}")
+        return chosen
 
     def selects(self, rule: str, case: str) -> bool:
         """Each word of the expression is looked for in the test's name, and in the rule's topic."""
@@ -104,16 +116,7 @@ def list_rules(rules: Iterable[Rule], given: Mapping[str, Any]) -> None:
     """`given` are the command's other options."""
     if idle := given.keys() - {"select", "algorithm"}:
         raise SettingsError(f"with --list, the option for `{min(idle)}` would do nothing")
-    options = Options(**given)
-    chosen = [
-        rule
-        for rule in rules
-        if options.algorithm in (None, *rule.algorithms)
-        if any(options.selects(rule.name, algorithm) for algorithm in rule.algorithms)
-    ]
-    if not chosen:
-        raise SettingsError(f"no rule matches -k {options.select!r}")
-    terminal.print_rules(chosen)
+    terminal.print_rules(Options(**given).selected(rules))
 
 
 class ReportFiles:

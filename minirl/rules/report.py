@@ -30,6 +30,11 @@ class Report:
         """The causes, and then what kept core rules from being read."""
         return causes(self.results)
 
+    @cached_property
+    def shown(self) -> set[str]:
+        """The cells that are listed under a problem."""
+        return {result.cell for cause in self.problems for result in cause.results}
+
     @property
     def causes(self) -> list[Cause]:
         return [cause for cause in self.problems if cause.first.verdict in BAD]
@@ -57,7 +62,6 @@ class Report:
 
     def notes(self) -> list[str]:
         """On the cells that were not judged, with the commonest reason first, and on known ones."""
-        shown = {result.cell for cause in self.problems for result in cause.results}
         reasons: dict[tuple[str, str], list[str]] = {}
         for result in self.results:
             why = None
@@ -67,7 +71,9 @@ class Report:
                 why = "listed as known, but passes", result.known
             elif result.verdict in ("unread", "unsupported"):
                 fix = f". {result.fix}" if result.fix else ""
-                why = None if result.cell in shown else (result.verdict, result.diagnosis + fix)
+                why = (
+                    None if result.cell in self.shown else (result.verdict, result.diagnosis + fix)
+                )
             if why:
                 reasons.setdefault(why, []).append(result.cell)
         return [

@@ -81,16 +81,33 @@ class Audits(NamedTuple):
     def result(self, rule: Rule) -> Result:
         """A failure with any choice is one. Otherwise the rule has passed if it was ever read."""
         if rule.name == "settings":
-            own = [r for r in self.results if r.rule not in RULES or r.rule == "settings"]
-        else:
-            own = [r for r in self.results if r.rule in (rule.name, f"expect_{rule.setting}")]
-        if wrong := next((r for r in own if r.verdict not in ("pass", "unread")), None):
-            return replace(wrong, rule=rule.name)
-        if passed := [result for result in own if result.verdict == "pass"]:
-            found = ", ".join(dict.fromkeys(str(result.observed) for result in passed))
-            return replace(passed[0], rule=rule.name, expected=found, observed=found)
+            return self._settings()
+        own = [r for r in self.results if r.rule in (rule.name, f"expect_{rule.setting}")]
+        for verdict in "fail", "pass":
+            if found := [result for result in own if result.verdict == verdict]:
+                return replace(found[0], rule=rule.name)
         why = own[0].diagnosis if own else "it saw nothing that this rule is about"
         return Result(rule.name, "unread", diagnosis=f"by the audit: {why}")
+
+    def _settings(self) -> Result:
+        """Every expectation, and every choice that could not be audited. All must have passed."""
+        own = [r for r in self.results if r.rule not in RULES or r.rule == "settings"]
+        failed = [result for result in own if result.verdict == "fail"]
+        # A setting that has a rule of its own is a cause there, and must not hide another here.
+        claimed = {f"expect_{rule.setting}" for rule in RULES.values()}
+        failed = [result for result in failed if result.rule not in claimed] or failed
+        crashed = [result for result in own if result.verdict == "crash"]
+        unread = [result for result in own if result.verdict == "unread"]
+        shown = list({r.rule: r for r in failed or crashed or unread or own}.values())
+        return replace(
+            shown[0],
+            rule="settings",
+            core=shown[0].verdict != "unread",
+            expected=", ".join(str(result.expected) for result in shown if result.expected),
+            observed=", ".join(str(result.observed) for result in shown if result.observed),
+            diagnosis=", and ".join(result.diagnosis for result in shown if result.diagnosis),
+            faults=[name for result in shown for name in result.faults],
+        )
 
     def settles(self, rule: Rule) -> bool:
         """Whether a probe for a rule that has passed would add nothing."""
@@ -109,14 +126,25 @@ def audit_case(lab: Lab, guard: str | None) -> Audits:
     results = _audit(lab, first, guard)
     is_complete = not any(result.is_obstacle for result in results if result.rule in RULES)
     for choices in others:
-        try:
-            results += _audit(lab, choices, guard)
-        except Unsupported:  # a library may refuse a combination
-            continue
-        except Crash as crash:
-            diagnosis = f"{crash} That was with {_described(choices)}."
-            results.append(Result("settings", "crash", diagnosis=diagnosis, details=crash.details))
+        results += _audit_further(lab, choices, guard)
     return Audits(results, is_complete)
+
+
+def _audit_further(lab: Lab, choices: dict[str, Any], guard: str | None) -> list[Result]:
+    """Where several choices cannot be audited together, each is audited alone."""
+    obscuring = [name for name in choices if CHOICES[name].obscures]
+    try:
+        return _audit(lab, choices, guard)
+    except (Unsupported, Crash) as error:
+        if len(obscuring) > 1:
+            clear = {name: choices[name] for name in choices if name not in obscuring}
+            alone = (_audit_further(lab, clear | {k: choices[k]}, guard) for k in obscuring)
+            return [result for results in alone for result in results]
+        diagnosis = f"with {_described(choices)}: {error}"
+        if isinstance(error, Crash):
+            return [Result("settings", "crash", diagnosis=diagnosis, details=error.details)]
+        # A choice that the library refuses for this case has nothing to be audited.
+        return [Result("settings", "unread", diagnosis=diagnosis)] * isinstance(error, Unread)
 
 
 def choices_of(lab: Lab) -> Iterator[dict[str, Any]]:

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import fields
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import pytest
 
 from minirl.errors import SettingsError
-from minirl.rules.options import FLAGS, ReportFiles
+from minirl.rules.options import FLAGS, FORMATS, ReportFiles
 from minirl.rules.outcomes import end_test, require_whole_run
 from minirl.rules.report import Report
 from minirl.testing.cells import Cell, plan
@@ -24,11 +25,15 @@ given: dict[str, Any] = {}  # on pytest's command line
 def check_tests(adapter: str | Path = "reference", **options: Any) -> type:
     """`test_check = check_tests("my_adapter.py")` is one test for each rule and case.
 
-    `options` are those of `minirl check`, such as `quick=True`. One test fails for each cause.
+    `options` are those of `minirl check`, such as `quick=True`, and `select` for `-k`. One test
+    fails for each cause.
     """
     outputs = ReportFiles(options, inputs=[str(adapter)])
-    if "workers" in options:
-        raise SettingsError("check_tests takes no `workers`. Give pytest `-n` instead")
+    taken = {each.name for each in fields(CheckOptions) if each.init} - {"adapter", "workers"}
+    if unknown := options.keys() - taken:
+        raise SettingsError(
+            f"check_tests takes no `{min(unknown)}`, only {', '.join(sorted({*taken, *FORMATS}))}"
+        )
     settings = CheckOptions(adapter=adapter, **options)
 
     class Tests:
@@ -44,6 +49,9 @@ def check_tests(adapter: str | Path = "reference", **options: Any) -> type:
             if hasattr(request.config, "workerinput"):  # xdist's workers share the one above
                 folder = folder.parent
             folder /= f"check-{hashlib.sha256(items[0].nodeid.encode()).hexdigest()[:8]}"
+            with suppress(FileExistsError):  # only the first worker to get here
+                folder.mkdir()
+                outputs.void()
             cells = [item.callspec.params["cell"] for item in items]
             order = {str(cell): position for position, cell in enumerate(planned)}
             with closing(Run(settings, sorted(cells, key=lambda c: order[str(c)]), folder)) as run:
@@ -69,9 +77,8 @@ def _test_of(cells: Sequence[Cell], outputs: ReportFiles) -> Callable[..., None]
         report = Report("", [result] if result else [])
         if report.problems or is_last:  # whether a failure is a cause depends on all the others
             run.finish()
-            report = run.report()
+            outputs.write(report := run.report())
         if is_last:
-            outputs.write(report)
             require_whole_run(report)
         if result is None:
             pytest.skip("the adapter cannot be loaded")

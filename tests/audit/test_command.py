@@ -112,6 +112,7 @@ def test_exit_codes(tmp_path):
     assert report_of(obstacle).exit_code == 3
     assert report_of(obstacle, failure).exit_code == 1
     assert report_of(failure, select="not row_use").exit_code == 0
+    assert report_of(Setting("gamma", 0.9), expect=["gamma=0.5"], select="gae").exit_code == 1
     for case, code in {"*": 0, "ppo": 0, "ppo-masked": 0, "a2c": 1, "ppo-recurrent": 1}.items():
         (known := tmp_path / "known.txt").write_text(f"row_use {case}")
         assert report_of(failure, features=["masks"], known=known).exit_code == code

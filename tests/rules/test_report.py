@@ -68,6 +68,18 @@ def test_text_stays_text_in_every_file():
     assert "<script>[31m&" in ElementTree.fromstring(files.as_junit(report)).findtext("*/*/failure")
 
 
+def test_the_page_links_only_to_what_it_shows():
+    page = files.as_page(Report("", [FAILURE, Result("gae", "unread"), Result("ratio", "known")]))
+    assert re.findall('href="#(.*?)"', page) == re.findall('id="(.*?)"', page) == ["row_use"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_known_file_in_another_encoding_is_told_the_right_one(encoding, tmp_path):
+    (path := tmp_path / "known.txt").write_text("gae ppo  # café", encoding)
+    with pytest.raises(ValueError, match="Save it again as UTF-8"):
+        read_known(path)
+
+
 def test_one_file_of_known_failures_serves_both_commands(tmp_path):
     lines = "# ours\r\n\r\nrow_* ppo  # why\r\nrecall dqn-recurrent\r\nexpect_gamma a2c\r\n"
     (path := tmp_path / "known.txt").write_bytes(lines.encode("utf-8-sig"))
@@ -112,6 +124,7 @@ def test_selection(expression, selected):
         ("--json r --html r", "", "another report"),
         ("--list --json r.json", "", "`json` would do nothing"),
         ("--list -k no_such_rule", "", "no rule matches"),
+        ("-k no_such_rule", "", " no "),
         ("--known missing.txt", "", "cannot read the known failures"),
         ("--known known.txt", "time_limit", "known.txt:1: write `RULE CASE"),
         ("--known known.txt", "\ntruncation ppo", "known.txt:2: `truncation ppo` matches nothing"),

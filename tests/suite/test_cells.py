@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from minirl.rules import Result
-from minirl.testing import Case, audits, cells
+from minirl.testing import Case, Unsupported, audits, cells
 from minirl.testing.audits import CHOICES, Audits
 from minirl.testing.options import CheckOptions
 from minirl.testing.protocol import AUDIT_EXTRAS
+from minirl.testing.verdicts import Unread
 
 
 def bench_of(*supported, extras=()):
@@ -53,6 +54,28 @@ def test_a_probe_runs_unless_the_audit_has_settled_its_rule(
 def test_a_failure_with_any_choice_is_a_failure():
     found = Audits([Result("first_ratio", word) for word in ("pass", "fail", "unread")], True)
     assert found.result(cells.RULES["first_ratio"]).verdict == "fail"
+
+
+@pytest.mark.parametrize(("error", "settings"), [(Unsupported, "pass"), (Unread, "unread")])
+def test_a_choice_that_cannot_be_audited_hides_no_other(error, settings, monkeypatch):
+    def audit(lab, choices, guard):
+        if choices.get("frame_stack"):
+            raise error("no stacks")
+        verdict = "fail" if choices.get("normalize_observations") else "pass"
+        return [Result("first_ratio", verdict), Result("expect_gamma", "pass")]
+
+    monkeypatch.setattr(audits, "_audit", audit)
+    bench = bench_of(Case("ppo"), extras=["frame_stack", "normalize_observations"])
+    lab = SimpleNamespace(bench=bench, adapter=bench.adapter, case=Case("ppo"))
+    found = audits.audit_case(lab, None)
+    verdicts = [found.result(cells.RULES[name]).verdict for name in ("first_ratio", "settings")]
+    assert verdicts == ["fail", settings]
+
+
+def test_two_ignored_settings_are_both_named():
+    wrong = [Result(f"expect_{name}", "fail", diagnosis=name) for name in ("clip", "entropy_coef")]
+    found = [Audits(wrong, True).result(cells.RULES[r]) for r in ("ratio_clipping", "settings")]
+    assert [result.diagnosis for result in found] == ["clip", "entropy_coef"]
 
 
 @pytest.mark.parametrize(

@@ -209,13 +209,15 @@ def test_plain_pytest_runs_the_suite_and_leaves_other_tests_alone(tmp_path, adap
 def test_one_line_gives_pytest_one_red_test_for_one_bug(tmp_path, adapter, workers):
     (tmp_path / "test_mine.py").write_text(f"""
 from minirl.testing import check_tests
-test_check = check_tests({adapter(MERGES_END_FLAGS)!r}, evidence="probe")
+test_check = check_tests({adapter(MERGES_END_FLAGS)!r}, evidence="probe", json="r.json")
 """)
+    (tmp_path / "r.json").write_text('{"exit_code": 0}')
     cells = "[dqn] and (test_discount or test_time_limit or overwritten_endings)"
     outcome = python(tmp_path, "-m", "pytest", "-n", workers, "-k", cells, "-rf")
     assert re.search(r"1 failed, 1 passed, (\d+ deselected, )?1 xfailed", outcome.output)
     assert "FAILED test_mine.py::test_check::test_time_limit[dqn]" in outcome.output
     assert "also in: overwritten_endings[dqn]" in outcome.output
+    assert '"exit_code": 1' in (tmp_path / "r.json").read_text()
 
 
 def test_a_pytest_run_in_which_nothing_passes_fails(tmp_path, adapter):
