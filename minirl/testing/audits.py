@@ -1,7 +1,7 @@
 """The audit of an adapter's `train`, with each choice that the adapter offers on and off."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from minirl.audit.session import Outcome, listen
 from minirl.rules import RULES, Result, Rule
 from minirl.testing import cases
 from minirl.testing.host.messages import pack
-from minirl.testing.lab import Lab
+from minirl.testing.lab import PLAINEST, Lab
 from minirl.testing.protocol import Case, Task, Unsupported
 from minirl.testing.verdicts import Crash, Unread
 
@@ -123,11 +123,33 @@ class Audits(NamedTuple):
 def audit_case(lab: Lab, guard: str | None) -> Audits:
     """Raises if the first audit reads nothing."""
     first, *others = choices_of(lab)
-    results = _audit(lab, first, guard)
+    refused: set[str] = set()
+    try:
+        results = _audit(lab, first, guard)
+    except Unread:
+        raise
+    except Unsupported:  # an extra may be offered for one algorithm, and refused for another
+        refused = {name for name, value in first.items() if _is_refused(lab, name, value)}
+        if not refused:
+            raise
+        results = _audit(lab, _without(first, refused), guard)
     is_complete = not any(result.is_obstacle for result in results if result.rule in RULES)
     for choices in others:
-        results += _audit_further(lab, choices, guard)
+        if (taken := _without(choices, refused)) != _without(first, refused):
+            results += _audit_further(lab, taken, guard)
     return Audits(results, is_complete)
+
+
+def _is_refused(lab: Lab, name: str, value: Any) -> bool:
+    try:
+        lab.train(PLAINEST, steps=64, **{name: value})
+    except Unsupported:
+        return True
+    return False
+
+
+def _without(choices: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    return {name: value for name, value in choices.items() if name not in names}
 
 
 def _audit_further(lab: Lab, choices: dict[str, Any], guard: str | None) -> list[Result]:
@@ -137,7 +159,7 @@ def _audit_further(lab: Lab, choices: dict[str, Any], guard: str | None) -> list
         return _audit(lab, choices, guard)
     except (Unsupported, Crash) as error:
         if len(obscuring) > 1:
-            clear = {name: choices[name] for name in choices if name not in obscuring}
+            clear = _without(choices, obscuring)
             alone = (_audit_further(lab, clear | {k: choices[k]}, guard) for k in obscuring)
             return [result for results in alone for result in results]
         diagnosis = f"with {_described(choices)}: {error}"

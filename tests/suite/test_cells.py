@@ -72,6 +72,18 @@ def test_a_choice_that_cannot_be_audited_hides_no_other(error, settings, monkeyp
     assert verdicts == ["fail", settings]
 
 
+def test_an_extra_that_is_refused_for_this_case_is_left_out(monkeypatch):
+    def train(*_, max_grad_norm=None, **__):
+        if max_grad_norm:
+            raise Unsupported("its DQN clips no gradients")
+        return [Result("buffer", "pass")]
+
+    monkeypatch.setattr(audits, "_audit", lambda lab, choices, guard: train(**choices))
+    bench = bench_of(Case("dqn"), extras=["max_grad_norm", "double_q"])
+    lab = SimpleNamespace(bench=bench, adapter=bench.adapter, case=Case("dqn"), train=train)
+    assert [result.verdict for result in audits.audit_case(lab, None).results] == ["pass"] * 2
+
+
 def test_two_ignored_settings_are_both_named():
     wrong = [Result(f"expect_{name}", "fail", diagnosis=name) for name in ("clip", "entropy_coef")]
     found = [Audits(wrong, True).result(cells.RULES[r]) for r in ("ratio_clipping", "settings")]
