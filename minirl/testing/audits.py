@@ -25,6 +25,7 @@ PPO_FEATURES = cases.only(cases.MASKED + cases.RECURRENT, "ppo")
 QUICK = cases.PLAIN + PPO_FEATURES + cases.only(cases.MASKED_RECURRENT, "dqn")
 
 STEPS = 200_000  # the audit ends the training long before
+DQN_STEPS = 20_000  # unless it waits for a target's refresh. Our own period is then long past.
 MAX_WARM_UP = 3000
 # None is a usual default, so a setting that is ignored shows.
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -224,7 +225,8 @@ def _listen(
     """To the adapter's `train`, in a host of its own."""
     bench, case = lab.bench, lab.case
     settings: dict[str, Any] = SHARED | SETTINGS[case.algorithm] | choices | bench.fixed()
-    settings |= dict(case=case, steps=STEPS, seed=lab.seed, device=bench.device, model=bench.model)
+    steps = DQN_STEPS if case.algorithm == "dqn" and not bench.fixed() else STEPS
+    settings |= dict(case=case, steps=steps, seed=lab.seed, device=bench.device, model=bench.model)
     task = Task(make_env=EnvFactory(Box(-1, 1, (8,)), actions, case.masked), **settings)
     (file := bench.new_folder() / "task.pickle").write_bytes(pack(task))
     command = [*bench.host, bench.adapter_name, str(file)]

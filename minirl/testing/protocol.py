@@ -126,7 +126,7 @@ class Task:
     resumed_lr: float | None = None  # `resume` gives the library this rate, in place of the saved
     frozen_statistics: bool = False  # `resume` tells the library's normalisers to stop adapting
 
-    # More that only the audit sets.
+    # More that the audit sets.
     value_coef: float | None = None  # the weight of the mean squared value error, with no half
     normalize_advantages: bool | None = None  # PPO
     huber: bool | None = None  # DQN: the loss is Huber's, or else squared
