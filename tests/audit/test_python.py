@@ -60,7 +60,7 @@ def test_the_check_expects_the_tasks_settings(tmp_path):
     (tmp_path / "mine.py").write_text(source.replace("config.lam", "0.5"), encoding="utf-8")
     outcome = minirl_check(tmp_path, "mine.py", "-k", "[ppo-masked-recurrent]", "--evidence=audit")
     [cause] = outcome.report["causes"]
-    assert cause["rules"] == ["gae_lambda", "settings"]
+    assert cause["cells"] == ["settings[ppo-masked-recurrent]"]
     assert cause["observed"] == "gae_lambda = 0.5"
 
 
