@@ -8,6 +8,7 @@ import pytest
 
 from minirl.audit.expectations import parse_expectation
 from minirl.audit.function import Trainer, audit
+from minirl.audit.session import as_paper
 from minirl.rules import RULES
 from minirl.rules.outcomes import end_test, require_whole_run
 
@@ -18,8 +19,8 @@ def audit_tests(train: Trainer, **options: Any) -> Callable[[str], None]:
     They share one audit, and one of them fails for each cause. A rule that does not apply is
     skipped, as is a minor one that is unread.
     """
-    stated = (options.get("expect") or {}).items()
-    expected = [parse_expectation(f"{name}={value}").rule for name, value in stated]
+    stated, paper = (options.get("expect") or {}).items(), as_paper(options.get("paper"))
+    expected = [parse_expectation(f"{name}={value}", paper).rule for name, value in stated]
     algorithm = options.get("algorithm")
     rules = [r.name for r in RULES.values() if r.audit and algorithm in (None, *r.algorithms)]
     run = cache(lambda: audit(train, **options))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from minirl.audit.expectations import parse_expectation
 from minirl.audit.report import report_of, require_guard
 from minirl.audit.script import Request
-from minirl.audit.session import Progress, listen
+from minirl.audit.session import Progress, as_paper, listen
 from minirl.errors import SettingsError
 from minirl.rules import RULES, terminal
 from minirl.rules.options import Options, ReportFiles, list_rules, new_parser, run_and_report
@@ -15,6 +15,7 @@ from minirl.rules.report import Report
 EXAMPLES = """\
   minirl audit -- python ppo.py --env-id CartPole-v1
   minirl audit --expect gamma=0.99 -- ~/old-project/.venv/bin/python train.py
+  minirl audit --paper my_paper.py -- python train.py
   minirl audit --env MyEnv -- python train.py"""
 
 
@@ -35,9 +36,10 @@ def main(argv: list[str]) -> int:
         raise SettingsError(
             "put `--` and then the command that trains: minirl audit -- python ppo.py"
         )
-    outputs = ReportFiles(given, inputs=command)
+    outputs = ReportFiles(given, inputs=[*command, given.get("paper")])
     outputs.void()
-    expectations = [parse_expectation(text) for text in given.pop("expect", [])]
+    paper = as_paper(given.pop("paper", None))
+    expectations = [parse_expectation(text, paper) for text in given.pop("expect", [])]
     env, gpu = given.pop("env", None), given.pop("gpu", False)
     options = Options(**given)
     options.selected(rules)
@@ -48,7 +50,9 @@ def main(argv: list[str]) -> int:
             show("{:,} env steps, {:,} updates; waiting for {}".format(*progress))
 
         request = Request(command, env, options.seed, gpu, options.guard)
-        outcome = listen(request, options.algorithm, options.max_seconds, show=show_progress)
+        outcome = listen(
+            request, options.algorithm, options.max_seconds, show=show_progress, paper=paper
+        )
         return report_of(command, outcome, options, expectations)
 
     return run_and_report(run, outputs)
@@ -66,5 +70,6 @@ def _parser() -> argparse.ArgumentParser:
         action="extend",
         help="fail unless the script computes with this setting",
     )
+    add("--paper", metavar="FILE", help="hold the script against the paper in this Python file")
     add("--gpu", action="store_true", help="let the script see the GPUs, even if it needs none")
     return parser

@@ -20,15 +20,17 @@ class Expectation(NamedTuple):
         return f"expect_{self.name}"
 
 
-def parse_expectation(text: str) -> Expectation:
+def parse_expectation(text: str, paper: type | None = None) -> Expectation:
+    """A user's paper brings settings of its own."""
+    settings = SETTINGS | _settings_of(paper)
     name, equals, word = (part.strip() for part in text.partition("="))
     if not equals:
         raise SettingsError(f"write --expect NAME=VALUE, as in gamma=0.99, and not {text!r}")
-    if name not in SETTINGS:
-        near = difflib.get_close_matches(name, SETTINGS, n=1)
+    if name not in settings:
+        near = difflib.get_close_matches(name, settings, n=1)
         hint = f"Did you mean {near[0]}?" if near else "`minirl audit --list` shows the settings."
         raise SettingsError(f"--expect: there is no setting {name!r}. {hint}")
-    kind = SETTINGS[name]
+    kind = settings[name]
     words: dict[str, Value] = {"true": True, "false": False} if kind is bool else {"none": None}
     words |= {choice: choice for choice in kind} if isinstance(kind, tuple) else {}
     if word.lower() in words:
@@ -40,6 +42,14 @@ def parse_expectation(text: str) -> Expectation:
         pass
     choices = ", ".join(["a number"] * (kind is float) + list(words))
     raise SettingsError(f"--expect: {name} cannot be {word!r}. It takes one of: {choices}")
+
+
+def _settings_of(paper: type | None) -> dict[str, type | tuple[str, ...]]:
+    if paper is None:
+        return {}
+    from minirl.audit.judges.own_paper import own_settings  # which imports torch
+
+    return own_settings(paper)
 
 
 def judge_expectation(expectation: Expectation, settings: Mapping[str, Setting]) -> Result:

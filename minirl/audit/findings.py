@@ -1,6 +1,7 @@
 """What a judge returns: a verdict on a rule, or a reading of a setting."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from minirl.rules.settings import Value
 
 NOT_READ = "unread"  # the value of a setting that is in force, but whose size did not show
 ANYTHING = -math.inf, math.inf
+UNKNOWN = "unknown"  # in place of an algorithm
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,14 @@ class Setting:
 
 
 Finding = Result | Setting
+
+
+class Judgement(NamedTuple):
+    """All that the judges found of one script."""
+
+    algorithm: str
+    findings: list[Finding]
+    features: frozenset[str] = frozenset()  # that bring rules of their own
 
 
 class Check(NamedTuple):
@@ -67,3 +77,11 @@ class Check(NamedTuple):
 def _where(site: Site) -> str:
     file, here = Path(site.file), Path.cwd()
     return f"{file.relative_to(here) if file.is_relative_to(here) else file}:{site.line}"
+
+
+def passed(findings: Iterable[Finding]) -> set[str]:
+    return {f.rule for f in findings if isinstance(f, Result) and f.verdict == "pass"}
+
+
+def failed(findings: Iterable[Finding]) -> set[str]:
+    return {f.rule for f in findings if isinstance(f, Result) and f.verdict == "fail"}

@@ -15,7 +15,7 @@ from minirl.audit.envs import EnvFactory
 from minirl.audit.expectations import parse_expectation
 from minirl.audit.report import report_of, require_guard
 from minirl.audit.script import Request
-from minirl.audit.session import listen
+from minirl.audit.session import as_paper, listen
 from minirl.errors import SettingsError
 from minirl.rules.options import Options
 from minirl.rules.report import Report
@@ -30,6 +30,7 @@ def audit(
     action_space: gym.Space[Any] | None = None,
     masked: bool = False,
     algorithm: str | None = None,
+    paper: type | str | Path | None = None,
     expect: Mapping[str, object] | None = None,
     known: str | Path | None = None,
     seed: int = 0,
@@ -57,12 +58,13 @@ def audit(
     options = Options(
         algorithm=algorithm, known=known, seed=seed, max_seconds=max_seconds, require=require
     )
-    expectations = [parse_expectation(f"{name}={value}") for name, value in (expect or {}).items()]
+    paper = as_paper(paper)
+    expectations = [parse_expectation(f"{k}={value}", paper) for k, value in (expect or {}).items()]
 
     call = pickle.dumps(sys.path) + _pickled(train, EnvFactory(observations, actions, masked))
     command = [sys.executable, "-P", str(Path(__file__).with_name("host.py"))]
     request = Request(command, None, seed, gpu, guard, attachment=call)
-    outcome = listen(request, algorithm, max_seconds, max_warm_up)
+    outcome = listen(request, algorithm, max_seconds, max_warm_up, paper=paper)
     return report_of([getattr(train, "__name__", "train")], outcome, options, expectations)
 
 

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from minirl.audit.expectations import Expectation, judge_expectation
-from minirl.audit.findings import Check, Result, Setting
+from minirl.audit.findings import UNKNOWN, Check, Judgement, Result, Setting
 from minirl.audit.guards import GUARDS
 from minirl.audit.judges import obstacles
-from minirl.audit.judges.judgement import UNKNOWN, Judgement
 from minirl.audit.session import Outcome
 from minirl.errors import SettingsError
 from minirl.rules import RULES, Fault, rules_of
@@ -20,18 +19,27 @@ from minirl.rules.report import Report
 from minirl.rules.settings import SETTINGS, Reading
 
 # Where one of these does not pass, the judges cannot go on to those that come after it.
-JUDGED_FIRST = ["detached_targets", "softmax", "loss_mask", "vtrace_weights", "scored_action"]
-JUDGED_FIRST += ["ordinary_target", "gae", "vtrace_advantage", "ratio", "parameters_move"]
+JUDGED_FIRST = ["twins", "own_loss", "next_action", "detached_targets", "softmax", "loss_mask"]
+JUDGED_FIRST += ["scored_action", "ordinary_target", "policy_loss", "gae", "vtrace_advantage"]
+JUDGED_FIRST += [
+    "advantage_axis",
+    "returns",
+    "ratio",
+    "loss_terms",
+    "critic_action",
+    "parameters_move",
+]
 # What these rules judge is made outside the autograd graph, which shows only where it is used.
 MADE_ELSEWHERE = {"ordinary_target", "termination", "time_limit", "rollout_end", "bootstrap", "gae"}
-MADE_ELSEWHERE |= {"bootstrap_mask", "vtrace_weights", "vtrace_advantage"}
+MADE_ELSEWHERE |= {"bootstrap_mask", "vtrace_weights", "vtrace_advantage", "returns"}
 CASE_WORDS = {"masks": "masked", "memory": "recurrent", "learners": "2learners"}
 
 
 def results_of(judgement: Judgement, expectations: Sequence[Expectation] = ()) -> list[Result]:
     algorithm, findings, features = judgement
     judged = {finding.rule: finding for finding in findings if isinstance(finding, Result)}
-    names = [name for name in RULES if name in judged or name in rules_of(algorithm, features)]
+    due = rules_of(algorithm, features) if "own_paper" not in features else ()
+    names = [name for name in RULES if name in judged or name in due]
     results = [
         replace(
             judged.get(name) or _blocked(name, judged),
@@ -63,7 +71,11 @@ def report_of(
     return Report(
         f"Audit of {shlex.join(command)}",
         trace(results),
-        [_reading(read[name]) for name in SETTINGS if name in read],
+        [
+            _reading(read[name])
+            for name in dict.fromkeys([*SETTINGS, *sorted(read)])
+            if name in read
+        ],
         _heading(outcome),
         outcome.trouble,
         outcome.output,

@@ -5,13 +5,14 @@ import re
 import time
 import traceback
 from collections.abc import Callable
-from typing import NamedTuple
+from importlib import import_module
+from typing import Any, NamedTuple
 
-from minirl.audit.judges.algorithms import judge
-from minirl.audit.judges.judgement import UNKNOWN, Judgement
+from minirl.audit.findings import UNKNOWN, Judgement
 from minirl.audit.recorder import records
 from minirl.audit.script import Message, Request, Script, tail
 from minirl.audit.table.world import World
+from minirl.errors import SettingsError
 from minirl.rules import RULES
 
 # The first judgement waits for two rounds, and for this many trained rows or else rounds.
@@ -48,26 +49,52 @@ def listen(
     max_seconds: float,
     warm_up: float = math.inf,
     show: Callable[[Progress], None] = lambda _: None,
+    paper: Any = None,
 ) -> Outcome:
     """Runs a script. One that gives up for want of a GPU is run again, and then sees them."""
     deadline = time.monotonic() + max_seconds
     with Script(request) as script:
-        session = Session(script, algorithm, max_seconds, warm_up)
+        session = Session(script, algorithm, max_seconds, warm_up, paper)
         outcome = session.run(show)
         gave_up = outcome.exit_code is not None and not outcome.updates
         insists = gave_up and not request.gpu and GPU_WORDS.search(script.output())
     if insists and (left := deadline - time.monotonic()) > 0:
-        return listen(request._replace(gpu=True), algorithm, left, warm_up, show)
+        return listen(request._replace(gpu=True), algorithm, left, warm_up, show, paper)
     return outcome._replace(guard=script.guard, switched_off=tuple(sorted(session.switched_off)))
+
+
+def as_paper(given: Any) -> type | None:
+    """A user's paper, from its class or from the path of its file."""
+    return given and import_module("minirl.audit.judges.own_paper").load_paper(given)
+
+
+def judge(world: World, algorithm: str | None, paper: Any = None) -> Judgement:
+    """The judges need torch, which the commands do not import before they must."""
+    import torch
+
+    from minirl.audit.judges import algorithms
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the tensors are small, and the script is running too
+    try:
+        with torch.enable_grad():
+            return algorithms.judge(world, algorithm, paper)
+    finally:
+        torch.set_num_threads(threads)
 
 
 class Session:
     def __init__(
-        self, script: Script, algorithm: str | None, max_seconds: float, warm_up: float = math.inf
+        self,
+        script: Script,
+        algorithm: str | None,
+        max_seconds: float,
+        warm_up: float = math.inf,
+        paper: Any = None,
     ) -> None:
         """A script that has not trained after `warm_up` env steps is given up."""
         self.script, self.algorithm, self.max_seconds = script, algorithm, max_seconds
-        self.warm_up = warm_up
+        self.warm_up, self.paper = warm_up, paper
         self.messages: list[Message] = []
         self.steps = self.updates = self.rounds = self.rows = 0
         self.has_env = self.learning = self.obstructed = False
@@ -79,6 +106,7 @@ class Session:
 
     def run(self, show: Callable[[Progress], None]) -> Outcome:
         began = time.monotonic()
+        import_module("minirl.audit.judges.algorithms")  # and so torch, while the script starts
         while not self.obstructed:
             has_ended = self.script.exit_code is not None
             messages = list(self.script.receive(0.1))
@@ -147,7 +175,9 @@ class Session:
         try:
             heard = [(process, record) for process, time, record in in_order if time <= until]
             world = World(heard, self.script.exit_code == 0)
-            return outcome._replace(judgement=judge(world, self.algorithm))
+            return outcome._replace(judgement=judge(world, self.algorithm, self.paper))
+        except SettingsError:  # in the user's paper
+            raise
         except Exception:  # a plain crash would exit with 1, which says that a rule failed
             trouble = "The audit itself failed on this script. Please report that to minirl."
             return outcome._replace(trouble=f"{trouble}\n{traceback.format_exc()}")

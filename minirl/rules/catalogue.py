@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-ALGORITHMS = ("ppo", "a2c", "appo", "impala", "dqn")
+ALGORITHMS = (
+    *("ppo", "a2c", "appo", "impala", "reinforce", "dqn", "c51", "qrdqn", "pqn"),
+    *("sac", "td3", "ddpg"),
+)
 # The files of records. In this order, and then in its own, they list the rules worst first.
 TOPICS = (
     *("values", "returns", "policy", "clipping", "target_network", "masks", "memory", "learners"),
-    *("updates", "exploration", "replay", "actions", "observations", "normalization"),
+    *("critics", "updates", "exploration", "replay", "actions", "observations", "normalization"),
     *("equivalences", "contracts", "checkpoints", "atari", "formulas"),
 )
 
@@ -78,22 +81,24 @@ def _fault(entry: str | dict[str, str], rules_fix: str) -> Fault:
     return Fault(_unwrapped(table["name"]), _unwrapped(table["fix"]), explains)
 
 
-def _expanded(names: str) -> list[str]:
-    parts = (_expanded(_GROUPS[name]) if name in _GROUPS else [name] for name in names.split())
+def group(names: str) -> list[str]:
+    """Those names, with each of groups.toml replaced by its members."""
+    parts = (group(_GROUPS[name]) if name in _GROUPS else [name] for name in names.split())
     return list(dict.fromkeys(name for part in parts for name in part))
 
 
 def _rule(name: str, topic: str, record: dict[str, Any]) -> Rule:
     keys = [*record.pop("faults", ()), *record.pop("shared_faults", "").split()]
+    everywhere = " ".join(ALGORITHMS) if "audit" in record else "ppo appo dqn"  # as probes are
     return Rule(
         name,
         topic,
         sentence=_unwrapped(record.pop("sentence")),
         fix=_unwrapped(record.pop("fix")),
         faults=tuple(getattr(faults, key) for key in keys),
-        algorithms=tuple(record.pop("algorithms", "").split()) or ALGORITHMS,
-        rests_on=tuple(_expanded(record.pop("rests_on", ""))),
-        probes_rest_on=tuple(_expanded(record.pop("probes_rest_on", ""))),
+        algorithms=tuple(group(record.pop("algorithms", everywhere))),
+        rests_on=tuple(group(record.pop("rests_on", ""))),
+        probes_rest_on=tuple(group(record.pop("probes_rest_on", ""))),
         **record,
     )
 

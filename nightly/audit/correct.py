@@ -87,7 +87,11 @@ class SB3(NamedTuple):
         return audit(folder, options=[f"--seed={seed}"], command=command)
 
     def check(self, folder, seed=0):
-        assert_clean(self.run(folder, seed), self.algorithm[-3:].lower(), **self.settings)
+        assert_clean(
+            self.run(folder, seed),
+            self.algorithm.lower().removeprefix("maskable").removeprefix("recurrent"),
+            **self.settings,
+        )
 
 
 VECTOR = dict(gamma=0.97, gae_lambda=0.9, clip=0.25, entropy_coef=0.02, value_coef=0.5)
@@ -108,9 +112,16 @@ class Noisy(nn.Linear):
     def forward(self, x):
         return F.linear(x, self.weight + self.sigma * torch.randn_like(self.sigma), self.bias)
 """
+PROJECTION = """moved = (reward[:, None] + discount[:, None] * Z).clamp(-4, 4)
+    shares = (1 - (moved[:, None] - Z[:, None]).abs() / 0.8).clamp(min=0)
+    goal = (shares * future[:, None]).sum(2)"""
 SB3_GIVEN = dict(envs=8, n_steps=64, batch_size=256, n_epochs=8, gamma=0.98, ent_coef=0.02)
 SB3_READ = dict(gamma=0.98, gae_lambda=0.95, clip=0.2, entropy_coef=0.02, epochs=8)
 PENDULUM = "--env", "Pendulum-v1"
+OFF_POLICY_GIVEN = dict(gamma=0.97, tau=0.02, batch_size=64, policy_kwargs=dict(net_arch=[16]))
+OFF_POLICY_READ = dict(gamma=0.97, n_step=1, target_tau=0.02)
+SOFT = dict(gamma=0.95, learned_temperature=True, target_entropy=-2, target_tau=0.02)
+GAUSSIAN = "Normal(self.actor(obs), self.log_std.exp())"
 
 # Each of these is audited on 20 seeds every night.
 LIBRARIES = {
@@ -156,6 +167,27 @@ LIBRARIES = {
         dict(gamma=0.97, target_update_interval=250, tau=0.5, batch_size=64),
         dict(gamma=0.97, n_step=1, target_period=250, target_tau=0.5, double_q=False, dueling=None)
         | dict(loss="huber", prioritized=False, max_grad_norm=10),
+    ),
+    "sb3-sac": SB3(
+        "SAC",
+        "Arm-v0",
+        OFF_POLICY_GIVEN | dict(target_entropy=-1.5),
+        OFF_POLICY_READ | dict(learned_temperature=True, target_entropy=-1.5, policy_delay=1),
+    ),
+    "sb3-td3": SB3(
+        "TD3",
+        "Arm-v0",
+        OFF_POLICY_GIVEN | dict(policy_delay=3, target_policy_noise=0.3, target_noise_clip=0.4),
+        OFF_POLICY_READ | dict(policy_delay=3, target_noise=0.3, target_noise_clip=0.4),
+    ),
+    "sb3-ddpg": SB3(
+        "DDPG", "Pendulum-v1", OFF_POLICY_GIVEN, OFF_POLICY_READ | dict(target_noise=0)
+    ),
+    "sb3-qrdqn": SB3(
+        "QRDQN",
+        "CartPole-v1",
+        dict(gamma=0.97, target_update_interval=100, policy_kwargs=dict(n_quantiles=25)),
+        dict(gamma=0.97, quantiles=25, huber_delta=1, target_period=100, double_q=False),
     ),
     "sb3-masked": SB3("MaskablePPO", "Board-v0", SB3_GIVEN, SB3_READ),
     "sb3-recurrent": SB3(
@@ -213,6 +245,128 @@ CHOICES = {
         VTRACE | dict(clip=0.3, target_ratio_max=2, target_period_updates=5, policy_lag=6),
     ),
     "parallel": Small("parallel_dqn", "dqn", dict(gamma=0.9, learners=2, target_period_updates=10)),
+    "soft": Small("sac", "sac", SOFT),
+    "soft-and-discrete": Small(
+        "discrete_sac", "sac", dict(gamma=0.9, learned_temperature=True, target_period=20)
+    ),
+    "fixed-temperature-and-softplus": Small(
+        "sac",
+        "sac",
+        dict(gamma=0.95, learned_temperature=False, temperature=0.15),
+        [
+            ("log_alpha.detach().exp()", "0.15"),
+            ("    step(optimizers[2]", "    # step(optimizers[2]"),
+            ("(1 - action**2 + 1e-6).log()", "2 * (np.log(2) - x - F.softplus(-2 * x))"),
+        ],
+    ),
+    "alpha-in-its-own-loss-and-scaled-correction": Small(
+        "sac",
+        "sac",
+        SOFT,
+        [
+            ("-(log_alpha *", "-(log_alpha.exp() *"),
+            ("(1 - action**2 + 1e-6)", "(tensor(HIGH - LOW) / 2 * (1 - action**2) + 1e-6)"),
+        ],
+    ),
+    "twin-delayed": Small(
+        "td3", "td3", dict(gamma=0.95, policy_delay=2, target_noise=0.25, target_noise_clip=0.4)
+    ),
+    "critics-targets-not-delayed": Small(
+        "td3",
+        "td3",
+        dict(gamma=0.95, policy_delay=2, target_period=1),
+        [
+            ("        for own, other", "    for own, other"),
+            ("            own.data", "        own.data"),
+        ],
+    ),
+    "deterministic": Small("td3", "ddpg", dict(gamma=0.95, target_noise=0), (), ("--ddpg",)),
+    "monte-carlo": Small(
+        "reinforce",
+        "reinforce",
+        dict(gamma=0.9, rewards_to_go=True, return_normalization="rollout"),
+    ),
+    "baseline": Small(
+        "reinforce", "reinforce", dict(gamma=0.9, return_normalization=None), (), ("--baseline",)
+    ),
+    "whole-episodes-return": Small(
+        "reinforce",
+        "reinforce",
+        dict(gamma=0.9, rewards_to_go=False),
+        [("(returns - returns.mean()) / (returns.std(correction=0) + 1e-8)", "returns[0]")],
+    ),
+    "categorical": Small(
+        "distributional_dqn",
+        "c51",
+        dict(gamma=0.95, atoms=21, v_min=-3, v_max=5, double_q=True, dueling="mean"),
+    ),
+    "quantiles": Small(
+        "distributional_dqn", "qrdqn", dict(gamma=0.95, quantiles=21), (), ("--quantiles",)
+    ),
+    "all-of-rainbow": Small(
+        "rainbow_dqn",
+        "c51",
+        RAINBOW | dict(n_step=3, v_max=4, noisy_layers=True),
+        [
+            ("random.random() < EPSILON", "False"),
+            ("nn.Linear(16, 1), nn.Linear(16, 3)", "Noisy(16, 11), Noisy(16, 33)"),
+            ("class Dueling", NOISY + "Z = torch.linspace(-4, 4, 11)\n\n\nclass Dueling"),
+            ("self.advantage(features)", "self.advantage(features).view(-1, 3, 11)"),
+            ("self.value(features) +", "(self.value(features).view(-1, 1, 11) +"),
+            ("mean(-1, keepdim=True)", "mean(1, keepdim=True)).softmax(2)"),
+            ("online(reached).argmax(1, keepdim=True)", "(online(reached) @ Z).argmax(1)"),
+            (".gather(1, best).squeeze(1)", "[range(BATCH), best]"),
+            ("goal = reward + discount * future", PROJECTION),
+            (".gather(1, action.long()[:, None]).squeeze(1)", "[range(BATCH), action.long()]"),
+            ('F.smooth_l1_loss(q, goal, reduction="none")', "(losses := -(goal * q.log()).sum(1))"),
+            ("(goal - q).detach()", "losses.detach()"),
+            (
+                "online(torch.from_numpy(obs)).argmax()",
+                "(online(torch.from_numpy(obs)) @ Z).argmax()",
+            ),
+        ],
+        ("--n", "3"),
+    ),
+    "q-lambda": Small("pqn", "pqn", dict(gamma=0.95, critic_lambda=0.65, epochs=4)),
+    "beta": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR,
+        [
+            ("self.log_std = nn.Parameter(torch.zeros(outputs))", "self.actor = mlp(3, 2)"),
+            (GAUSSIAN, "torch.distributions.Beta(*(self.actor(obs).exp() + 1).chunk(2, -1))"),
+            ("action.clamp(-2, 2)", "4 * action - 2"),
+        ],
+        PENDULUM,
+    ),
+    "bernoulli": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR,
+        [
+            ("else env.action_space.n", "else 1"),
+            (
+                "Categorical(logits=self.actor(obs))",
+                "torch.distributions.Bernoulli(logits=self.actor(obs)[:, 0])",
+            ),
+            ("else action\n        results", "else action.long()\n        results"),
+        ],
+    ),
+    "squashed-gaussian": Small(
+        "vector_ppo",
+        "ppo",
+        dict(gamma=0.97, gae_lambda=0.9, clip=0.25),
+        [
+            (GAUSSIAN, f"TransformedDistribution({GAUSSIAN}, TanhTransform())"),
+            (
+                "import Categorical, Normal",
+                "import Categorical, Normal, TanhTransform, TransformedDistribution",
+            ),
+            ("policy.entropy().sum(-1)", "policy.base_dist.entropy().sum(-1)"),
+            ("action.clamp(-2, 2)", "2 * action"),
+        ],
+        PENDULUM,
+    ),
     "masked-probabilities": Small(
         "recurrent_ppo",
         "ppo",
@@ -390,7 +544,7 @@ CHOICES = {
     "one-step-actor-critic": Small(
         "episodic_ppo",
         "a2c",
-        dict(gamma=0.9, gae_lambda=0, critic_lambda=0),
+        dict(gamma=0.9, critic_lambda="unread"),
         [
             ("= 40, 3,", "= 1, 1,"),
             ("loss = F.smooth", "objective = ratio.log() * advantage\n        loss = F.smooth"),

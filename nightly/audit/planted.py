@@ -38,11 +38,11 @@ FAULTS = {
 GROUPS = [
     "time-limit-as-termination rollout-end-as-termination entropy-sign no-zero-grad "
     "clip-without-min value-clip-with-min dropout-in-policy layer-not-optimized",
-    "bootstrap-past-termination advantages-per-env kl-rewarded drawn-with-replacement "
-    "value-loss-maximised",
+    "bootstrap-past-termination kl-rewarded drawn-with-replacement value-loss-maximised",
     "clipped-action-scored advantage-sign ratio-against-itself clip-before-backward reward-negated",
     "reset-row-trained softmax-twice",
     "own-sum-runs-on",
+    "advantages-per-env",
     "clip-before-unscale",
     "q-time-limit-as-termination networks-swapped polyak-swapped weights-inverted plays-the-worst",
     "n-step-one-discount dueling-over-batch priorities-inverted buffer-stops-filling",
@@ -54,6 +54,14 @@ GROUPS = [
     "advantage-past-termination",
     "mean-of-means seeds-overlap",
     "bias-not-reduced",
+    "no-correction larger-twin temperature-runs-away envs-action-stored",
+    "sample-for-rsample",
+    "hard-target",
+    "twins-copied cleared-after-the-step next-action-from-this-step",
+    "noise-unclipped target-shares-a-layer",
+    "expectation-without-probabilities",
+    "returns-run-forwards",
+    "mass-lost dueling-over-atoms",
 ]
 
 
@@ -92,7 +100,9 @@ def replacing_listen(replacement):
 def assert_clean(report, algorithm, **settings):
     bad = [r for r in report["results"] if r["verdict"] != "pass"]
     assert (report["algorithm"], report["exit_code"], bad) == (algorithm, 0, []), report["text"]
-    assert {name: report["settings"].get(name, "unread") for name in settings} == settings
+    assert {name: report["settings"].get(name, "unread") for name in settings} == settings, report[
+        "settings"
+    ]
 
 
 def assert_caught(folder, names, seed=0):

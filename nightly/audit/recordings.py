@@ -14,7 +14,6 @@ from pathlib import Path
 from unittest import mock
 
 from minirl.audit import recording, session
-from minirl.audit.judges.algorithms import judge
 from minirl.audit.table.world import World
 from nightly.audit import correct, planted, unread
 
@@ -53,7 +52,7 @@ def replay(name, folder):
     def judge_saved(request, algorithm, *_, **__):
         path = path_of(name, request)
         assert path.exists(), f"{name} has no recording of today's trainer: run make recordings"
-        return session.Outcome(judge(recording.load(path), algorithm), 0, 0)
+        return session.Outcome(session.judge(recording.load(path), algorithm), 0, 0)
 
     with planted.replacing_listen(judge_saved):
         CHECKS[name](folder)
@@ -71,7 +70,7 @@ def record(name, folder):
     """Runs a check live, and saves what the judges were given last."""
     with (
         planted.replacing_listen(mock.Mock(wraps=session.listen)) as listen,
-        mock.patch.object(session, "judge", wraps=judge) as judging,
+        mock.patch.object(session, "judge", wraps=session.judge) as judging,
     ):
         CHECKS[name](folder)
     with chdir(folder):

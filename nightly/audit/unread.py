@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from nightly.audit.correct import SB3
 from nightly.audit.planted import FAULTS, audit, write_trainer
 
 SEED = "    torch.manual_seed(SEED)\n"
@@ -37,15 +36,6 @@ def handwritten_memory(folder):
     assert set(unread) == {"memory_history", "acting_memory", "bootstrap_memory"}, report["text"]
     assert "a linear layer that is fed its own results, at " in unread["memory_history"]
     assert (report["exit_code"], report["settings"]["gamma"]) == (3, 0.9), report["text"]
-
-
-def sac(folder):
-    """It is not judged as another algorithm."""
-    given = dict(batch_size=512, policy_kwargs=dict(net_arch=[8]))
-    report = SB3("SAC", "Pendulum-v1", given, {}).run(folder)
-    assert (report["algorithm"], report["exit_code"]) == ("unknown", 3), report["text"]
-    assert [result["rule"] for result in report["results"]] == ["algorithm"], report["text"]
-    assert "SAC" in report["text"], report["text"]
 
 
 def limits_too_wide_to_reach(folder):
@@ -108,7 +98,6 @@ def rounding_and_own_unscaling(folder):
 # Each takes a folder.
 CHECKS = {
     "handwritten-memory": handwritten_memory,
-    "sac": sac,
     "limits-too-wide-to-reach": limits_too_wide_to_reach,
     # With the real env's long episodes, this script would reach its refreshes.
     "ends-before-its-first-refresh": partial(

@@ -1,56 +1,86 @@
 """Hands each learner to the judges of its kind of algorithm, and puts their findings together."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from minirl.audit.findings import Finding, Result
+from minirl.audit.engine.model import PaperError
+from minirl.audit.findings import UNKNOWN, Check, Finding, Judgement, Result
 from minirl.audit.judges import learners, obstacles
 from minirl.audit.judges.actor_critics import judge_actor_critic
-from minirl.audit.judges.fitting import share
-from minirl.audit.judges.judgement import UNKNOWN, Judgement, unknown
+from minirl.audit.judges.off_policy import judge_off_policy
+from minirl.audit.judges.own_paper import mistake
 from minirl.audit.judges.q_learners import judge_q_learner
 from minirl.audit.recorder.records import Remark
+from minirl.audit.table.heads import Heads
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.roles import Roles
+from minirl.audit.table.statistics import share
 from minirl.audit.table.world import World
 from minirl.rules import Fault
+from minirl.rules.catalogue import group
 
 SEVERITY = {"pass": 0, "unread": 1, "fail": 2}
 
 
-def judge(world: World, stated: str | None = None) -> Judgement:
-    """`stated` is the algorithm that the user says it is."""
+def judge(world: World, stated: str | None = None, paper: Any = None) -> Judgement:
+    """`stated` is the algorithm that the user says it is, and `paper` one of the user's own."""
     for *_, remark in world.entries(Remark):
         if remark.topic == "obstacle":
-            return unknown(Fault(remark.text, remark.fix))
+            return _unknown(Fault(remark.text, remark.fix))
     with np.errstate(all="ignore"):  # NaN stands for what is unknown
         roles = [Roles(Recording(world, learner)) for learner in world.learners]
-        found = _worst([_judge_learner(one, stated) for one in roles])
+        try:
+            found = _worst([_judge_learner(one, stated, paper) for one in roles])
+        except PaperError as error:
+            if paper is None:
+                raise
+            raise mistake(paper.__module__, str(error), error.__cause__) from None
         if found.algorithm != UNKNOWN and learners.are_one_group(roles):
             findings = [*found.findings, *learners.judge_learners(roles)]
             found = Judgement(found.algorithm, findings, found.features | {"learners"})
     if stated and found.algorithm not in (stated, UNKNOWN):
         text = f"the script trains {found.algorithm.upper()}, and not {stated.upper()}"
-        return unknown(Fault(text, "Leave --algorithm out, or check the script's arguments."))
+        return _unknown(Fault(text, "Leave --algorithm out, or check the script's arguments."))
     return found
 
 
-def _judge_learner(roles: Roles, stated: str | None) -> Judgement:
+def _unknown(obstacle: Fault) -> Judgement:
+    return Judgement(UNKNOWN, [Check("algorithm").unread(obstacle)])
+
+
+def _judge_learner(roles: Roles, stated: str | None, paper: Any) -> Judgement:
     if obstacle := _find_obstacle(roles):
-        return unknown(obstacle)
-    return judge_actor_critic(roles, stated) if roles.trains_policy else judge_q_learner(roles)
+        return _unknown(obstacle)
+    world, has_masks = roles.recording.world, roles.recording.steps.has_masks
+    judge_kind, trains, family = judge_q_learner, "Q-values and no policy", "Q_LEARNERS"
+    if roles.has_twins:
+        judge_kind, trains, family = judge_off_policy, "a policy by its critic", "CLIMBERS"
+    elif roles.trains_policy:
+        judge_kind, trains, family = judge_actor_critic, "a policy by its log p", "POLICY_GRADIENTS"
+        if len(Heads(roles, "rollouts").played) < 20:
+            what = "steps that the policy both played and learned from"
+            return Judgement(UNKNOWN, [Check("algorithm").too_few(what)])
+    lacks_head = hasattr(paper, "policy_loss") and judge_kind is judge_q_learner
+    if paper and (lacks_head or paper.algorithm not in ("", *group(family))):
+        text = f"the script trains {trains}, and {paper.__name__} is a paper of another kind"
+        return _unknown(Fault(text, "Start the paper from the one of minirl's that is nearest."))
+    algorithm, findings = judge_kind(roles, stated, paper)
+    has_masks |= any(finding.name == "loss_mask" for finding in findings)
+    present = dict(masks=has_masks, memory=world.has_memory, own_paper=paper is not None)
+    return Judgement(algorithm, findings, frozenset(name for name in present if present[name]))
 
 
 def _worst(judgements: Sequence[Judgement]) -> Judgement:
-    """Each rule as the worst learner keeps it, and each setting as the first has it."""
+    """Each rule at its worst, in any learner or loss, and each setting as it was first read."""
     first = judgements[0]
     findings: dict[tuple[type, str], Finding] = {}
     for judgement in judgements:
         if judgement.algorithm == UNKNOWN:
             return judgement
         if judgement.algorithm != first.algorithm:
-            return unknown(obstacles.UNLIKE_LEARNERS)
+            return _unknown(obstacles.UNLIKE_LEARNERS)
         for finding in judgement.findings:
             key = type(finding), finding.name
             findings[key] = max(findings.get(key, finding), finding, key=_severity)
@@ -64,9 +94,6 @@ def _severity(finding: Finding) -> int:
 def _find_obstacle(roles: Roles) -> Fault | None:
     if not roles.trained:
         return obstacles.NO_HEAD
-    if not roles.recording.actions.sizes and not roles.trains_policy:
-        is_drawn_from = any(answer.kind in roles.draw_sources for answer in roles.trained)
-        return obstacles.HANDWRITTEN_GAUSSIAN if is_drawn_from else obstacles.NO_GAUSSIAN
     trained = np.concatenate([answer.observations[~answer.padding] for answer in roles.trained])
     if share(trained >= 0) < 0.3:
         return obstacles.UNNAMED_ROWS
@@ -75,4 +102,14 @@ def _find_obstacle(roles: Roles) -> Fault | None:
     repeated = (steps.action[steps.next[here]] == steps.action[here]).all(1)
     if share(repeated) > 0.9 and share(np.isin(steps.next[here], trained)) < 0.3:
         return obstacles.SKIPPED_FRAMES
-    return None
+    has_q_values = (
+        roles.recording.actions.sizes == (roles.choices,) and roles.width % roles.choices == 0
+    )
+    if roles.critiques:
+        return None if roles.value and roles.policies else obstacles.NO_PAPER
+    if not roles.trains_policy:
+        return None if has_q_values else obstacles.NO_PAPER
+    scores = Heads(roles, "rollouts").policy.scores()
+    if scores is None or roles.width not in (1, roles.choices):
+        return obstacles.NO_PAPER
+    return obstacles.HANDWRITTEN_GAUSSIAN if np.isnan(scores.outputs).any(1).all() else None

@@ -1,78 +1,58 @@
-"""Finds the formula that a set of targets follows, from a few candidate terms, and writes it."""
+"""The last resort for targets that no variant explains: a search for a sum of a few terms."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import combinations
-from typing import NamedTuple
 
 import numpy as np
 
-from minirl.audit.judges.fitting import close, consensus, rounded
+from minirl.audit.engine.fit import Fit
+from minirl.audit.judges.differences import value_letter
 from minirl.audit.table import Array
-from minirl.rules import Fault
+from minirl.audit.table.statistics import close, consensus, rounded
 
-Formula = dict[str, float]  # each term's coefficient
 CONSTANT = "1"
-SPARE_ROWS = 4  # beyond a fit's free coefficients, so that it is no accident
+SPARE_ROWS, SEARCHED_ROWS = (
+    4,
+    200,
+)  # the first beyond a fit's coefficients, so that it is no accident
 
 
-class Term(NamedTuple):
-    values: Array  # [N]; NaN where the script never computed it
-    usual: float  # the coefficient that it would have, if it were there
-    fault: Fault | None = None  # for when it is there, and should not be
+def recover_formula(fit: Fit, rows: Array) -> str | None:
+    rows = np.flatnonzero(rows)[:: rows.sum() // SEARCHED_ROWS + 1]
+    terms = {name: np.asarray(values)[rows] for name, values in _terms(fit)}
+    formula = explain(fit.part.observed[rows, 0], terms)
+    return None if formula is None else write(formula)
 
 
-Terms = Mapping[str, Term]
+def explain(y: Array, terms: dict[str, Array]) -> dict[str, float] | None:
+    """Each term's factor in the shortest formula that matches most of the rows."""
+    terms = {name: np.nan_to_num(x, nan=1e3) for name, x in terms.items() if np.nan_to_num(x).any()}
+    for names in (names for size in (1, 2, 3, 4) for names in combinations(terms, size)):
+        factors, fits = consensus(y, np.stack([terms[name] for name in names], 1), trials=20)
+        if fits.mean() > 0.8 and len(np.unique(y[fits].round(4))) >= len(names) + SPARE_ROWS:
+            return {name: rounded(x, 2e-6) for name, x in zip(names, factors, strict=True)}
+    return {} if close(y, 0).all() else None
 
 
-def take(terms: Terms, rows: Array) -> Terms:
-    return {name: term._replace(values=term.values[rows]) for name, term in terms.items()}
-
-
-def evaluate(formula: Formula, terms: Terms) -> Array:
-    zeros = np.zeros(len(terms[CONSTANT].values))
-    return sum((factor * terms[name].values for name, factor in formula.items()), zeros)
-
-
-def explain(y: Array, terms: Terms, precision: float) -> tuple[Formula, Array] | None:
-    """The simplest formula that matches the most rows, if those are a third at least."""
-    noise = np.random.default_rng(0).normal(size=(len(terms), len(y)))
-    columns = {
-        name: np.where(np.isnan(term.values), stand_in, term.values)
-        for (name, term), stand_in in zip(terms.items(), noise, strict=True)
-        if np.nan_to_num(term.values).any()
-    }
-    best: tuple[Formula, Array] = {}, np.zeros(len(y), bool)
-    for formula, free in _candidates(y, columns, terms, precision):
-        fits = close(y, sum(factor * columns[name] for name, factor in formula.items()), precision)
-        distinct = len(np.unique(y[fits].round(4))) if set(formula) - {CONSTANT} else fits.sum()
-        if fits.sum() > 1.02 * best[1].sum() and (not free or distinct >= free + SPARE_ROWS):
-            best = formula, fits
-        if best[1].all():
-            break
-    return best if best[1].mean() >= 1 / 3 else None
-
-
-def _candidates(
-    y: Array, columns: dict[str, Array], terms: Terms, precision: float
-) -> Iterator[tuple[Formula, int]]:
-    """Formulas, each with its number of free coefficients. Usual ones show even in one row."""
-    usual = [name for name in columns if terms[name].usual]
-    for size in range(5):
-        for names in combinations(usual, size):
-            yield {name: terms[name].usual for name in names}, 0
-    everything = np.linalg.lstsq(np.stack(list(columns.values()), 1), y)[0]
-    large = [name for name, factor in zip(columns, everything, strict=True) if abs(factor) > 1e-4]
-    subsets = [list(names) for size in (1, 2, 3) for names in combinations(columns, size)]
-    for free in filter(None, [large, *subsets]):
-        factors, _ = consensus(y, np.stack([columns[name] for name in free], 1), precision)
-        found = {name: rounded(factor, 2e-6) for name, factor in zip(free, factors, strict=True)}
-        yield {name: factor for name, factor in found.items() if abs(factor) > 1e-5}, len(free)
-
-
-def write(formula: Formula) -> str:
+def write(formula: dict[str, float]) -> str:
     text = ""
     for name, factor in formula.items():
         number = f"{abs(factor):.4g}"
         product = number if name == CONSTANT else name if number == "1" else f"{number} {name}"
         text += f" {'-' if factor < 0 else '+'} {product}"
     return text.removeprefix(" + ").strip() or "0"
+
+
+def _terms(fit: Fit) -> Iterator[tuple[str, Array]]:
+    paper, step, letter = fit.paper, fit.model.step, value_letter(fit)
+    n = getattr(paper, "n_step", 1)
+    yield from (
+        (f"r(t+{k})" if k else "r", one.reward) for k, one in enumerate(step.onwards(min(n, 3)))
+    )
+    reached = {"next" if n == 1 else f"t+{n}": step.last(n).next, "t": step}
+    with suppress(Exception):  # a user's paper may value nothing else
+        for name, other in (reached | {"start": step.at(step.steps.start[step.here])}).items():
+            yield f"{letter}({name})", paper.next_value(other).detach()
+        yield "A(t+1)", paper.later_errors(step)
+    yield CONSTANT, np.ones(len(step.here))

@@ -7,12 +7,12 @@ import numpy as np
 
 from minirl.audit.findings import Check, Finding, Result, Setting
 from minirl.audit.judges import obstacles
-from minirl.audit.judges.fitting import share
 from minirl.audit.recorder.records import Applied, Parameter, Seeded, Weights
 from minirl.audit.table import Array
 from minirl.audit.table.errors import Errors, read_errors
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.roles import Roles
+from minirl.audit.table.statistics import share
 from minirl.rules import faults
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 
 from minirl.audit.findings import Check, Result
-from minirl.audit.judges.fitting import SIGMAS, share
-from minirl.audit.judges.played import Played
 from minirl.audit.recorder.records import HIDDEN, Site
 from minirl.audit.table import Array
+from minirl.audit.table.heads import Heads
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.replayed import Replayed
+from minirl.audit.table.statistics import SIGMAS, share
 from minirl.rules import faults
 
 
@@ -33,17 +33,21 @@ def judge_legal_actions(recording: Recording, site: Site) -> Result:
     return check.failed(faults.FORBIDDEN_ACTION, found, example)
 
 
-def judge_loss_mask(played: Played) -> Result:
+def judge_loss_mask(heads: Heads) -> Result:
     right = "the log-probability and the entropy use the mask that acting used"
-    check = Check("loss_mask", right, played.site("log_prob", "log_softmax", "softmax"))
-    steps = played.steps
-    scores = played.all[steps.real[played.all.observation]]
+    check = Check(
+        "loss_mask",
+        right,
+        heads.recording.site(heads.policy.layers, "log_prob", "log_softmax", "softmax"),
+    )
+    steps = heads.steps
+    scores = heads.scores[steps.real[heads.scores.observation]]
     scores = scores[scores.trained & (steps.stepped_at[scores.observation] < scores.time)]
-    acted = played.policy.acted(scores.observation)
-    in_loss, in_acting = scores.parameters > HIDDEN, acted > HIDDEN
+    acted = heads.policy.acted(scores.observation)
+    in_loss, in_acting = scores.outputs > HIDDEN, acted > HIDDEN
     differs = (in_loss != in_acting).any(1) & ~np.isnan(acted).any(1)
-    if share(differs) <= (0 if played.recording.names.exact else 0.02):
-        return _judge_unmasked_terms(check, played)
+    if share(differs) <= (0 if heads.recording.names.exact else 0.02):
+        return _judge_unmasked_terms(check, heads)
     here = scores.observation
     others = {
         "no mask": np.ones_like(in_loss),
@@ -59,9 +63,9 @@ def judge_loss_mask(played: Played) -> Result:
     return check.failed(faults.LOSS_MASK, f"the loss uses {next(matches, 'another mask')}", example)
 
 
-def _judge_unmasked_terms(check: Check, played: Played) -> Result:
+def _judge_unmasked_terms(check: Check, heads: Heads) -> Result:
     """A forbidden action's logit gets no gradient from any term that is masked."""
-    recording = played.recording
+    recording = heads.recording
     for update in recording.updates:
         for number, gradient in update.backward.unmasked.items():
             answer = recording.answers[number]
@@ -75,7 +79,7 @@ def _judge_unmasked_terms(check: Check, played: Played) -> Result:
             if leaks.max() > 1e-4 * np.abs(gradient).max():
                 row, action = divmod(int(leaks.argmax()), leaks.shape[1])
                 example = (
-                    f"{played.steps.describe(answer.observations[row])}: action {action} was "
+                    f"{heads.steps.describe(answer.observations[row])}: action {action} was "
                     f"forbidden, and its logit got a gradient of {gradient[row, action]:.3g}."
                 )
                 found = "a term of the loss, such as the entropy, uses no mask"

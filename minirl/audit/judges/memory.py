@@ -6,7 +6,6 @@ import numpy as np
 
 from minirl.audit.findings import Check, Finding, Result
 from minirl.audit.judges import obstacles
-from minirl.audit.judges.fitting import share
 from minirl.audit.judges.sequences import read_sequences
 from minirl.audit.table import Array
 from minirl.audit.table.answers import Answer, Lookup
@@ -14,6 +13,7 @@ from minirl.audit.table.errors import Errors
 from minirl.audit.table.histories import EMPTY, MIXED, UNKNOWN
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.scores import Scores
+from minirl.audit.table.statistics import share
 from minirl.audit.table.steps import NEVER
 from minirl.audit.table.visits import Visits
 from minirl.rules import Fault, faults
@@ -51,10 +51,7 @@ class Memory:
         }
         self.last_break = histories.latest(np.any(list(self.breaks.values()), 0))
         self.is_unknown = histories.latest(histories.parent == UNKNOWN) >= 0
-        # In its episode, counted from 1.
-        self.place = np.zeros(len(steps.env), int)
-        for observation, previous in enumerate(steps.previous.tolist()[:-1]):
-            self.place[observation] = self.place[previous] + 1
+        self.place = np.append(steps.index[:-1] + 1, 0)  # in its episode, counted from 1
 
     def judge_trained(self, tables: Sequence[Errors | Scores]) -> Iterator[Finding]:
         found = [

@@ -2,30 +2,14 @@
 
 from minirl.rules import Fault
 
-_OTHERS = (
-    "The audit reads only PPO, A2C, APPO, IMPALA and DQN, so nothing in this script was judged."
-)
-
-NO_GAUSSIAN = Fault(
-    "it trains no Gaussian policy by its log-probabilities. It may train through its critic, as "
-    "SAC, TD3 and DDPG do, or have another distribution",
-    _OTHERS,
+NO_PAPER = Fault(
+    "what it trains is neither a distribution over the env's actions, nor values of them",
+    "If it is a policy, give its outputs to one of torch.distributions, or to a softmax.",
 )
 HANDWRITTEN_GAUSSIAN = Fault(
     "its Gaussian is written by hand, in a form that the audit cannot follow",
-    "If it is PPO or A2C, use torch's `Normal` for the draw and for its log-probability.",
+    "Use torch's `Normal` for the draw and for its log-probability.",
 )
-NO_Q_VALUES = Fault(
-    "it trains neither a softmax policy by `backward`, nor one Q-value for each Discrete action",
-    _OTHERS,
-)
-NO_REPLAY = Fault("it learns Q-values with neither a replay buffer nor a target network", _OTHERS)
-DISTRIBUTIONAL = Fault(
-    "its softmax is not over the env's actions, as in a distributional DQN", _OTHERS
-)
-POLICY_AND_Q = Fault("it trains a policy beside Q-values, as discrete SAC does", _OTHERS)
-NO_CRITIC = Fault("it trains a policy without a critic, as REINFORCE does", _OTHERS)
-OFF_POLICY = Fault("it trains a policy on replayed steps, as SAC and AWR do", _OTHERS)
 
 UNLIKE_LEARNERS = Fault(
     "its processes train different algorithms or networks", "Audit one of them at a time."
@@ -47,24 +31,12 @@ SKIPPED_FRAMES = Fault(
 
 FLAT_LOSS = Fault(
     "the value loss has no second derivative, so it shows no target",
-    "Use a squared or a Huber loss for the audit.",
+    "Use a squared or a Huber loss, or state yours as the `value_loss` of a --paper.",
 )
 IDLE_CRITIC = Fault("the critic gets no gradient", "Add the value loss to the loss.")
-FOREIGN_TERMS = Fault(
-    "the targets hold something besides the env's rewards and the network's values",
-    "If the script shapes rewards or normalises values, switch that off for the audit. If it does "
-    "not, the targets are wrong: check that each belongs to its row.",
-)
-FOREIGN_LOSS = Fault(
-    "the policy's loss is not made of a log-probability or a ratio, an entropy and a KL term",
-    "Switch off any other term for the audit. For a Gaussian, use torch's Normal, and sum its "
-    "log-probabilities over the action's dimensions.",
-)
-FOREIGN_ADVANTAGES = Fault(
-    "the advantages are neither the critic's targets minus its values, nor sums of its TD errors",
-    "If the script clips, ranks or reweights advantages, switch that off for the audit. If it does "
-    "not, check the axis of the sum, and that advantages and old log-probabilities are shuffled "
-    "with their rows.",
+UNKNOWN_SQUASH = Fault(
+    "the action that the critic reads is no scale and shift of the policy's output, or of its tanh",
+    "Apply tanh straight to the last layer or to the sample, and give the env's Box finite bounds.",
 )
 MIXED_DEVIATION = Fault(
     "the deviation's gradient could not be split into the policy's part and the entropy's",

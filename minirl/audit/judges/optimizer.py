@@ -7,9 +7,9 @@ import numpy as np
 
 from minirl.audit.findings import Check, Finding, Result, Setting
 from minirl.audit.judges import obstacles
-from minirl.audit.judges.fitting import rounded
 from minirl.audit.recorder.records import Applied, Backward, Clipping
 from minirl.audit.table.recording import Recording
+from minirl.audit.table.statistics import rounded
 from minirl.rules import faults
 
 ACCUMULATION = Check("gradient_accumulation", "each step applies only the gradients since the last")

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from minirl.audit.findings import NOT_READ, Check, Finding, Setting
-from minirl.audit.judges.fitting import SIGMAS, group_mean, rounded, share
 from minirl.audit.judges.targets import LOSSES
 from minirl.audit.table import Array
 from minirl.audit.table.replayed import Replayed
+from minirl.audit.table.statistics import SIGMAS, group_mean, rounded, share
 from minirl.audit.table.visits import groups
 from minirl.rules import faults
 
@@ -22,7 +22,7 @@ MISFIT = 0.005  # in a log weight; half a step of MIXES moves one by less
 class Draws:
     """Each attribute is [draws], in the order of time. An *item* is what the buffer draws from."""
 
-    def __init__(self, replayed: Replayed, errors: Array) -> None:
+    def __init__(self, replayed: Replayed, errors: Array, weight: Array) -> None:
         visits, sizes = replayed.visits, np.abs(errors)
         _, first, draw = np.unique(replayed.draw, return_index=True, return_inverse=True)
         self.time, counts = visits.time[first], np.bincount(draw)
@@ -31,10 +31,10 @@ class Draws:
         self.mean, self.max = np.bincount(draw, sizes) / counts, np.zeros(len(first))
         np.maximum.at(self.max, draw, sizes)
         self.is_sequence = bool(counts.mean() > 1.5)
-        curved = visits.weight > 0
-        weights = group_mean(visits.weight, draw, curved)
+        curved = weight > 0
+        weights = group_mean(weight, draw, curved)
         self.weight = weights[first]  # 0 where a Huber loss hides it
-        self.varies_within = share(np.abs(visits.weight / weights - 1)[curved] > 1e-2) > 0.5
+        self.varies_within = share(np.abs(weight / weights - 1)[curved] > 1e-2) > 0.5
 
         self.previous, latest = np.full(len(first), -1), np.full(self.item.max() + 1, -1)
         self.updates = np.split(np.arange(len(first)), np.flatnonzero(np.diff(self.time)) + 1)
@@ -58,9 +58,10 @@ class Weighting(NamedTuple):
     differ: bool  # whether weights differ within an update at all
 
 
-def judge_priorities(replayed: Replayed, errors: Array) -> Iterator[Finding]:
-    """`errors` are the visits' TD errors. An item's last ones are what its priority would be."""
-    site, draws = replayed.recording.site(replayed.layers, *LOSSES), Draws(replayed, errors)
+def judge_priorities(replayed: Replayed, errors: Array, weights: Array) -> Iterator[Finding]:
+    """Each visit's TD error, and its weight. An item's last errors make its priority."""
+    site = replayed.recording.site(replayed.layers, *LOSSES)
+    draws = Draws(replayed, errors, weights)
     has_memory = replayed.recording.world.has_memory
     item, size = ("sequence", "priority") if has_memory else ("step", "|last TD error|")
     drawing = Check("prioritized_sampling", f"P({item}) ~ {size}^alpha, alpha >= 0", site)
@@ -119,6 +120,24 @@ def judge_priorities(replayed: Replayed, errors: Array) -> Iterator[Finding]:
         yield weighing.failed(faults.OVERWEIGHTED, found, example)
     else:
         yield weighing.passed(found)
+
+
+def judge_loss_weights(replayed: Replayed, losses: Array, weights: Array) -> Iterator[Finding]:
+    """Rainbow's priority is the loss, which varies too little here to show in how often it draws."""
+    check = Check(
+        "importance_weights", "weight ~ last loss^-(alpha beta)", replayed.recording.site(())
+    )
+    found = _read_weights(Draws(replayed, losses, weights), 1.0)
+    if found.exponent and found.misfit < MISFIT:
+        yield Setting("prioritized", True)
+        yield Setting("importance_exponent", rounded(found.exponent, 0.01), precision=0.03)
+    if found.exponent >= 0:
+        yield check.passed("" if found.exponent else "weights do not follow the losses")
+    else:
+        example = f"a step with twice the loss weighed {2**-found.exponent:.2f} times as much."
+        yield check.failed(
+            faults.INVERTED_WEIGHTS, f"weight ~ last loss^{-found.exponent:.2f}", example
+        )
 
 
 def _read_sampling(draws: Draws, log_priorities: Array) -> tuple[float, float]:

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.findings import Check, Finding, Result, Setting
-from minirl.audit.judges.fitting import SIGMAS, share
 from minirl.audit.table.replayed import Replayed
+from minirl.audit.table.statistics import SIGMAS, share
 from minirl.rules import faults
 
 
 def judge_trained_action(replayed: Replayed) -> Result:
     site = replayed.recording.site(replayed.layers, "gather", "__getitem__", "max")
     check = Check("scored_action", "Q(t)[the action that was taken] is trained", site)
-    visits = replayed.visits[replayed.visits.gradient != 0]
+    visits = replayed.visits[replayed.visits.gradients.any(1)]
     taken = replayed.action[visits.observation]
     several, other = visits.columns > 1, visits.column != taken
     if share(several | other) <= (0 if replayed.recording.names.exact else 0.02):
@@ -23,7 +23,7 @@ def judge_trained_action(replayed: Replayed) -> Result:
     if several.any():
         example = f"{step}, and {visits.columns[row]} actions got a gradient."
         return check.failed(faults.SEVERAL_ACTIONS, "several actions are trained", example)
-    best = replayed.online.latest(visits.observation, visits.time).argmax(1)
+    best = replayed.values("online", visits.observation, visits.time)[:, 0].argmax(1)
     which = "the best action" if share(best == visits.column) > 0.98 else "another action"
     example = f"{step}, and action {visits.column[row]} was trained."
     return check.failed(faults.OTHER_ACTION, f"Q(t)[{which}] is trained", example)
@@ -31,17 +31,22 @@ def judge_trained_action(replayed: Replayed) -> Result:
 
 def judge_dueling(replayed: Replayed) -> Iterator[Finding]:
     own = [answer for answer in replayed.answers if answer.output.layers == replayed.layers]
-    q = max(own[::-1], key=lambda answer: len(answer.observations))
+    last = max(own[::-1], key=lambda answer: len(answer.observations))
+    stages = [last, *replayed.recording.ancestors(last)]
+    q, by_action = (
+        next((a for a in stages if a.output.stage == "sum"), last),
+        replayed.roles.by_action,
+    )
     check = Check("dueling", "Q = V + A - A.mean(over the actions)", q.output.site)
-    sources = replayed.recording.ancestors(q)
-    by_width = {a.width: a.output.values for a in sources if a.output.stage in ("head", "part")}
-    if q.output.stage != "sum" or not {1, q.width} <= set(by_width):
+    by_width = {a.width: a.output.values for a in stages if a.output.stage in ("head", "part")}
+    atoms = q.width // replayed.roles.choices
+    if q.output.stage != "sum" or not {atoms, q.width} <= set(by_width):
         yield Setting("dueling", None)
         yield check.passed("the head is not a dueling one")
         return
-    value, advantages = by_width[1], by_width[q.width]
-    centre = value + advantages - q.output.values
-    named, legal = q.observations >= 0, replayed.legal[q.observations]
+    advantages = by_action(by_width[q.width])  # [N, actions, atoms]
+    centre = by_width[atoms][:, None] + advantages - by_action(q.output.values)
+    named, legal = q.observations >= 0, replayed.legal[q.observations][..., None]
     rights = [("mean", advantages.mean(1)), ("max", advantages.max(1))]
     rights += [("mean", advantages.mean(1, where=legal))]
     rights += [("max", np.where(legal, advantages, -np.inf).max(1))]
@@ -54,10 +59,11 @@ def judge_dueling(replayed: Replayed) -> Iterator[Finding]:
         "Q = V + A": 0,
         "Q = V + A - A.mean(over the batch)": advantages.mean(0),
         "Q = V + A - A.mean(over everything)": advantages.mean(),
+        "Q = V + A - A.mean(over the atoms)": advantages.mean(2, keepdims=True),
     }
     matches = (formula for formula in wrong if np.allclose(centre, wrong[formula], atol=1e-5))
-    example = f"a row's advantages had the mean {advantages[0].mean():.4g}"
-    example += f", and {centre[0, 0]:.4g} was subtracted."
+    example = f"a row's advantages had the mean {advantages[0, :, 0].mean():.4g}"
+    example += f", and {centre[0, 0, 0]:.4g} was subtracted."
     yield check.failed(faults.DUELING_AXIS, next(matches, "Q = V + A - something else"), example)
 
 
@@ -85,6 +91,7 @@ def judge_exploration(replayed: Replayed) -> Iterator[Finding]:
 
     # A noisy layer has parameters beside its weights, and the puppet hides its noise.
     is_noisy = any(not parameter.feeds for parameter in replayed.recording.parameters.values())
+    yield Setting("noisy_layers", is_noisy)
     if worst.sum() - best.sum() > SIGMAS * np.sqrt(worst.sum() + best.sum()):
         example = (
             f"{worst.sum()} of {asked.sum()} actions were the worst, and {best.sum()} the best."

@@ -1,82 +1,80 @@
-"""DQN's judges, in the order in which they build on each other."""
+"""DQN, C51, QR-DQN and PQN: which it is, and their judges."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from minirl.audit.findings import Finding, Result
-from minirl.audit.judges import masks, obstacles, q_head, values
-from minirl.audit.judges.bellman import read_bellman
-from minirl.audit.judges.judgement import Judgement, features, unknown
-from minirl.audit.judges.memory import Memory, unread_memory
+from minirl.audit import papers
+from minirl.audit.engine.fit import evaluate
+from minirl.audit.findings import Finding, Setting, passed
+from minirl.audit.judges import masks, q_head
+from minirl.audit.judges.critics import judge_critic, judge_memory
+from minirl.audit.judges.holding import Held, hold, value_part
 from minirl.audit.judges.optimizer import judge_optimizer
-from minirl.audit.judges.padding import judge_padding
-from minirl.audit.judges.priorities import judge_priorities
-from minirl.audit.judges.q_targets import bootstrapped, judge_q_targets, td_errors
-from minirl.audit.judges.real_rows import judge_real_rows
+from minirl.audit.judges.priorities import judge_loss_weights, judge_priorities
 from minirl.audit.judges.replay import judge_buffer
+from minirl.audit.judges.row_use import judge_row_use
 from minirl.audit.judges.target_network import judge_refresh
-from minirl.audit.table.errors import Errors, read_errors
-from minirl.audit.table.replayed import Replayed
+from minirl.audit.table.heads import Heads
 from minirl.audit.table.roles import Roles
 from minirl.rules import faults
 
 
-def judge_q_learner(roles: Roles) -> Judgement:
-    if {(width,) for width in roles.widths} != {roles.recording.actions.sizes}:
-        return unknown(obstacles.NO_Q_VALUES)
-    errors, world = read_errors(roles), roles.recording.world
-    replayed = Replayed(roles, errors)
-    if not replayed.target_layers and not errors[errors.trained].replays():
-        return unknown(obstacles.NO_REPLAY)
-    present = features(masks=world.steps.has_masks, memory=world.has_memory)
-    return Judgement("dqn", list(_judge_dqn(roles, errors, replayed)), present)
-
-
-def _judge_dqn(roles: Roles, errors: Errors, replayed: Replayed) -> Iterator[Finding]:
-    recording, world = roles.recording, roles.recording.world
-    yield from judge_optimizer(recording, replayed.layers)
-    yield from judge_refresh(
-        recording, replayed.layers, replayed.target_layers, faults.NO_TARGET_NETWORK
+def judge_q_learner(
+    roles: Roles, stated: str | None, own: type[papers.Paper] | None
+) -> tuple[str, list[Finding]]:
+    heads, paper = Heads(roles, "replay"), papers.DQN
+    if roles.width > roles.choices:
+        paper = papers.C51 if roles.is_categorical else papers.QRDQN
+    elif (
+        stated != "dqn"
+        and not heads.replayed.copies
+        and not heads.errors[heads.errors.trained].replays()
+    ):
+        paper = papers.PQN
+    heads = heads if (data := (own and own.data) or paper.data) == "replay" else Heads(roles, data)
+    return (own and own.algorithm) or paper.algorithm, list(
+        _judge(heads, hold([value_part(own or paper, heads)]))
     )
+
+
+def _judge(heads: Heads, held: Held | None) -> Iterator[Finding]:
+    recording, replayed = heads.recording, heads.replayed
+    yield from judge_optimizer(recording, replayed.layers)
     yield from q_head.judge_dueling(replayed)
     yield from q_head.judge_exploration(replayed)
-    if world.steps.has_masks:
+    if heads.steps.has_masks:
         yield masks.judge_legal_actions(recording, replayed.acting_answers[0].output.site)
         yield masks.judge_even_exploration(replayed)
-    memory = Memory(recording) if world.has_memory and not world.lost_memories else None
-    if world.lost_memories:
-        yield from unread_memory(recording)
-    if memory:
-        yield memory.judge_acting(replayed.acting_answers)
-
-    yield (detached := values.judge_detached(roles, errors))
-    if detached.verdict != "pass":
+    yield from judge_memory(recording, replayed.acting_answers, [heads.errors])
+    yield from (found := list(judge_critic(heads, held)))
+    if heads.data != "replay":
+        yield from judge_row_use(recording, heads.errors)
         return
-    yield judge_real_rows(recording, [errors])
-    if world.has_memory:
-        yield judge_padding(recording)
-    if memory:
-        yield from memory.judge_trained([errors])
-    yield from values.judge_value_loss(roles, errors)
+    copy = next(iter(replayed.copies), ())
+    yield from judge_refresh(recording, replayed.layers, copy, faults.NO_TARGET_NETWORK)
     yield from judge_buffer(replayed)
-    yield (action := q_head.judge_trained_action(replayed))
-    if action.verdict != "pass":
-        return
+    if (atoms := heads.errors.outputs.shape[1]) > 1:
+        yield Setting("atoms" if heads.roles.is_categorical else "quantiles", atoms)
+    is_right = "ordinary_target" in passed(found)
+    is_broadcast = any(
+        getattr(one, "diagnosis", "") == faults.BROADCAST_TARGETS.name for one in found
+    )
+    if held and is_right and (atoms == 1 or heads.roles.is_categorical):
+        yield from _judge_priorities(held)
+    elif held and atoms == 1 and "scored_action" in passed(found) and not is_broadcast:
+        visits = replayed.visits
+        yield from judge_priorities(replayed, visits.target - visits.value, visits.weight)
 
-    bellman = read_bellman(replayed)
-    yield from (targets := list(judge_q_targets(replayed, bellman)))
-    failed = {f.rule: f.diagnosis for f in targets if isinstance(f, Result) and f.verdict == "fail"}
-    if faults.BROADCAST_TARGETS.name not in failed.values():
-        yield from judge_priorities(replayed, td_errors(replayed, bellman))
-    if memory and bellman:
-        reached = bootstrapped(replayed, bellman)
-        reached = np.where(world.steps.final[reached] & ("time_limit" in failed), -1, reached)
-        networks = [
-            [answer for answer in replayed.answers if answer.output.layers == layers]
-            for layers in (replayed.target_layers, replayed.layers)
-        ]
-        chooses = "online" in bellman.bootstrap
-        yield memory.judge_bootstraps(
-            replayed.visits, reached, replayed.visits.time, networks[: 1 + chooses]
-        )
+
+def _judge_priorities(held: Held) -> Iterator[Finding]:
+    """A Huber loss hides some targets, and the paper gives them."""
+    whole, replayed = held.fit, held.fit.part.heads.replayed
+    visits = replayed.visits
+    fit = evaluate(replace(whole.part, visits=visits), whole.variants, whole.numbers)
+    if fit.part.is_loss:
+        loss, *_ = fit.model.terms(fit.numbers).values()
+        return judge_loss_weights(replayed, loss.detach().numpy(), fit.solution.coefficients[:, 0])
+    targets = np.where(np.isnan(visits.target), fit.terms[0, :, 0, 0], visits.target)
+    return judge_priorities(replayed, targets - visits.value, visits.weight)

@@ -8,18 +8,19 @@ import numpy as np
 
 from minirl.audit.findings import ANYTHING, NOT_READ, Check, Finding, Setting
 from minirl.audit.judges import obstacles
-from minirl.audit.judges.fitting import roundest
-from minirl.audit.judges.played import Played
+from minirl.audit.judges.ratios import true_log_ratios
 from minirl.audit.table import Array
-from minirl.audit.table.scores import Scores
-from minirl.audit.table.visits import groups
+from minirl.audit.table.heads import Heads
+from minirl.audit.table.recording import Recording
+from minirl.audit.table.statistics import roundest
+from minirl.audit.table.visits import Visits, groups
 from minirl.rules import Fault, faults
 
-Epoch = list[Scores]  # its updates
+Epoch = list[Visits]  # its updates
 
 
 class Round(NamedTuple):
-    visits: Scores
+    visits: Visits
     epochs: list[Epoch]
     fresh: Array  # the steps that were taken since the round before
 
@@ -46,7 +47,7 @@ class Round(NamedTuple):
             return float(self.uses.min())
         last, first = (sum(map(len, self.epochs[index])) for index in (-1, 0))
         whole = first if len(self.epochs) > 1 else len(self.fresh)
-        is_whole = last > whole - self.visits.batch_size().max()
+        is_whole = last > whole - self.visits.size.max()
         return len(self.epochs) - 1 + (1 if is_whole else last / whole)
 
 
@@ -56,41 +57,43 @@ class Problem(NamedTuple):
     observation: int  # one that shows it
 
 
-def judge_row_use(played: Played) -> Iterator[Finding]:
-    check = Check("row_use", "each epoch uses each step of the latest rollout once", played.site())
-    rounds = list(_rounds(played))
-    if len(played.recording.world.learners) > 1:  # another one may have ended the audit
-        rounds = _finished(played, rounds) or rounds
+def judge_row_use(recording: Recording, visits: Visits) -> Iterator[Finding]:
+    check = Check(
+        "row_use", "each epoch uses each step of the latest rollout once", recording.site(())
+    )
+    rounds = list(_rounds(recording, visits))
+    if len(recording.world.learners) > 1:  # another one may have ended the audit
+        rounds = _finished(recording, rounds) or rounds
     may_stop_early = len({one.passes for one in rounds}) > 1 or len(rounds) < 2
     named = [one for one in rounds if np.mean(one.visits.observation >= 0) > 0.8]
     if not named:
         yield check.unread(obstacles.UNNAMED_ROWS)
         return
     for one in named:
-        if problem := _find_problem(played, one, may_stop_early):
-            step = played.steps.describe(problem.observation)
+        if problem := _find_problem(recording, _taken(recording, visits), one, may_stop_early):
+            step = recording.steps.describe(problem.observation)
             uses = np.count_nonzero(one.visits.observation == problem.observation)
             example = f"{step} was used {uses} times in a round of {one.length} updates."
             yield check.failed(problem.fault, problem.found, example)
             return
     yield check.passed()
     epochs = max(math.ceil(np.median(one.uses)) if len(one.fresh) else 1 for one in named)
-    if len({one.passes for one in _finished(played, named)}) > 1:
+    if len({one.passes for one in _finished(recording, named)}) > 1:
         yield Setting("epochs", epochs, "at least: rounds stop early", hidden=(epochs, np.inf))
     else:
         yield Setting("epochs", epochs)
-    yield Setting("minibatch_size", int(played.all.batch_size().max()))
+    yield Setting("minibatch_size", int(visits.size.max()))
 
 
-def read_kl_stop(played: Played) -> Setting:
+def read_kl_stop(heads: Heads) -> Setting:
     """It lies above the KL of each update that was followed by another, and below the others'."""
-    rounds = _finished(played, list(_rounds(played)))
+    rounds = _finished(heads.recording, list(_rounds(heads.recording, heads.scores)))
     most = max((one.passes for one in rounds), default=0)
     stops = [one.visits.time[-1] for one in rounds if one.passes < most]
     if not stops:
         return Setting("kl_stop", None, "no round was seen to stop early", hidden=ANYTHING)
-    log_ratios = played.log_ratios()
-    times, update = np.unique(played.scores.time, return_inverse=True)
+    log_ratios = true_log_ratios(heads)
+    times, update = np.unique(heads.played.time, return_inverse=True)
     kl = np.bincount(update, np.expm1(log_ratios) - log_ratios) / np.bincount(update)
     updates = [time for one in rounds for time in np.unique(one.visits.time)[:-1]]
     epoch_ends = [epoch[-1].time[0] for one in rounds for epoch in one.epochs[:-1]]
@@ -103,31 +106,31 @@ def read_kl_stop(played: Played) -> Setting:
     return Setting("kl_stop", NOT_READ, f"{len(stops)} of {len(rounds)} rounds stopped early")
 
 
-def _finished(played: Played, rounds: list[Round]) -> list[Round]:
+def _finished(recording: Recording, rounds: list[Round]) -> list[Round]:
     """Without one that the audit may have cut short."""
-    last_step = played.steps.stepped_at[played.recording.playing].max()
+    last_step = recording.steps.stepped_at[recording.playing].max()
     return [one for one in rounds if one.visits.time[-1] < last_step]
 
 
-def _rounds(played: Played) -> Iterator[Round]:
-    scores, steps, since = _taken(played), played.steps, -1
-    playing = played.recording.playing & ~played.recording.seen_elsewhere
-    for visits in scores.split(scores.round):
+def _rounds(recording: Recording, everyone: Visits) -> Iterator[Round]:
+    taken, steps, since = _taken(recording, everyone), recording.steps, -1
+    playing = recording.playing & ~recording.seen_elsewhere
+    for visits in taken.split(taken.round):
         began = visits.round_began[0]
         fresh = np.flatnonzero(playing & (steps.stepped_at > since) & (steps.stepped_at < began))
-        unused, since = np.setdiff1d(fresh, scores.observation), began
+        unused, since = np.setdiff1d(fresh, taken.observation), began
         if not np.isin(steps.episode[unused], steps.episode[visits.observation]).any():
             fresh = np.setdiff1d(fresh, unused)  # whole episodes, which the script may evaluate on
         yield Round(visits, _epochs(visits), fresh)
 
 
-def _taken(played: Played) -> Scores:
+def _taken(recording: Recording, visits: Visits) -> Visits:
     """Without the observations after a rollout, which a batch may hold for their values."""
-    steps, here = played.steps, played.all.observation
-    return played.all[(steps.stepped_at[here] < played.all.time) | steps.final[here] | (here < 0)]
+    steps, here = recording.steps, visits.observation
+    return visits[(steps.stepped_at[here] < visits.time) | steps.final[here] | (here < 0)]
 
 
-def _epochs(visits: Scores) -> list[Epoch]:
+def _epochs(visits: Visits) -> list[Epoch]:
     """A new one begins where a step recurs."""
     epochs: list[Epoch] = [[]]
     seen: set[int] = set()
@@ -141,12 +144,13 @@ def _epochs(visits: Scores) -> list[Epoch]:
     return epochs
 
 
-def _find_problem(played: Played, one: Round, may_stop_early: bool) -> Problem | None:
+def _find_problem(
+    recording: Recording, taken: Visits, one: Round, may_stop_early: bool
+) -> Problem | None:
     visits, epochs, fresh = one
-    real, batch_size = played.steps.real, visits.batch_size().max()
-    misnamed = 0 if played.recording.names.exact else 3 + 0.02 * len(fresh)
+    real, batch_size = recording.steps.real, visits.size.max()
+    misnamed = 0 if recording.names.exact else 3 + 0.02 * len(fresh)
 
-    taken = _taken(played)
     earlier = taken.observation[taken.round < visits.round[0]]
     stale = np.intersect1d(visits.observation[real[visits.observation]], earlier)
     if len(stale) > max(misnamed, 0.2 * len(fresh)):

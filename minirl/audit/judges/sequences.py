@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.findings import ANYTHING, Setting
-from minirl.audit.judges.fitting import share
 from minirl.audit.recorder.records import TIME_LIMIT
 from minirl.audit.table import Array
 from minirl.audit.table.errors import Errors
 from minirl.audit.table.histories import EMPTY
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.scores import Scores
+from minirl.audit.table.statistics import share
 
 
 def read_sequences(recording: Recording, table: Errors | Scores) -> Iterator[Setting]:

@@ -6,9 +6,9 @@ import numpy as np
 
 from minirl.audit.findings import NOT_READ, Check, Finding, Setting
 from minirl.audit.judges import obstacles
-from minirl.audit.judges.fitting import rounded, roundest
 from minirl.audit.table import Array
 from minirl.audit.table.recording import Recording
+from minirl.audit.table.statistics import rounded, roundest
 from minirl.audit.table.steps import NEVER
 from minirl.rules import Fault, faults
 
@@ -35,6 +35,12 @@ def judge_refresh(
         yield check.unread(obstacles.UNLIKE_NETWORKS)
         return
 
+    if shared := [p for p in copies if p.address and p.address in {one.address for one in own}]:
+        found = f"{len(shared)} of its {len(copies)} parameters are the online network's own"
+        example = f"{shared[0].name} is one tensor in both networks."
+        yield check.failed(faults.SHARED_TARGET, found, example)
+        return
+
     times, sketches = recording.sketches(own + copies)
     online, target = np.split(sketches, 2, axis=1)  # [times, parameters]
     moved = target[1:] != target[:-1]
@@ -42,7 +48,9 @@ def judge_refresh(
     stale = np.flatnonzero((np.ptp(online, axis=0) > 0) & ~moved.any(0))
     # A script that counts episodes ends early here, since the scripted ones are short.
     is_whole = recording.finished and not _at_episode_ends(recording, np.array([NEVER]))
-    if not len(refreshes) and updates < (SHORTEST_RUN if is_whole else PATIENCE):
+    if not np.ptp(online, axis=0).any():
+        yield check.unread(obstacles.NO_OPTIMIZER)
+    elif not len(refreshes) and updates < (SHORTEST_RUN if is_whole else PATIENCE):
         yield check.too_few("updates to reach a refresh of the target network")
     elif not len(refreshes):
         example = f"after {updates} updates, none of its weights had changed."

@@ -1,135 +1,209 @@
-"""Compares targets with the right formula, in each situation that a step can be in."""
+"""A critic against its paper, in each situation that a step can be in."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
+from minirl.audit.engine.fit import Fit, evaluate
+from minirl.audit.engine.model import PaperError
+from minirl.audit.engine.settings import Variant
+from minirl.audit.engine.step import Step
 from minirl.audit.findings import Check, Finding, Result, Setting
-from minirl.audit.judges import obstacles
-from minirl.audit.judges.fitting import close, group_mean, share
-from minirl.audit.judges.formulas import CONSTANT, Formula, Terms, evaluate, explain, take, write
-from minirl.audit.recorder.records import Site
+from minirl.audit.judges.differences import (
+    EARNED,
+    count_steps,
+    counted,
+    example,
+    statement,
+    without,
+    written,
+)
+from minirl.audit.judges.formulas import recover_formula
+from minirl.audit.judges.holding import MIN_ROWS, Held
+from minirl.audit.judges.own_paper import own_names
+from minirl.audit.judges.readings import read_settings
 from minirl.audit.table import Array
-from minirl.audit.table.errors import Errors
-from minirl.audit.table.recording import Recording
+from minirl.audit.table.statistics import close, group_mean, rounded, share
 from minirl.audit.table.visits import groups
-from minirl.rules import Fault, faults
+from minirl.audit.variants.steps import ORDINARY, situations
+from minirl.rules import faults
 
 LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "sub")  # where a value meets its target
-NO_BOOTSTRAP = {
-    "ordinary_target": faults.CUT_OFF,
-    "time_limit": faults.TRUNCATION_AS_TERMINATION,
-    "rollout_end": faults.ROLLOUT_END_AS_TERMINATION,
-}
+# Rules about a function of the paper. Each is judged on the ordinary steps.
+FUNCTIONS = {"bootstrap": "next_value", "vtrace_weights": "w", "squashing": "correction"}
+FUNCTIONS |= {"next_action": "correction"}
 
 
-@dataclass(frozen=True)
-class Targets:
-    """Targets that were read, each with the terms that could have gone into it."""
-
-    y: Array  # [N]
-    observation: Array  # [N]
-    last: Array  # [N]: the last step that the target should hold a reward of
-    terms: Terms  # the rewards come first, and the bootstrap second
-    precision: float
-    recording: Recording
-    site: Site
-    form: str = "{}"  # the target, of which `y` may be a part
-
-    def __len__(self) -> int:
-        return len(self.y)
-
-    def __getitem__(self, rows: Array) -> Self:
-        y, observation, last = self.y[rows], self.observation[rows], self.last[rows]
-        return replace(self, y=y, observation=observation, last=last, terms=take(self.terms, rows))
-
-    @property
-    def paid(self) -> Array:
-        return next(iter(self.terms.values())).values
-
-    @property
-    def bootstrap(self) -> str:
-        return list(self.terms)[1]
-
-    @property
-    def readable(self) -> Array:
-        return np.asarray(
-            self.recording.steps.real[self.observation] & ~np.isnan(self.y + self.paid)
-        )
-
-    def write(self, formula: Formula) -> str:
-        return f"target = {self.form.format(write(formula))}"
-
-    def usual(self, *names: str) -> Formula:
-        """The formula of the reward and those terms."""
-        names = next(iter(self.terms)), CONSTANT, *names
-        return {name: self.terms[name].usual for name in names if self.terms[name].usual}
-
-
-def judge_situation(rule: str, targets: Targets, right: Formula) -> Result:
-    check = Check(rule, targets.write(right), targets.site)
-    if not len(targets):
-        return check.too_few("targets of such steps")
-    fits = close(targets.y, evaluate(right, targets.terms), targets.precision)
-    if fits.all():
-        return check.passed()
-    wrong = targets[~fits]
-    found = explain(wrong.y, wrong.terms, wrong.precision)
-    if not targets.recording.names.exact:  # a few rows have the wrong name, or neighbours with none
-        alike = wrong.observation[found[1]] if found else np.zeros(0)
-        if len(np.unique(alike)) < 3 or len(alike) < 0.02 * len(targets):
-            return check.passed() if share(fits) > 0.7 else _unexplained(check, wrong, right, fits)
-    if found is None:
-        return _unexplained(check, wrong, right, fits)
-    formula, matched = found
-    if rule == "termination" and CONSTANT in formula and set(formula) <= {*right, CONSTANT}:
-        return check.passed(f"{targets.write(formula)}: the script pays for an ending")
-    observed = f"{targets.write(formula)}{_where(wrong[matched], len(targets))}"
-    # A formula with as many terms as it has steps would fit any targets.
-    is_earned = len(np.unique(wrong.observation[matched])) > len(formula)
-    fault = _diagnose(rule, formula, right, targets.terms) if is_earned else faults.OTHER_TARGET
-    return check.failed(fault, observed, _example(wrong[matched], formula, right))
-
-
-def judge_endings(
-    targets: Targets, bootstrap: Formula, ordinary: Targets, right: Formula, drawn: Array
-) -> Iterator[Finding]:
-    """`right` is the `ordinary` targets' formula. `drawn` is each step's chance to be trained."""
-    steps = targets.recording.steps
-    endings = {
-        "termination": (steps.terminated, targets.usual()),
-        "time_limit": (steps.truncated, bootstrap),
-    }
-    for rule, (ends_so, formula) in endings.items():
-        if rule == "time_limit" and steps.played_on.any() and not ends_so.any():
+def judge_targets(held: Held) -> Iterator[Finding]:
+    whole, heads = held.fit, held.fit.part.heads
+    rows = _situations(whole)
+    ordinary, is_sound = (
+        _judge(held, ORDINARY, rows[ORDINARY]),
+        not whole.differing(rows[ORDINARY]).any(),
+    )
+    yield ordinary
+    if not is_sound or ordinary.verdict == "unread":
+        return
+    yield from _judge_functions(whole, rows[ORDINARY])
+    if ordinary.verdict != "pass":
+        return
+    yield from (
+        setting
+        for setting in read_settings(held.found)
+        if not (setting.name.startswith("reward_") and _runs(whole))
+    )
+    yield from _judge_rewards(whole)
+    if "returns" in whole.model.used:  # each of those holds its episode's end
+        return
+    steps, played = heads.steps, heads.recording.playing
+    early = played & (steps.stepped_at < np.median(whole.part.visits.time))
+    chance = share(np.isin(np.flatnonzero(early), heads.errors.observation[heads.errors.trained]))
+    for rule, ends in ("termination", steps.terminated), ("time_limit", steps.truncated):
+        if rule == "time_limit" and steps.played_on.any() and not ends.any():
             yield Setting("time_limits", "ignored", "the script plays on, so no episode is cut")
-            yield judge_situation(rule, ordinary[steps.played_on[ordinary.last]], right)
-        elif ends_so[targets.last].any():
-            yield judge_situation(rule, targets[targets.readable & ends_so[targets.last]], formula)
+            yield _judge(held, rule, steps.played_on[_last(whole).here])
+        elif ends[heads.errors.observation[heads.errors.trained]].any():
+            yield _judge(held, rule, rows[rule])
         else:
-            yield _judge_untrained(Check(rule, "target = r", targets.site), drawn[ends_so].sum())
+            yield _judge_untrained(_check(whole, rule), chance * (ends & early).sum())
+    if heads.data != "replay":
+        cut = situations(
+            Step(heads, heads.errors[heads.errors.trained & steps.real[heads.errors.observation]])
+        )
+        if not cut["rollout_end"].any() and heads.errors.round[-1] >= 3:
+            yield Check("rollout_end").passed("every rollout ends with an episode")
+        else:
+            yield _judge(held, "rollout_end", rows["rollout_end"])
 
 
-def judge_without_discount(targets: Targets, errors: Errors, right: str) -> Result:
-    """For ordinary steps whose targets no discount explains. `right` has symbols for numbers."""
-    check, shown = Check("ordinary_target", right, targets.site), errors[errors.weight != 0]
-    same = close(shown.target, group_mean(shown.target, groups(shown.time)), 1e-4)
-    if share(same[shown.batch_size() > 1]) > 0.9:
-        example = f"every row of the last update had the target {shown.target[-1]:.4g}."
-        observed = "target = the mean of the minibatch's targets"
-        return check.failed(faults.BROADCAST_TARGETS, observed, example)
-    if len(targets) < 50:
-        return check.too_few("targets of ordinary steps")
-    found = explain(targets.y, targets.terms, targets.precision)
-    if found is None:
-        return _unexplained(check, targets, {}, np.zeros(len(targets), bool))
-    formula, matched = found
-    right_terms = [name for name in targets.terms if name in right.split()]
-    fault = _diagnose(check.rule, formula, right_terms, targets.terms)
-    observed = f"{targets.write(formula)}{_where(targets[matched], len(targets))}"
-    return check.failed(fault, observed, _example(targets[matched], formula, {}))
+def bootstrapped(fit: Fit, visits: object) -> Array:
+    """The observation that each visit's target takes a value from, or -1."""
+    last = Step(fit.part.heads, visits).last(getattr(fit.paper, "n_step", 1))
+    return np.where(last.terminated, -1, last.next.here)
+
+
+def _last(fit: Fit) -> Step:
+    return Step(fit.part.heads, fit.part.visits).last(getattr(fit.paper, "n_step", 1))
+
+
+def _situations(fit: Fit) -> dict[str, Array]:
+    rows = situations(_last(fit))
+    if "returns" in fit.model.used:
+        rows[ORDINARY] = np.ones_like(rows[ORDINARY])
+    elif not rows[ORDINARY].any():  # it learns after every step
+        rows[ORDINARY] = rows["rollout_end"]
+    return rows
+
+
+def _judge(held: Held, rule: str, rows: Array) -> Result:
+    whole = held.fit
+    check, is_episodic = _check(whole, rule), "returns" in whole.model.used
+    own = [
+        v for v in whole.variants.values() if rule in v.rules.split() or (is_episodic and v.fault)
+    ]
+    right = without(whole, own)
+    wrong, unknown = right.differing(rows), rows & ~right.fits & ~right.wrong
+    # Where the right value was never computed and names are guesses, rows are unknown, not wrong.
+    suspects = wrong if wrong.any() or unknown.sum() < 0.9 * rows.sum() else unknown
+    for variant, tried in _explanations(held, rule, right, own) if suspects.any() else ():
+        explained = suspects & tried.fits
+        is_clear = (
+            3 * explained.sum() > (suspects & (tried.known | right.known)).sum()
+        )  # the rest may have a second
+        if is_clear and count_steps(whole, explained) >= EARNED and variant.fault:
+            found = written(whole, variant.found)
+            if explained.sum() < 0.9 * (rows & (right.fits | explained)).sum():
+                found += f", in {explained.sum()} of {rows.sum()} rows"
+            return check.failed(variant.fault, found, example(right, explained))
+    if wrong.any():
+        return _unnamed(check, right, wrong, rows)
+    least = MIN_ROWS if rule == ORDINARY else 1
+    return (
+        check.passed()
+        if (rows & right.fits).sum() >= least
+        else check.too_few("targets of such steps")
+    )
+
+
+def _explanations(
+    held: Held, rule: str, right: Fit, own: list[Variant]
+) -> Iterator[tuple[Variant, Fit]]:
+    """The search has found a fault of most rows. Another may lie in only some."""
+    yield from ((variant, held.fit) for variant in own[:1])
+    for variant in (variant for variant in held.faults if rule in variant.rules.split()):
+        with suppress(PaperError):
+            yield (
+                variant,
+                evaluate(right.part, {**right.variants, variant.slot: variant}, right.numbers),
+            )
+
+
+def _unnamed(check: Check, right: Fit, wrong: Array, rows: Array) -> Result:
+    part, heads, shown = right.part, right.part.heads, example(right, wrong)
+    found, visits = counted(right, wrong, rows), part.visits
+    if not part.is_loss and check.rule == ORDINARY:
+        same = close(visits.target, group_mean(visits.target, groups(visits.time)), 1e-4)
+        if share(same[visits.size > 1]) > 0.9 and np.ptp(visits.target):
+            shown = f"every row of the last update had the target {visits.target[-1]:.4g}."
+            found = "target = the mean of the minibatch's targets"
+            return check.failed(faults.BROADCAST_TARGETS, found, shown)
+        if heads.data == "rollouts" and heads.critic.targets_move and not heads.critic.reevaluates:
+            found = "a step gets another target at each visit, though no value was computed anew"
+            return check.failed(faults.MISPLACED_TARGETS, found, shown)
+    if not part.is_loss and (formula := recover_formula(right, wrong)):
+        found = f"target = {formula}: {found}"
+    result = check.failed(faults.OTHER_TARGET, found, shown)
+    return replace(result, wants_more=count_steps(right, wrong) < EARNED)
+
+
+def _judge_functions(whole: Fit, rows: Array) -> Iterator[Result]:
+    used = whole.model.used
+    rules = {rule: name for rule, name in FUNCTIONS.items() if name in used}
+    if whole.part.heads.steps.has_masks and "legal" in vars(
+        whole.model.step.last(getattr(whole.paper, "n_step", 1)).next
+    ):
+        rules["bootstrap_mask"] = "next_value"
+    if whole.part.heads.roles.width == 1 and whole.part.heads.data != "replay":
+        rules.pop("bootstrap", None)
+    for rule, function in rules.items():
+        check = _check(whole, rule)._replace(
+            right=statement(whole, "log_prob" if function == "correction" else function)
+        )
+        own = [variant for variant in whole.variants.values() if rule in variant.rules.split()]
+        if own and own[0].fault:
+            right = without(whole, own)
+            yield check.failed(
+                own[0].fault, own[0].found, example(right, rows & ~right.fits & whole.fits)
+            )
+        elif (
+            rule == "vtrace_weights"
+            and not ((whole.paper.w(whole.model.step) - 1).abs() > 0.01).any()
+        ):
+            yield check.too_few("steps that the policy had changed since")
+        else:
+            yield check.passed()
+
+
+def _runs(fit: Fit) -> bool:
+    return "running" in fit.variants
+
+
+def _judge_rewards(whole: Fit) -> Iterator[Finding]:
+    scale = rounded(float(whole.paper.reward_scale), 1e-4)
+    check = _check(whole, "reward_scaling")._replace(right=f"{abs(scale):g} r")
+    if "return_std" in whole.model.used:
+        yield Setting("return_normalization", "rollout" if "return_std" in whole.numbers else None)
+    if _runs(whole):
+        yield Setting("reward_transform", "running", "so targets are read where the reward is 0")
+        yield check.passed("r times a running scale")
+    elif scale > 1e-5:
+        yield check.passed()
+    else:
+        fault, scale = (faults.NEGATED_REWARD, scale) if scale < -1e-5 else (faults.LOST_REWARD, 0)
+        check = check._replace(right=check.right if scale else "r")
+        yield check.failed(fault, f"{scale:g} r", f"a reward of 1 enters the target as {scale:g}.")
 
 
 def _judge_untrained(check: Check, due: float) -> Result:
@@ -138,67 +212,12 @@ def _judge_untrained(check: Check, due: float) -> Result:
         return check.too_few("such steps")
     if check.rule == "time_limit":
         return check._replace(right="").passed("steps that end at a time limit are left out")
-    example = f"about {due:.0f} of them should have been in an update, and none was."
-    return check.failed(faults.NO_TERMINAL_STEPS, "no step that terminates is trained on", example)
+    shown = f"about {due:.0f} of them should have been in an update, and none was."
+    return check.failed(faults.NO_TERMINAL_STEPS, "no step that terminates is trained on", shown)
 
 
-def _diagnose(rule: str, found: Formula, right: Collection[str], terms: Terms) -> Fault:
-    if found.get("V(t)") == -1:
-        return faults.CRITIC_LEARNS_ADVANTAGE
-    if found == {"V(t)": 1}:  # that is no bootstrap: the step has no advantage at all
-        return faults.OTHER_TARGET
-    for name in found:
-        if name not in right and (fault := terms[name].fault):
-            return fault
-    rewards = {name for name in terms if name.startswith("r")}
-    bootstraps = bool(set(found) - rewards - {CONSTANT})
-    if rule == "termination" and bootstraps:
-        return faults.PAST_TERMINATION
-    if rule != "termination" and not bootstraps:
-        return NO_BOOTSTRAP[rule]
-    return faults.OTHER_TARGET if rewards & set(found) else faults.LOST_REWARD
-
-
-def _where(wrong: Targets, total: int) -> str:
-    """Where a fault lies, if it is not in all rows."""
-    if len(wrong) > 0.9 * total:
-        return ""
-    steps, here = wrong.recording.steps, wrong.observation
-    updates_before = np.searchsorted(wrong.recording.update_times, steps.stepped_at)
-    places = {
-        ", each the first of an episode": steps.previous[here] < 0,
-        ", each just before an episode's last": steps.ended[steps.next[here]],
-        ", each the last of a rollout": updates_before[steps.following[here]]
-        > updates_before[here],
-    }
-    place = next((name for name, rows in places.items() if rows.all()), "")
-    return f", in {len(wrong)} of {total} rows{place}"
-
-
-def _example(wrong: Targets, found: Formula, right: Formula) -> str:
-    """A row with a large miss, and with a reward if any has one."""
-    should = evaluate(right, wrong.terms)
-    misses = np.nan_to_num(np.abs(wrong.y - should)).clip(max=1)
-    row = int(np.argmax(misses + (np.nan_to_num(wrong.paid) != 0)))
-    values = {name: wrong.terms[name].values[row] for name in right | found if name != CONSTANT}
-    given = ", ".join(
-        f"{name} was never computed" if np.isnan(value) else f"{name} = {value:.4g}"
-        for name, value in values.items()
-    )
-    step = wrong.recording.steps.describe(wrong.observation[row])
-    should_be = f", and should be {should[row]:.4g}" if right and np.isfinite(should[row]) else ""
-    what = "The target" if wrong.form == "{}" else "The sum of these terms"
-    return f"{step}{given and ': '}{given}. {what} was {wrong.y[row].round(6) + 0:.4g}{should_be}."
-
-
-def _unexplained(check: Check, wrong: Targets, right: Formula, fits: Array) -> Result:
-    """A script may add to the reward, so a target that fits nothing is not yet a wrong one."""
-    observed = f"{len(wrong)} of {len(fits)} targets follow no formula of rewards and values"
-    example = _example(wrong, {}, right)
-    misses = wrong.y - evaluate(right, wrong.terms)
-    spread = np.abs(misses - group_mean(misses, groups(wrong.observation)))
-    varies = bool(right) and share(spread > 1e-3) > 0.2  # a reward would be the same at each visit
-    if wrong.recording.names.exact and (varies or check.rule in ("time_limit", "rollout_end")):
-        return check.failed(faults.OTHER_TARGET, observed, example)
-    result = check.unread(obstacles.FOREIGN_TERMS, observed, example)
-    return replace(result, wants_more=len(wrong) < 10)
+def _check(fit: Fit, rule: str) -> Check:
+    heads, right = fit.part.heads, statement(fit, fit.part.function)
+    if rule != ORDINARY and not own_names(fit.part.paper):
+        right = written(fit, "{r}" if rule == "termination" else "{r} + {next}(next)")
+    return Check(rule, right, heads.recording.site(heads.roles.value_layers, *LOSSES))

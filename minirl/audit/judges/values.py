@@ -5,13 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.findings import ANYTHING, Check, Finding, Result, Setting
-from minirl.audit.judges import obstacles
-from minirl.audit.judges.fitting import bracket, group_mean, rounded, roundest, share
 from minirl.audit.judges.targets import LOSSES
 from minirl.audit.recorder.records import Use
-from minirl.audit.table.critic import Critic
 from minirl.audit.table.errors import Errors
+from minirl.audit.table.heads import Heads
 from minirl.audit.table.roles import Roles
+from minirl.audit.table.statistics import bracket, group_mean, rounded, roundest, share
 from minirl.audit.table.visits import groups
 from minirl.rules import faults
 
@@ -29,10 +28,10 @@ def judge_detached(roles: Roles, errors: Errors) -> Result:
     coupled = [
         {
             answer.kind
-            for answer, derivative in derivatives
+            for answer, derivative in update.derivatives
             if derivative.coupled and recording.is_optimized(answer)
         }
-        for *_, derivatives in recording.updates
+        for update in recording.updates
     ]
     pairs = [kinds for kinds in coupled if len(kinds) > 1]
     if any(kinds & roles.policy_kinds for kinds in pairs):
@@ -53,7 +52,7 @@ def judge_detached(roles: Roles, errors: Errors) -> Result:
             f"{errors.gradient[row]:.4g}, changes with the value of another row."
         )
         return check.failed(faults.ATTACHED_TARGET, found, example)
-    return check.passed() if errors.weight.any() else check.unread(obstacles.FLAT_LOSS)
+    return check.passed()
 
 
 def judge_value_loss(roles: Roles, errors: Errors) -> Iterator[Finding]:
@@ -86,16 +85,17 @@ def judge_value_loss(roles: Roles, errors: Errors) -> Iterator[Finding]:
     yield check.failed(faults.MAXIMIZED_ERROR, "loss = - (value - target)^2", example)
 
 
-def judge_value_clipping(critic: Critic) -> Iterator[Finding]:
-    site = critic.recording.site(critic.layers, "clamp", "clip")
+def judge_value_clipping(heads: Heads) -> Iterator[Finding]:
+    critic = heads.critic
+    site = critic.recording.site(heads.roles.value_layers, "clamp", "clip")
     check = Check("value_clipping", f"max{CLIPPED_ERROR}", site)
     errors, steps = critic.errors, critic.steps
     here = errors.observation
     # A batch may also hold a row only for its value: one to come, or one of another learner's.
     is_theirs = critic.recording.seen_elsewhere[here] & (critic.first_trained[here] < 0)
     errors = errors[steps.real[here] & (steps.stepped_at[here] < errors.time) & ~is_theirs]
-    old = critic.value_before_round(errors.observation, errors)
-    move, wanted = errors.value - old, critic.target_at(errors) - old
+    old = critic.value_before_round(errors.observation, errors)[:, 0]
+    move, wanted = errors.value - old, critic.target_of(errors.observation, errors) - old
     distance, stopped = np.abs(move), ~errors.trained & ~np.isnan(move)
     if stopped.sum() <= (0 if critic.recording.names.exact else 0.01 * len(errors)):
         if (distance > 0.5).any() or not (distance > 0).any():

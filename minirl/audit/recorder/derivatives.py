@@ -1,7 +1,7 @@
-"""Reads a loss's first and second derivatives at the heads, just before the script's backward.
+"""Reads a loss's derivatives at the heads, just before the script's backward.
 
-The gradient alone is a weight times an error. The second derivative gives the weight, and so each
-row's target. It also shows whether one row's loss depends on another row, or on another head.
+A value's gradient is a weight times an error. Its second derivative gives the weight, and so each
+row's target. That also shows whether one row's loss depends on another row, or on another head.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from . import journal, puppet
 from .records import HIDDEN, Backward, Derivative, Output
 from .weights import Parameters, sample
 
-POLICY_STAGES = ("logits", "mean", "std")
+POLICY_STAGES = ("logits", "mean", "std", "parameter")
 MAX_BARE_SIZE = 1024
 
 
@@ -28,7 +28,7 @@ class Tap(NamedTuple):
     number: int
     parents: tuple[int, ...]
     layers: frozenset[int]
-    group: Any  # the outputs of one group are perturbed together
+    is_policy: bool
     result: int  # which of its node's results
     rows: bytes
     hidden: bytes  # for logits, whether each is masked
@@ -42,9 +42,8 @@ def tap(tensor: Tensor, output: Output) -> None:
     """The node holds the tap, so a tap lives exactly as long as its graph."""
     if tensor.grad_fn is not None:
         edge = get_gradient_edge(tensor)
-        group = "policy" if output.stage in POLICY_STAGES else output.layers
         hidden = (output.values < HIDDEN).tobytes() if output.stage == "logits" else b""
-        place = group, edge.output_nr, output.rows.tobytes(), hidden
+        place = output.stage in POLICY_STAGES, edge.output_nr, output.rows.tobytes(), hidden
         entry = Tap(output.number, output.parents, output.layers, *place)
         node: Any = edge.node
         node.metadata.setdefault("minirl", []).append(entry)
@@ -54,8 +53,12 @@ def as_array(tensor: Tensor, rows: int) -> Any:
     return tensor.detach().reshape(rows, -1).to("cpu", torch.float32).numpy().copy()
 
 
-def record_backward(losses: Sequence[Tensor], seeds: Any, parameters: Parameters) -> None:
+def record_backward(
+    losses: Sequence[Tensor], seeds: Any, only: Sequence[Tensor], parameters: Parameters
+) -> None:
+    """`only` is the `inputs` of torch's `backward`."""
     taps, leaves = _walk(losses)
+    leaves = [leaf for leaf in leaves if not only or any(leaf is one for one in only)]
     taps = {t: edge for t, edge in taps.items() if all(map(parameters.is_head, t.layers))}
     numbers = [parameters.number(leaf) for leaf in leaves]
     carried = {
@@ -71,7 +74,7 @@ def record_backward(losses: Sequence[Tensor], seeds: Any, parameters: Parameters
     heads = {n: leaf for n, leaf in zip(numbers, leaves) if any(n in t.layers for t in taps)}
     places: dict[Any, Any] = {**taps, **bare, **heads}
     found, derivatives = {}, []
-    if taps:
+    if places:
         with torch.enable_grad():
             gradients = torch.autograd.grad(
                 losses, list(places.values()), seeds, create_graph=True, allow_unused=True
@@ -115,8 +118,10 @@ def _walk(losses: Sequence[Tensor]) -> tuple[dict[Tap, Any], list[Tensor]]:
     seen, taps, leaves = set(frontier), {}, list[Tensor]()
     while frontier:
         node = frontier.pop()
-        if hasattr(node, "variable") and isinstance(node.variable, torch.nn.Parameter):
-            leaves.append(node.variable)
+        leaf = getattr(node, "variable", None)
+        # SAC's temperature is often a plain tensor.
+        if leaf is not None and (isinstance(leaf, torch.nn.Parameter) or leaf.numel() == 1):
+            leaves.append(leaf)
         for entry in node.metadata.get("minirl", ()):
             taps[entry] = torch.autograd.graph.GradientEdge(node, entry.result)
         for earlier, _ in node.next_functions:
@@ -130,22 +135,22 @@ def _derivatives(edges: dict[Tap, Any], gradients: dict[Tap, Tensor]) -> list[De
     perturbations: dict[Tap, list[Any]] = {entry: [] for entry in gradients}
     curvatures: dict[Tap, list[Any]] = {entry: [] for entry in gradients}
     coupled = set()
-    for group in dict.fromkeys(entry.group for entry in gradients):
+    for head in dict.fromkeys(entry.layers for entry in gradients if not entry.is_policy):
         for perturbation in range(2):
-            members = {t: g for t, g in gradients.items() if t.group == group}
+            members = {t: g for t, g in gradients.items() if t.layers == head and not t.is_policy}
             directions = {t: _direction(t, g, perturbation) for t, g in members.items()}
             for entry, curvature in _curvature(edges, gradients, directions).items():
                 if entry in directions:
                     perturbations[entry].append(as_array(directions[entry], entry.length))
                     curvatures[entry].append(as_array(curvature, entry.length))
                 elif curvature.abs().max() > 1e-5 * gradients[entry].abs().max():
-                    coupled.add(entry)
+                    coupled |= {entry, *members}
     return [
         Derivative(
             t.number,
             as_array(g, t.length),
-            np.stack(perturbations[t]),
-            np.stack(curvatures[t]),
+            np.array(perturbations[t]),
+            np.array(curvatures[t]),
             t in coupled,
         )
         for t, g in gradients.items()
@@ -155,14 +160,11 @@ def _derivatives(edges: dict[Tap, Any], gradients: dict[Tap, Tensor]) -> list[De
 def _direction(entry: Tap, like: Tensor, perturbation: int) -> Tensor:
     """It depends on the row alone, so the curvatures add up where a batch is evaluated twice.
 
-    No element is near zero, so that one can divide by it. A masked logit's is zero, since its
-    curvature would overflow.
+    No element is near zero, so that one can divide by it.
     """
     seeds = puppet.scramble(np.frombuffer(entry.rows, np.uint64) + np.uint64(perturbation + 1))
     numbers = 2 * puppet.uniform(seeds, like.numel() // entry.length) - 1
     numbers += 0.5 * np.sign(numbers)
-    if entry.hidden:
-        numbers[np.frombuffer(entry.hidden, bool).reshape(numbers.shape)] = 0
     return torch.as_tensor(numbers, dtype=like.dtype, device=like.device).view(like.shape)
 
 

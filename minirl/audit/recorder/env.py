@@ -13,7 +13,7 @@ import numpy as np
 
 from . import journal, masks
 from .frames import Calls, Emulator
-from .records import TIME_LIMIT, Actions, Seeded, Step
+from .records import BOX_FILE, TIME_LIMIT, Actions, Seeded, Step
 from .tags import Painter, tag
 
 TERMINATION_CHANCE = 0.05  # so that about half of all episodes end in each way
@@ -113,9 +113,12 @@ class ScriptedEnv:
             journal.obstacle(text, "Run the script on an env whose observation holds a Box.")
         if actions is None:
             text = f"actions of {self.env.action_space} are not read"
-            journal.obstacle(text, "Use an env with Discrete, MultiDiscrete or Box actions.")
+            journal.obstacle(text, "Use Discrete, MultiDiscrete, MultiBinary or Box actions.")
         else:
             journal.write(actions)
+        if actions and not sizes:
+            path = os.path.join(journal.ORDERS.scratch, f"{BOX_FILE}{len(actions.low)}")
+            os.makedirs(path, exist_ok=True)
 
     def _begin_step(self, action: Any) -> float:
         self._finish_step()
@@ -174,6 +177,8 @@ def _describe(space: Any) -> Actions | None:
     kind = type(space).__name__
     if kind == "Box":
         return Actions((), space.low.astype(float).ravel(), space.high.astype(float).ravel())
+    if kind == "MultiBinary":
+        return Actions((), np.zeros(space.shape).ravel(), np.ones(space.shape).ravel())
     if kind not in ("Discrete", "MultiDiscrete"):
         return None
     sizes = np.ravel(space.n if kind == "Discrete" else space.nvec)

@@ -26,5 +26,5 @@ def install() -> None:
 
 def _watch_torch(torch: Any) -> None:
     gc.freeze()  # torch's own objects stay for good, and need not be searched again and again
-    for name in "eager", "precision", "watcher":
+    for name in "eager", "precision", "distributions", "watcher":
         import_module(f"{__package__}.{name}").install()

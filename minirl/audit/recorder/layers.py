@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from . import journal, memory, puppet, tags
+from .critics import Critics
 from .records import LayerInput
 from .stages import record_output
 from .traces import Trace, fitted, mark, tensors_in, trace_of
@@ -26,19 +27,23 @@ LAYERS = {*ROW_AXES, *NORMS}
 class Layers:
     def __init__(self, parameters: Parameters) -> None:
         self.parameters, self.puppet = parameters, puppet.Puppet()
+        self.critics = Critics()
         self.seen: set[int] = set()
         self.first_weights: set[int] = set()  # by id
         self.has_loop = self.has_memory = False
 
     def follow(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         inputs, *others = tensors_in([*args, *kwargs.values()])
-        trace = trace_of(inputs)
+        seen, trace = inputs, trace_of(inputs)
+        critique = trace.critique if trace else None
+        if name in ("linear", "layer_norm") and others:
+            seen, trace, critique = self.critics.split(inputs, others[0])
         if trace is None or not (trace.layers or trace.rows is not None):
-            trace = self._record_input(inputs, ROW_AXES.get(name, inputs.dim() - 1))
+            trace = self._record_input(seen, ROW_AXES.get(name, inputs.dim() - 1))
             self.first_weights.update(map(id, others[:1] if name == "linear" else ()))
         elif trace.has_raw and name == "linear" and id(others[0]) in self.first_weights:
             # A hand-written memory, which is given the observation beside its own last result.
-            trace = self._record_input(inputs, 1)._replace(layers=trace.layers)
+            trace = self._record_input(seen, 1)._replace(layers=trace.layers)
         if name in memory.MEMORIES:
             others = memory.weights(name, args)
         origins = (self.parameters.origin(t, name not in NORMS | ATTENTION) for t in others)
@@ -53,7 +58,7 @@ class Layers:
             memory.cannot_follow(f"a blend of several steps' features, read by a {name} layer")
             self.has_loop = True
         self._notice_memory(name, layers if own else frozenset(), rows)
-        trace = Trace(rows, layers, since=trace.since)
+        trace = Trace(rows, layers, since=trace.since, critique=critique)
         for index, tensor in enumerate(tensors_in([result])):
             mark(tensor, self._of_state(trace, name, args) if index else trace)
         if name == "linear" and own and self.parameters.is_head(*layers):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 VARIABLE = "MINIRL_AUDIT"  # of the environment: it holds the `Orders`, as JSON
 ONLY_WEIGHTS_FILE = "only-weights"  # made in the scratch folder, once the losses have been read
+BOX_FILE = "box-"  # made there too, followed by the width of an env's Box of actions
 TIME_LIMIT = 15  # steps in a scripted episode
 HIDDEN = -1e3  # a logit below this is a masked one
 
@@ -44,7 +45,7 @@ class Started(NamedTuple):
 class Actions(NamedTuple):
     """An env's action space."""
 
-    sizes: tuple[int, ...]  # of each discrete choice; empty for a Box
+    sizes: tuple[int, ...]  # of each discrete choice; empty for a Box or a MultiBinary
     low: Array  # [dimensions]; for discrete choices, the number of the first action
     high: Array
 
@@ -96,7 +97,7 @@ class Output(NamedTuple):
     """A head's answer, or a later stage of it, such as Q-values or logits."""
 
     number: int
-    stage: str  # "head", "part", "sum", "activation", "logits", "mean", "std" or "draw"
+    stage: str  # head, part, sum, activation, logits, mean, std, parameter or draw
     path: str  # the operations since the heads, which copies of a network have in common
     layers: frozenset[int]  # those heads
     parents: tuple[int, ...]  # the outputs that it was made from
@@ -106,6 +107,10 @@ class Output(NamedTuple):
     version: int  # a checksum of the head's weights
     real: bool  # whether these are the network's own numbers, and not the puppet's
     site: Site
+    # Of a critic that reads an action
+    action: Array | None = None  # [N, dimensions]
+    slope: Array | None = None  # of the value by the action, if that has a gradient
+    source: int = 0  # the policy's output that the action was made from; 0 for a stored one
 
 
 class Derivative(NamedTuple):
@@ -113,7 +118,7 @@ class Derivative(NamedTuple):
 
     output: int
     gradient: Array  # [N, width]
-    perturbations: Array  # [2, N, width], random directions
+    perturbations: Array  # [2, N, width], random directions; a policy has none
     curvatures: Array  # [2, N, width], how the gradient changes along each; NaN if torch cannot say
     coupled: bool  # whether this gradient changes with the answers of another head
 
@@ -159,6 +164,7 @@ class Parameter(NamedTuple):
     feeds: frozenset[int]  # the layers that it comes before, its own included; none if it is bare
     site: Site  # of its first use
     device: str = "cpu"
+    address: int = 0  # of its numbers in memory
 
 
 class Use(NamedTuple):

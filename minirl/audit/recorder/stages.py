@@ -1,4 +1,4 @@
-"""Follows a head's answer to where it becomes Q-values, logits, a Gaussian or a drawn action."""
+"""Follows a head's answer to where it becomes Q-values or logits."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from . import derivatives, journal
+from . import critics, derivatives, journal
 from .records import HIDDEN, Output
 from .traces import Trace, mark, trace_of
 
 SOFTMAXES = {"softmax", "log_softmax", "logsumexp"}
 ACTIVATIONS = {"tanh", "sigmoid", "relu", "leaky_relu", "elu", "softplus"}
+LAST = {"logits", "parameter"}  # what follows these is a distribution's own work
 SUMS = {"add", "sub"}
 SPLITS = {"split", "chunk", "tensor_split", "__getitem__"}
 # These keep a tensor exact: they are what a dueling head does between its layers and its sums.
@@ -19,22 +20,27 @@ EXACT = {"view", "reshape", "view_as", "flatten", "squeeze", "unsqueeze", "conti
 EXACT |= {"float", "double", "to", "expand", "expand_as", "repeat", "mean", "max", "amax"}
 
 
-def record_output(tensor: Tensor, trace: Trace, stage: str, path: str, tapped: bool = True) -> None:
+def record_output(tensor: Tensor, trace: Trace, stage: str, path: str, tapped: bool = True) -> int:
+    """-> its number, or 0 if its rows were lost."""
     if trace.rows is None or not tensor.numel() or tensor.numel() % len(trace.rows):
-        return
+        return 0
     values = derivatives.as_array(tensor, len(trace.rows))
     made_of = trace.layers, trace.outputs, trace.rows[:, 0].copy(), trace.rows[:, 1].copy()
     answered = values, trace.version, trace.real, journal.caller()[0]
-    output = Output(journal.numbers(), stage, path, *made_of, *answered)
+    is_critique = trace.critique and stage == "head" and values.shape[1] == 1
+    action = critics.describe(trace.critique, tensor, len(values)) if is_critique else ()
+    output = Output(journal.numbers(), stage, path, *made_of, *answered, *action)
     journal.write(output)
     if tapped:
         derivatives.tap(tensor, output)
-        mark(tensor, trace._replace(outputs=(output.number,), path=path, stage=stage, exact=True))
+        trace = trace._replace(outputs=(output.number,), width=values.shape[1])
+        mark(tensor, trace._replace(path=path, stage=stage, exact=True))
+    return output.number
 
 
 def follow(name: str, args: Any, traces: list[Trace | None], results: list[Tensor]) -> None:
     """Record the results of an operation on a head's answer, if they are a new stage of it."""
-    exact = [trace for trace in traces if trace and trace.exact and trace.stage != "logits"]
+    exact = [trace for trace in traces if trace and trace.exact and trace.stage not in LAST]
     if name in SUMS and len(exact) == 1 and exact[0] is traces[0] and _is_centre(args, *traces):
         exact.append(traces[1])  # type: ignore[arg-type]
     if len(exact) < len(traces):
@@ -90,20 +96,9 @@ def follow_softmax(name: str, logits: Tensor, trace: Trace, axis: int | None) ->
             text = f"a softmax over axis {axis} of logits whose actions lie along the last"
             journal.remark("softmax", text, journal.caller()[0])
         trace = trace._replace(masked=trace.masked or bool((logits < HIDDEN).any()))
-        record_output(logits, trace, "logits", "logits")
+        # One action's atoms are judged where they lie, among those of the other actions.
+        if trace.rows is None or logits.numel() >= trace.width * len(trace.rows):
+            record_output(logits, trace, "logits", "logits")
     if name == "softmax":
         return trace._replace(stage="probabilities", exact=True)
     return trace._replace(rows=None, stage="scored", exact=False)
-
-
-def follow_gaussian(mean: Tensor, std: Tensor, std_is_input: bool) -> None:
-    """`std_is_input` says whether the distribution computes with this very tensor."""
-    trace, std_trace = trace_of(mean), trace_of(std)
-    if trace is None or not trace.outputs:
-        return
-    if trace.stage != "mean" or not trace.exact:
-        record_output(mean, trace, "mean", "mean")
-    if std_trace is not None and std_trace.outputs and std_is_input:
-        record_output(std, std_trace._replace(rows=trace.rows), "std", "std")
-    else:  # from a bare parameter, whose own gradient is recorded
-        record_output(std.expand_as(mean), trace._replace(outputs=()), "std", "std", tapped=False)

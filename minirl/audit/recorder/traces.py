@@ -14,6 +14,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
+class Critique(NamedTuple):
+    """The action that a critic's features depend on."""
+
+    inputs: Tensor  # of the layer that read it
+    columns: slice
+    source: int  # as in `records.Output`
+
+
+class Joint(NamedTuple):
+    """A policy's action that lies beside other features."""
+
+    columns: slice
+    source: int
+    rest: Trace
+
+
 class Trace(NamedTuple):
     # [N, 2]: each row and its moment, in the order of the tensor's elements; None if lost.
     rows: NDArray[Any] | None
@@ -29,6 +45,10 @@ class Trace(NamedTuple):
     blended: bool = False  # whether it is a sum or product of several rows' features
     version: int = 0
     since: int = 0  # when it came to hold these rows
+    width: int = 0  # of the last of those outputs
+    draw: int = 0  # the recorded draw that it was made from
+    joint: Joint | None = None
+    critique: Critique | None = None
 
 
 _traces: dict[int, tuple[Any, Trace]] = {}
@@ -101,4 +121,6 @@ def merge(found: list[Trace], noise: bool, newest: bool, whole: bool = False) ->
         real=all(trace.real for trace in found),
         noisy=noisy,
         blended=any(trace.blended for trace in found),
+        draw=max(trace.draw for trace in found),
+        critique=next((trace.critique for trace in found if trace.critique), None),
     )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from . import derivatives, env, journal, moves, precision, stages, traces
+from . import critics, derivatives, env, journal, moves, precision, stages, traces
 from .layers import LAYERS, Layers
 from .records import Backward, Use
 from .traces import Trace, mark, tensors_in, trace_of
@@ -104,6 +104,8 @@ class Watcher(TorchFunctionMode):
             trace = trace._replace(stage=stage, masked=True)
         if name in moves.JOINS and not all(found):
             trace = trace._replace(has_raw=True)
+        if name in moves.JOINS and (trace.outputs or trace.draw):
+            trace = trace._replace(joint=critics.find_joint(inputs, results[0]))
         moved = [trace] * len(results)
         if name in moves.MOVES and trace.rows is not None and args:
             all_rows = moves.rows_after_move(func, name, args, kwargs, trace)
@@ -112,8 +114,8 @@ class Watcher(TorchFunctionMode):
             if tensor.is_floating_point():
                 mark(tensor, its_trace)
         if trace.outputs and trace.noisy and name in ("add", "normal", "addcmul"):
-            stages.record_output(result, trace, "draw", "draw", tapped=False)
-            mark(result, Trace(trace.rows, trace.layers))
+            draw = stages.record_output(result, trace, "draw", "draw", tapped=False)
+            mark(result, Trace(trace.rows, trace.layers, draw=draw))
         elif trace.outputs:
             stages.follow(name, args, found, results)
 
@@ -136,7 +138,9 @@ class Watcher(TorchFunctionMode):
             self.uses.add(use)
             journal.write(use)
 
-    def before_backward(self, tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> None:
+    def before_backward(
+        self, tensors: Any, grad_tensors: Any = None, *_: Any, **given: Any
+    ) -> None:
         if torch._C._len_torch_function_stack():  # torch calls it once more, through this mode
             return
         self.only_weights, self.learner = journal.wants_only_weights(), threading.get_native_id()
@@ -148,7 +152,8 @@ class Watcher(TorchFunctionMode):
             self.parameters.record()
             journal.write(Backward([], {}, {}, {}, {}, journal.caller()[0]))
         else:
-            derivatives.record_backward(list(tensors_in([tensors])), grad_tensors, self.parameters)
+            losses, only = list(tensors_in([tensors])), list(tensors_in([given.get("inputs")]))
+            derivatives.record_backward(losses, grad_tensors, only, self.parameters)
 
     def before_env_step(self) -> None:
         if self.learner == threading.get_native_id():
@@ -177,31 +182,16 @@ def _follow_write(func: Any, args: Any, kwargs: Any, result: Tensor) -> None:
         mark(result, _with_rows(trace, moves.rows_after_write(func, args, kwargs)))
 
 
-def _wrap(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
-    """Call `before` or `after` with a function's own arguments, unwatched."""
-    real = getattr(owner, name)
+def _watch_backward(watcher: Watcher) -> None:
+    real = torch.autograd.backward
 
     @functools.wraps(real)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if before:
-            with torch._C.DisableTorchFunction():
-                before(*args, **kwargs)
-        result = real(*args, **kwargs)
-        if after:
-            with torch._C.DisableTorchFunction():
-                after(*args, **kwargs)
-        return result
+    def backward(*args: Any, **kwargs: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            watcher.before_backward(*args, **kwargs)
+        real(*args, **kwargs)
 
-    setattr(owner, name, wrapper)
-
-
-def _after_normal(normal: Any, *_: Any, **__: Any) -> None:
-    stages.follow_gaussian(normal.loc, normal.scale, std_is_input=True)
-
-
-def _after_multivariate_normal(normal: Any, *_: Any, **__: Any) -> None:
-    std = normal._unbroadcasted_scale_tril.diagonal(dim1=-2, dim2=-1)
-    stages.follow_gaussian(normal.loc, std, std_is_input=False)
+    torch.autograd.backward = backward
 
 
 def _watch_clipping(parameters_seen: Parameters, real: Callable[..., Any]) -> Callable[..., Any]:
@@ -228,9 +218,7 @@ def _watch_threads(watcher: Watcher) -> None:
 
 def install() -> None:
     watcher = Watcher()
-    _wrap(torch.autograd, "backward", before=watcher.before_backward)
-    _wrap(torch.distributions.Normal, "__init__", after=_after_normal)
-    _wrap(torch.distributions.MultivariateNormal, "__init__", after=_after_multivariate_normal)
+    _watch_backward(watcher)
     clip = _watch_clipping(watcher.parameters, nn.utils.clip_grad_norm_)
     nn.utils.clip_grad_norm_ = nn.utils.clip_grad.clip_grad_norm_ = clip
     register_optimizer_step_pre_hook(watcher.before_step)

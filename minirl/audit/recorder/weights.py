@@ -123,8 +123,8 @@ class Parameters:
             name = names.get(id(tensor), f"a tensor of shape {list(tensor.shape)}")
             feeds = self._downstream(self.layer_of[number]) if number in self.layer_of else set()
             trainable, site = tensor.requires_grad, self.sites[number]
-            device = str(tensor.device)
-            journal.write(Parameter(number, name, trainable, frozenset(feeds), site, device))
+            place = str(tensor.device), tensor.data_ptr()
+            journal.write(Parameter(number, name, trainable, frozenset(feeds), site, *place))
         self.described = os.getpid(), len(self.tensors)
 
     def _downstream(self, layer: int) -> set[int]:

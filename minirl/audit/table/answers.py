@@ -38,10 +38,24 @@ class Lookup:
         values = [np.full((1, width), np.nan), *(answer.output.values for answer in answers)]
         order = np.argsort(np.concatenate(keys), kind="stable")
         self.keys, self.values = np.concatenate(keys)[order], np.concatenate(values)[order]
+        self.positions = np.concatenate([np.arange(len(some)) for some in keys])[order]
 
-    def latest(self, observations: Array, before: Array) -> Array:
-        """[...] -> [..., width]. NaN where the observation had not been evaluated."""
-        return np.asarray(self.values[self._places(observations, before)])
+    def latest(self, observations: Array, before: Array, positions: Array | None = None) -> Array:
+        """[...] -> [..., width]. NaN where the observation had not been evaluated.
+
+        A batch may hold it twice, with other noise. Then only the row at the given position counts.
+        """
+        places = earlier = self._places(observations, before)
+        differ = np.zeros(places.shape, bool)
+        while positions is not None:
+            alike = (earlier > 0) & (self.keys[earlier] == self.keys[places])
+            if not alike.any():
+                places = np.where(differ & (self.positions[places] != positions), 0, places)
+                break
+            differ |= alike & (np.abs(self.values[earlier] - self.values[places]) > 1e-5).any(1)
+            places = np.where(alike & (self.positions[earlier] == positions), earlier, places)
+            earlier = earlier - alike
+        return np.asarray(self.values[places])
 
     def time_of_latest(self, observations: Array, before: Array) -> Array:
         return np.asarray(self.keys[self._places(observations, before)] % NEVER)

@@ -5,6 +5,7 @@ weight * (value - target). So the two derivatives give the target.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +18,21 @@ from minirl.audit.table.visits import Visits
 
 @dataclass(frozen=True)
 class Errors(Visits):
+    twin: Array  # which critic's
     column: Array  # the one with the largest gradient: for Q-values, the action that is scored
     columns: Array  # how many have a gradient
-    value: Array
-    gradient: Array
+    outputs: Array  # [visits, atoms], in that column. Only a distribution has several atoms.
+    gradients: Array  # [visits, atoms]
     weight: Array  # 0 where a Huber loss or a clip hides the target
     tangled: Array  # whether this gradient changes with another row's value
+
+    @property
+    def value(self) -> Array:
+        return self.outputs[:, 0]
+
+    @property
+    def gradient(self) -> Array:
+        return self.gradients[:, 0]
 
     @property
     def target(self) -> Array:
@@ -31,27 +41,34 @@ class Errors(Visits):
 
     @property
     def trained(self) -> Array:
-        return np.asarray((self.gradient != 0) | (self.weight != 0))
+        return np.asarray(self.gradients.any(1) | (self.weight != 0))
 
 
 def read_errors(roles: Roles) -> Errors:
     return Errors.of(
         [
-            (update, answer, _columns(answer, derivative))
+            (update, answer, _columns(roles, answer, derivative))
             for update in roles.recording.updates
             for answer, derivative in update.derivatives
-            if roles.value and answer.kind == roles.value.kind
+            if roles.value and answer.output.path == roles.value.output.path
+            if answer.output.layers in roles.critics and not answer.output.source
+            if answer.output.action is not None or not roles.critiques
         ]
     )
 
 
-def _columns(answer: Answer, derivative: Derivative) -> tuple[Array, ...]:
-    sizes = np.abs(derivative.gradient)
+def _columns(roles: Roles, answer: Answer, derivative: Derivative) -> tuple[Any, ...]:
+    gradients = roles.by_action(derivative.gradient.astype(float))
+    sizes = np.abs(gradients).max(2)
     chosen = np.arange(len(sizes)), sizes.argmax(1)
-    # Both perturbations show the same weight, unless another row's perturbation leaks in.
-    first, second = np.nan_to_num(derivative.curvatures.astype(float) / derivative.perturbations)
-    tangled = np.abs(first - second).max(1) > 1e-3 * np.abs(first).max()
     columns = (sizes > 1e-4 * sizes.max(1, keepdims=True)).sum(1)
-    value, gradient = answer.output.values[chosen], derivative.gradient[chosen]
-    weight = (first + second)[chosen] / 2
-    return chosen[1], columns, value.astype(float), gradient.astype(float), weight, tangled
+    weight, tangled = np.zeros(len(sizes)), np.zeros(len(sizes), bool)
+    if gradients.shape[2] == 1:
+        # Both perturbations show the same weight, unless another row's perturbation leaks in.
+        curvatures = derivative.curvatures.astype(float)
+        first, second = np.nan_to_num(curvatures / derivative.perturbations)
+        tangled = np.abs(first - second).max(1) > 1e-3 * np.abs(first).max()
+        weight = (first + second)[chosen] / 2
+    outputs = roles.by_action(answer.output.values.astype(float))
+    twin = roles.critics.index(answer.output.layers)
+    return twin, chosen[1], columns, outputs[chosen], gradients[chosen], weight, tangled

@@ -60,6 +60,11 @@ class Names:
             self.exact &= not guesses
             self.observations = guesses | self.observations
 
+    @property
+    def doubt(self) -> float:
+        """The share of rows that may have the wrong name."""
+        return 0 if self.exact else 0.01
+
     def __call__(self, rows: Array) -> Array:
         return np.array([self.observations.get(row, -1) for row in rows.tolist()], int)
 

@@ -25,6 +25,7 @@ class Update(NamedTuple):
     round_began: int
     backward: records.Backward
     derivatives: list[tuple[Answer, Derivative]]
+    applied: set[int]  # the parameters whose optimizer got this gradient
 
 
 class Recording:
@@ -125,10 +126,11 @@ class Recording:
                 for answer, derivative in self._added_up(backward.derivatives)
                 if not all((time, layer) in discarded for layer in answer.output.layers)
             ]
-            yield Update(time, rounds, began, backward, derivatives)
+            applied = {n for n in self.applied & {*backward.carried} if (time, n) not in discarded}
+            yield Update(time, rounds, began, backward, derivatives, applied)
 
     def _discarded(self) -> set[tuple[int, int]]:
-        """(time, parameter) of each gradient that was cleared before an optimizer saw it."""
+        """(time, parameter) of each gradient that its optimizer has not seen, or never will."""
         discarded, waiting = set(), defaultdict[int, list[int]](list)
         for time, event in self.merged(records.Backward, records.Applied):
             if isinstance(event, records.Applied):
@@ -139,7 +141,7 @@ class Recording:
                 if not carried and number in self.applied:
                     discarded |= {(earlier, number) for earlier in waiting.pop(number, ())}
                 waiting[number].append(time)
-        return discarded
+        return discarded | {(t, n) for n in self.applied for t in waiting[n]}
 
     def _added_up(self, derivatives: list[Derivative]) -> list[tuple[Answer, Derivative]]:
         """A batch that went through a network twice counts once, with its derivatives added."""

@@ -1,68 +1,47 @@
-"""The steps that a DQN's updates drew, and what its two networks said of any observation then."""
-
-import copy
-from typing import NamedTuple, Self
+"""The steps that Q-learning's updates drew, and what its networks said of any observation then."""
 
 import numpy as np
 
 from minirl.audit.table import Array
-from minirl.audit.table.answers import Lookup
+from minirl.audit.table.answers import Answer, Lookup
 from minirl.audit.table.errors import Errors
 from minirl.audit.table.roles import Roles
 
 
-class QValues(NamedTuple):
-    online: Array  # [visits, actions]
-    target: Array  # [visits, actions]
-    own_action: Array  # [visits], of the step that is trained
-    next_action: Array  # [visits], which was played from the observation
-    legal: Array  # [visits, actions]: the mask that the bootstrap is taken to use
-    own_legal: Array  # [visits, actions], of the step that is trained
-
-
 class Replayed:
     def __init__(self, roles: Roles, errors: Errors) -> None:
-        self.recording, self.steps = roles.recording, roles.recording.steps
-        self.layers, width = roles.value_layers, roles.recording.actions.sizes[0]
+        self.roles, self.recording, self.steps = roles, roles.recording, roles.recording.steps
         kept = errors.trained & self.steps.real[errors.observation]
         if not errors.real[kept].all():  # with dropout or noise, real answers differ at each call
             kept &= ~errors.real
-        self.visits = errors[kept]
+        self.visits, self.layers = errors[kept], roles.value_layers
         # What one draw from the buffer gave: a step, or with a memory a sequence of them.
         in_sequences = self.recording.world.has_memory
         self.draw = (errors.sequences(self.steps) if in_sequences else np.arange(len(errors)))[kept]
         self.answers = roles.values()
-        self.target_layers = roles.copy_among([a for a in self.answers if a.time > errors.time[0]])
-        self.online, self.target = (
-            Lookup([answer for answer in self.answers if answer.output.layers == layers], width)
-            for layers in (self.layers, self.target_layers)
-        )
-        own = [a for a in self.answers if a.remote or a.output.layers != self.target_layers]
+        copies = roles.copies_among([a for a in self.answers if a.time > errors.time[0]])
+        self.copies = sorted(copies, key=min) if roles.has_twins else copies[:1]
+        # A critic that reads an action is asked for the value of the policy's.
+        asked = [a for a in self.answers if a.output.source or not roles.critiques]
+        self.lookups = {
+            name: [Lookup([a for a in asked if a.output.layers == n], roles.width) for n in some]
+            for name, some in dict(online=roles.critics, target=self.copies or [None]).items()
+        }
+        own = [a for a in self.answers if a.remote or a.output.layers not in self.copies]
         self.acting_answers = self.recording.acting(own)
-        self.acting = Lookup(self.acting_answers, width)
-        self.legal = np.broadcast_to(self.steps.legal, (len(self.steps.legal), width))
+        choices = max(roles.choices, 1)
+        self.acting = Lookup(list(map(self._ranked, self.acting_answers)), choices)
+        self.legal = np.broadcast_to(self.steps.legal, (len(self.steps.legal), choices))
         self.action = (self.steps.action[:, 0] - self.recording.actions.low[0]).astype(int)
 
-    def __getitem__(self, rows: Array) -> Self:
-        some = copy.copy(self)
-        some.visits = self.visits[rows]
-        return some
+    def values(self, network: str, *where: Array) -> Array:
+        """[N, twins, width]. `where` is for `Lookup.latest`."""
+        return np.stack([one.latest(*where) for one in self.lookups[network]], 1)
 
-    def at(self, observations: Array) -> QValues:
-        """One observation for each visit."""
-        time = self.visits.time
-        both = self.online.latest(observations, time), self.target.latest(observations, time)
-        own = self.visits.observation
-        actions = self.action[own], self.action[observations]
-        return QValues(*both, *actions, self.legal[observations], self.legal[own])
-
-    def window(self, n: int) -> tuple[Array, Array]:
-        """Each visit's observation and the n after it, [visits, n + 1], and whether none ends.
-
-        -1 stands past the end of the episode, and for what had not happened yet.
-        """
-        steps, window = self.steps, [self.visits.observation]
-        for _ in range(n):
-            goes_on = steps.real[window[-1]] & (steps.stepped_at[window[-1]] < self.visits.time)
-            window.append(np.where(goes_on, steps.next[window[-1]], -1))
-        return np.stack(window, 1), (window[-1] >= 0) & ~steps.final[window[-1]]
+    def _ranked(self, answer: Answer) -> Answer:
+        """One number for each action, in the order of their mean returns."""
+        atoms = self.roles.by_action(answer.output.values)
+        if self.roles.is_categorical:
+            chances = np.exp(atoms - atoms.max(2, keepdims=True))
+            atoms = chances / chances.sum(2, keepdims=True) * np.arange(atoms.shape[2])
+        return answer.with_values(atoms.mean(2))

@@ -2,67 +2,107 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import islice
 
+from minirl.audit.table import Array
 from minirl.audit.table.answers import Answer
 from minirl.audit.table.recording import Recording
+
+Network = frozenset[int]  # its heads
 
 
 class Roles:
     def __init__(self, recording: Recording) -> None:
-        self.recording, answers = recording, recording.answers.values()
+        self.recording, self.answers = recording, list(recording.answers.values())
         self.trained = [answer for update in recording.updates for answer, _ in update.derivatives]
-        stages = ("logits",) if recording.actions.sizes else ("mean", "std")
-        self.policies = [answer for answer in answers if answer.output.stage in stages]
-        draws = [answer for answer in answers if answer.output.stage == "draw"]
-        self.draw_sources = {source.kind for draw in draws for source in recording.ancestors(draw)}
-        if not self.policies and not recording.actions.sizes:  # a Gaussian that is written by hand
-            means = [mean for draw in draws for mean in islice(recording.ancestors(draw), 1)]
-            # A copy of the head may never draw. It is known by having had the same weights.
-            weights = {(mean.output.version, mean.output.path) for mean in means}
-            kinds = {a.kind for a in answers if (a.output.version, a.output.path) in weights}
-            self.policies = [answer for answer in answers if answer.kind in kinds]
+        self.choices = sum(recording.actions.sizes)
+        # The answers of critics that read an action, as SAC's do.
+        self.critiques = [answer for answer in self.answers if answer.output.action is not None]
+        self.policies = self._policies()
         self.policy_kinds = {answer.kind for answer in self.policies}
         self.trains_policy = any(answer.kind in self.policy_kinds for answer in self.trained)
         self.policy_sources = {
             source.kind
-            for answer in (self.policies if self.trains_policy else ())
+            for answer in (self.policies if self.trains_policy or self.critiques else ())
             for source in (answer, *recording.ancestors(answer))
         }
         others = [answer for answer in self.trained if answer.kind not in self.policy_sources]
-        # The trained values' widths, and one answer of the main kind.
-        self.widths = {answer.width for answer in others}
+        others = [a for a in others if a.output.action is not None] or others
         counts = Counter(answer.kind for answer in others)
+        # One answer of the main kind of value.
         self.value = max(
             others, key=lambda a: (recording.is_optimized(a), counts[a.kind]), default=None
         )
+        self.width = self.value.width if self.value else 1
+        softmaxes = {answer.width for answer in self.answers if answer.output.stage == "logits"}
+        self.is_categorical = self.width > self.choices and self.width in softmaxes  # as in C51
+        self.has_twins = bool(self.critiques) or (self.trains_policy and self.width > 1)
+        pairs = (pair for update in recording.updates for pair in update.derivatives)
+        twins = [a for a, d in pairs if self.has_twins and d.gradient.any() and not a.output.source]
+        twins = [a for a in twins if a.kind in counts and a.width == self.width]
+        twins = list(filter(recording.is_optimized, twins))
+        self.critics = sorted({a.output.layers for a in twins or [self.value] if a}, key=min)
 
     @property
-    def value_layers(self) -> frozenset[int]:
-        """Of the trained value head, or else of one that should have been trained."""
-        return (self.value or self.values()[0]).output.layers
-
-    def copy_among(self, answers: Sequence[Answer]) -> frozenset[int]:
-        """The layers of a target network: untrained ones that look back on steps already taken."""
-        trained = {
-            layer
-            for a in self.trained
-            if self.recording.is_optimized(a)
-            for layer in a.output.layers
-        }
-        rows, stepped_at = Counter[frozenset[int]](), self.recording.steps.stepped_at
-        for answer in answers:
-            if not answer.remote and trained.isdisjoint(answer.output.layers):
-                rows[answer.output.layers] += int(
-                    (stepped_at[answer.observations] < answer.time).sum()
-                )
-        return max(+rows, key=rows.__getitem__, default=frozenset[int]())
+    def value_layers(self) -> Network:
+        """Of the trained value heads, or else of one that should have been trained."""
+        return frozenset[int]().union(*self.critics or (a.output.layers for a in self.values()[:1]))
 
     def values(self) -> list[Answer]:
-        """The answers of the trained value head, and of its copies."""
+        """The answers of the trained value heads, and of their copies."""
         path = self.value.output.path if self.value else "head1"
-        return [
-            answer
-            for answer in self.recording.answers.values()
-            if answer.output.path == path and answer.kind not in self.policy_sources
-        ]
+        alike = (answer for answer in self.answers if answer.output.path == path)
+        return self.critiques or [a for a in alike if a.kind not in self.policy_sources]
+
+    def by_action(self, values: Array) -> Array:
+        """[..., width] -> [..., actions, atoms]. A value that is no distribution has one atom."""
+        actions, rows = self.choices if self.width > 1 else 1, values.shape[:-1]
+        if self.width > actions and self._actions_come_last:
+            return values.reshape(*rows, -1, actions).swapaxes(-1, -2)
+        return values.reshape(*rows, actions, -1)
+
+    def copies_among(self, answers: Sequence[Answer]) -> list[Network]:
+        """Target networks: untrained ones that look back on steps already taken. Busiest first."""
+        optimized = (a.output.layers for a in self.trained if self.recording.is_optimized(a))
+        trained, rows = frozenset[int]().union(*optimized), Counter[Network]()
+        for answer in answers:
+            if not answer.remote and trained.isdisjoint(answer.output.layers):
+                is_past = self.recording.steps.stepped_at[answer.observations] < answer.time
+                rows[answer.output.layers] += int(is_past.sum())
+        return [network for network, _ in (+rows).most_common()]
+
+    def copy_among(self, answers: Sequence[Answer]) -> Network:
+        return next(iter(self.copies_among(answers)), frozenset())
+
+    @cached_property
+    def _actions_come_last(self) -> bool:
+        """A row's gradient lies in the atoms of one action."""
+        pairs = (pair for update in self.recording.updates for pair in update.derivatives)
+        moved = next(d.gradient != 0 for a, d in pairs if self.value and a.kind == self.value.kind)
+        if_last = moved.reshape(len(moved), -1, self.choices).any(1)
+        return bool(if_last.sum() < moved.reshape(len(moved), self.choices, -1).any(2).sum())
+
+    def _policies(self) -> list[Answer]:
+        staged = [a for a in self.answers if a.output.stage == "parameter"]
+        if self.choices:  # a softmax over more than the actions is one over atoms
+            logits = (answer for answer in self.answers if answer.output.stage == "logits")
+            return staged or [answer for answer in logits if answer.width <= self.choices]
+        staged = staged or [a for a in self.answers if a.output.stage in ("mean", "std")]
+        stages = {answer.output.stage for answer in self.trained}
+        if self.critiques and not stages & {"mean", "std"}:  # a deterministic policy
+            sources = (self.recording.answers.get(a.output.source) for a in self.critiques)
+            chains = ([one, *self.recording.ancestors(one)] for one in sources if one)
+            paths = {
+                next((a.output.path for a in chain if a.output.stage not in ("draw", "mean")), "")
+                for chain in chains
+            }
+            return [a for a in self.answers if a.output.path in paths and a.output.action is None]
+        if staged:
+            return staged
+        # A Gaussian that is written by hand. A copy that never draws has had the same weights.
+        draws = (answer for answer in self.answers if answer.output.stage == "draw")
+        means = [mean for draw in draws for mean in islice(self.recording.ancestors(draw), 1)]
+        weights = {(mean.output.version, mean.output.path) for mean in means}
+        kinds = {a.kind for a in self.answers if (a.output.version, a.output.path) in weights}
+        return [answer for answer in self.answers if answer.kind in kinds]

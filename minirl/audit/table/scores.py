@@ -1,6 +1,7 @@
-"""The visits of a policy, with its parameters and the loss's derivatives at them.
+"""The visits of a policy, with its parameters and the loss's gradient at them.
 
-A policy's *parameters* are all of its logits side by side, or a Gaussian's means and deviations.
+A policy's *parameters* lie side by side: all of its logits, or a Gaussian's means and deviations,
+or whatever another distribution is given. A deterministic policy's are its action.
 """
 
 from collections import defaultdict
@@ -21,15 +22,12 @@ FLOOR = 10 * HIDDEN  # every masked logit is given this value, where a script ma
 
 @dataclass(frozen=True)
 class Scores(Visits):
-    parameters: Array  # [visits, width]
-    perturbations: Array  # [visits, 2, width]; 0 for deviations that come from no head
-    derivatives: (
-        Array  # [visits, 3, width]: the gradient, and its curvature along each perturbation
-    )
+    outputs: Array  # [visits, width], the parameters
+    gradients: Array  # [visits, width]; NaN for a parameter that comes from no head
 
     @property
     def trained(self) -> Array:
-        return np.asarray(self.derivatives[:, 0].any(1))
+        return np.asarray(np.nan_to_num(self.gradients).any(1))
 
 
 class Policy:
@@ -37,9 +35,18 @@ class Policy:
 
     def __init__(self, roles: Roles) -> None:
         self.roles, self.recording, self.steps = roles, roles.recording, roles.recording.steps
-        actions = self.recording.actions
-        self.is_gaussian, self.dimensions = not actions.sizes, len(actions.low)
-        self.width = sum(actions.sizes) or self.dimensions
+        actions, first = self.recording.actions, roles.policies[0].output
+        # The name of its class in torch.distributions, and the path of each of its arguments.
+        self.family, self.paths = "Normal", [first.path, "std"]
+        if first.stage == "logits":
+            self.family = "Categorical"
+        elif first.stage == "parameter":
+            self.family = first.path.partition(".")[0]
+            self.paths = list(dict.fromkeys(answer.output.path for answer in roles.policies))
+        elif roles.critiques and first.stage != "mean":
+            self.family, self.paths = "", [first.path]
+        self.is_categorical = self.family == "Categorical"
+        self.width = roles.choices if self.is_categorical else len(actions.low) * len(self.paths)
         self.layers = frozenset().union(*(layers for layers, _ in roles.policy_kinds))
         self.trained_layers = self.layers & {n for a in roles.trained for n in a.output.layers}
         self.target_layers = roles.copy_among(roles.policies)
@@ -47,18 +54,18 @@ class Policy:
         self.deviations = self._deviations_by_version()
 
         whole = list(self._whole(roles.policies))
-        self.shows_masks = bool(actions.sizes) and any(
+        self.shows_masks = self.is_categorical and any(
             a.output.values.min() < HIDDEN for a in whole
         )
         self.acting_answers = self.recording.acting(whole)
         online = [a for a in whole if not self.trained_layers.isdisjoint(a.output.layers)]
         target = [answer for answer in whole if answer.output.layers == self.target_layers]
         self.acting, self.online, self.target = (
-            Lookup(answers, self.width * (1 + self.is_gaussian))
-            for answers in (self.acting_answers, online, target)
+            Lookup(answers, self.width) for answers in (self.acting_answers, online, target)
         )
-        draws = [a for a in self.recording.answers.values() if a.output.stage == "draw"]
-        self.draws = Lookup(draws, self.width)
+        self.draws = Lookup(
+            [a for a in roles.answers if a.output.stage == "draw"], len(actions.low)
+        )
         # A script may mask the probabilities, or only the draw. Then its actions show that it does.
         obeys = (
             self.steps.has_masks and not self.steps.forbidden(actions)[self.recording.playing].any()
@@ -73,6 +80,13 @@ class Policy:
         """The parameters that each step's action was drawn with."""
         return self.masked(self.acting, observations, self.steps.stepped_at[observations])
 
+    def drawn(self, observations: Array) -> Array:
+        """The actions, before any clipping or squashing on their way to the env."""
+        actions = self.recording.actions
+        received = self.steps.action[observations] - (actions.low if actions.sizes else 0)
+        draws = self.draws.latest(observations, self.steps.stepped_at[observations])
+        return np.where(np.isnan(draws) | self.is_categorical, received, draws)
+
     def masked(self, lookup: Lookup, observations: Array, before: Array) -> Array:
         parameters = lookup.latest(observations, before)
         if self.masks_later:
@@ -85,12 +99,23 @@ class Policy:
         if not parts:
             return None
         scores = Scores.of(parts)
-        if self.masks_later and not self.shows_masks:  # a masked action has no derivatives
-            sizes = np.abs(scores.derivatives).max(1)
+        if self.masks_later and not self.shows_masks:  # a masked action has no gradient
+            sizes, legal = np.abs(scores.gradients), self.steps.legal[scores.observation]
             live = sizes > 1e-5 * sizes.max(1, keepdims=True)
-            legal = self.steps.legal[scores.observation]
-            scores.parameters[~legal & (~live | (legal.sum(1, keepdims=True) < 2))] = FLOOR
+            scores.outputs[~legal & (~live | (legal.sum(1, keepdims=True) < 2))] = FLOOR
         return scores
+
+    def parts(self, part: Answer) -> list[Answer | None]:
+        """A distribution's arguments are recorded one after another."""
+        first = part.output.number - self.paths.index(part.output.path)
+        found = (self.recording.answers.get(first + index) for index in range(len(self.paths)))
+        pairs = zip(found, self.paths, strict=True)
+        return [one if one and one.output.path == path else None for one, path in pairs]
+
+    def parameters(self, part: Answer) -> Array:
+        own = part.output.values
+        missing = np.full_like(own, 1) * self.deviations.get(part.output.version, np.nan)
+        return np.hstack([one.output.values if one else missing for one in self.parts(part)])
 
     def _visits(self, update: Update) -> Iterator[tuple[Update, Answer, list[Array]]]:
         by_rows: dict[bytes, list[tuple[Answer, Derivative]]] = defaultdict(list)
@@ -98,24 +123,17 @@ class Policy:
             if answer.kind in self.roles.policy_kinds:
                 by_rows[answer.output.rows.tobytes()].append((answer, derivative))
         for parts in by_rows.values():
-            answer = parts[0][0]
-            values = np.concatenate([part.output.values for part, _ in parts], 1).astype(float)
-            values = values.clip(min=FLOOR)
-            perturbations = np.concatenate([derivative.perturbations for _, derivative in parts], 2)
-            derivatives = np.concatenate([[s.gradient, *s.curvatures] for _, s in parts], 2)
-            if self.is_gaussian and values.shape[1] == self.width:
-                values = np.c_[values, self._deviation(answer)]
-                padding = (0, 0), (0, 0), (0, self.width)
-                perturbations, derivatives = (
-                    np.pad(perturbations, padding),
-                    np.pad(derivatives, padding),
-                )
-            if values.shape[1] == self.width * (1 + self.is_gaussian):
-                yield (
-                    update,
-                    answer,
-                    [values, perturbations.swapaxes(0, 1), derivatives.swapaxes(0, 1)],
-                )
+            answer, gradients = parts[0][0], [derivative.gradient for _, derivative in parts]
+            values = np.hstack([part.output.values for part, _ in parts]).clip(min=FLOOR)
+            if not self.is_categorical and answer.output.path in self.paths:
+                by_path = {part.output.path: derivative.gradient for part, derivative in parts}
+                values, zeros = self.parameters(answer), np.zeros_like(gradients[0])
+                gradients = [
+                    by_path.get(path, zeros if one and one.output.parents else zeros * np.nan)
+                    for one, path in zip(self.parts(answer), self.paths, strict=True)
+                ]
+            if values.shape[1] == self.width:
+                yield update, answer, [values.astype(float), np.hstack(gradients).astype(float)]
 
     def _bare_deviation(self) -> list[tuple[int, Array, Array]]:
         """At each update, the time, value and gradient of the parameter that is in no layer."""
@@ -123,7 +141,7 @@ class Policy:
             (update.time, *bare)
             for update in self.recording.updates
             for bare in update.backward.bare.values()
-            if len(update.backward.bare) == 1 and len(bare[0]) in (1, self.width)
+            if len(update.backward.bare) == 1 and len(bare[0]) in (1, self.width // 2)
         ]
 
     def _deviations_by_version(self) -> dict[int, Array]:
@@ -136,18 +154,11 @@ class Policy:
             if update.time in logarithms and answer.kind in self.roles.policy_kinds
         }
 
-    def _deviation(self, mean: Answer) -> Array:
-        """Torch's Normal has it recorded right after the mean."""
-        std = self.recording.answers.get(mean.output.number + 1)
-        if std is not None and std.output.stage == "std":
-            return std.output.values
-        return self.deviations.get(mean.output.version, np.nan) * np.ones_like(mean.output.values)
-
     def _whole(self, answers: list[Answer]) -> Iterator[Answer]:
-        """Puts a Gaussian's two halves, or the parts of a MultiDiscrete action, side by side."""
-        if self.is_gaussian:
-            means = (answer for answer in answers if answer.output.stage != "std")
-            yield from (a.with_values(np.c_[a.output.values, self._deviation(a)]) for a in means)
+        """Puts a distribution's arguments, or the parts of a MultiDiscrete action, side by side."""
+        if not self.is_categorical:
+            firsts = (answer for answer in answers if answer.output.path == self.paths[0])
+            yield from (answer.with_values(self.parameters(answer)) for answer in firsts)
             return
         by_process: dict[int, list[Answer]] = defaultdict(list)
         for answer in answers:

@@ -26,6 +26,7 @@ class Steps:
         self.reward = np.zeros(size)
         self.terminated, self.signalled = np.zeros(size, bool), np.zeros(size, bool)
         self.episode = np.arange(size)  # known by its first observation
+        self.index = np.zeros(size, int)  # in its episode
         masks = [step.legal for _, step in records]
         self.has_masks = any(mask is not None for mask in masks)
         anything = np.ones(max((len(mask) for mask in masks if mask is not None), default=1), bool)
@@ -37,7 +38,10 @@ class Steps:
                 self.start[self.previous[before]] = shown
             else:
                 self.next[before], self.previous[shown] = shown, before
-                self.episode[shown] = self.episode[before]
+                self.episode[shown], self.index[shown] = (
+                    self.episode[before],
+                    self.index[before] + 1,
+                )
                 self.action[before, : len(step.action)] = step.action
                 self.stepped_at[before], self.reward[before] = time, step.reward
                 self.terminated[before], self.signalled[before] = step.terminated, step.truncated

@@ -18,13 +18,14 @@ class Visits:
     """Each column is [visits, ...], in the order of time."""
 
     observation: Array
-    row: Array  # its hash, which an unnamed row has too
     moment: Array  # as the recorder numbers it
     position: Array  # in its batch
     time: Array  # of the update
     round: Array
     round_began: Array
     real: Array  # whether the network's own answer was used, and not the puppet's
+    size: Array  # of the batch, without its padding
+    epoch: Array  # how many times the round had already visited the observation
 
     def __len__(self) -> int:
         return len(self.time)
@@ -39,23 +40,28 @@ class Visits:
             [
                 np.broadcast_to(column, (len(answer.observations), *np.shape(column)[1:]))
                 for column in (
-                    *(answer.observations, answer.output.rows, answer.output.moments),
+                    *(answer.observations, answer.output.moments),
                     np.arange(len(answer.observations)),
-                    *(update.time, update.round, update.round_began, answer.output.real, *own),
+                    *(
+                        update.time,
+                        update.round,
+                        update.round_began,
+                        answer.output.real,
+                        0,
+                        0,
+                        *own,
+                    ),
                 )
             ]
             for update, answer, own in parts
         ]
         padding = np.concatenate([answer.padding for _, answer, _ in parts])
-        return cls(*map(np.concatenate, zip(*tables, strict=True)))[~padding]
-
-    def earlier_in_round(self) -> Array:
-        """How many times the round had already visited each visit's observation."""
-        key = groups(self.round, self.observation)
-        order = np.argsort(key, kind="stable")
-        counts = np.empty(len(key), int)
-        counts[order] = np.arange(len(key)) - np.searchsorted(key[order], key[order])
-        return counts
+        visits = cls(*map(np.concatenate, zip(*tables, strict=True)))[~padding]
+        update, step = groups(visits.time), groups(visits.round, visits.observation)
+        order = np.argsort(step, kind="stable")
+        visits.epoch[order] = np.arange(len(step)) - np.searchsorted(step[order], step[order])
+        visits.size[:] = np.bincount(update)[update]
+        return visits
 
     def replays(self) -> bool:
         """Whether steps come back in later rounds."""
@@ -96,10 +102,6 @@ class Visits:
             if successor >= 0:
                 firsts[successor] = firsts[visit]
         return np.array(firsts)
-
-    def batch_size(self) -> Array:
-        update = groups(self.time)
-        return np.asarray(np.bincount(update)[update])
 
 
 def groups(*columns: Array) -> Array:

@@ -37,6 +37,12 @@ class Panel(Board):
     action_space = spaces.MultiDiscrete([3, 4])
 
 
+class Arm(gym.Env):
+    observation_space = spaces.Box(-1, 1, (5,))
+    action_space = spaces.Box(np.float32([-1, 0]), np.float32([3, 0.5]))
+
+
+gym.register("Arm-v0", Arm)
 gym.register("Board-v0", Board)
 gym.register("Panel-v0", Panel)
 gym.register("Camera-v0", Camera)

@@ -1,7 +1,6 @@
 """Exact fits. The right formula matches to float precision, so a row either fits or does not."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,19 +8,21 @@ from minirl.audit.table import Array
 
 PRECISION = 2e-5  # of a float32 target, after a sum over an episode and a division by its weight
 SIGMAS = 6  # for the few verdicts that rest on chance, so that chance alone fails no run
-TRIALS, SCORED_ROWS, SAMPLED_ROWS, EARLY_ROWS = 120, 400, 2000, 60
+SCORED_ROWS, EARLY_ROWS = 400, 60
 
 
 def close(found: Array, expected: Array | float, precision: float = PRECISION) -> Array:
     return np.asarray(np.abs(found - expected) <= precision * (1 + np.abs(found)))
 
 
-def consensus(y: Array, columns: Array, precision: float = PRECISION) -> tuple[Array, Array]:
+def consensus(
+    y: Array, columns: Array, precision: float = PRECISION, trials: int = 120
+) -> tuple[Array, Array]:
     """[N], [N, K] -> the coefficients [K] that match the most rows, and those rows [N] (RANSAC)."""
     random, size = np.random.default_rng(0), columns.shape[1]
     if len(y) <= size:
         return np.zeros(size), np.zeros(len(y), bool)
-    drawn = random.integers(len(y), size=(TRIALS, size + 1))
+    drawn = random.integers(len(y), size=(trials, size + 1))
     candidates = (np.linalg.pinv(columns[drawn]) @ y[drawn, None])[..., 0]
     scored = random.permutation(len(y))[:SCORED_ROWS]
     best = candidates[close(y[scored], candidates @ columns[scored].T, precision).sum(1).argmax()]
@@ -31,40 +32,11 @@ def consensus(y: Array, columns: Array, precision: float = PRECISION) -> tuple[A
     return best, close(y, columns @ best, precision)
 
 
-class GroupFit(NamedTuple):
-    coefficients: Array  # [N, K]: those of each row's group
-    fits: Array  # [N]
-
-
-def fit_groups(y: Array, columns: Array, group: Array, tolerance: Array) -> GroupFit:
-    """Least squares in each group, without its outliers. [N, E], [N, E, K], [N], [N]."""
-    count, size = group.max() + 1, columns.shape[2]
-    squares = np.einsum("nej,nek->njk", columns, columns)
-    products = np.einsum("nek,ne->nk", columns, y)
-    kept = np.ones(len(y), bool)
-    for _ in range(6):
-        left, right = np.zeros((count, size, size)), np.zeros((count, size, 1))
-        np.add.at(left, group[kept], squares[kept])
-        np.add.at(right, group[kept], products[kept, :, None])
-        coefficients = (np.linalg.pinv(left, 1e-10, hermitian=True) @ right)[group, :, 0]
-        misses = np.linalg.norm(y - np.einsum("nek,nk->ne", columns, coefficients), axis=1)
-        typical = np.sqrt(group_mean(np.square(misses), group, kept))
-        before, kept = kept, misses <= np.maximum(0.1 * tolerance, 2 * typical)
-        if (before == kept).all():
-            break
-    return GroupFit(coefficients, misses <= tolerance)
-
-
 def group_mean(values: Array, group: Array, among: Array | None = None) -> Array:
     """[N] -> [N]: the mean of each row's group."""
     among = np.ones(len(values), bool) if among is None else among
     sums, counts = np.bincount(group, np.where(among, values, 0)), np.bincount(group, among)
     return np.asarray((sums / np.maximum(counts, 1))[group])
-
-
-def sample_groups(group: Array) -> Array:
-    """The rows of some whole groups, which are enough to search on."""
-    return np.asarray(group % (len(group) // SAMPLED_ROWS + 1) == 0)
 
 
 def share(rows: Array) -> float:

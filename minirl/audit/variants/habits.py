@@ -1,0 +1,103 @@
+"""Sound variants that would only clutter the papers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from minirl.audit.engine.fit import Fit, evaluate
+from minirl.audit.engine.model import Part
+from minirl.audit.engine.settings import Either, Variant, number
+from minirl.audit.engine.step import Step, tensor
+from minirl.audit.table.statistics import consensus, share
+
+SATURATED = 4  # beyond this, float32 cannot undo a tanh
+
+
+def habits(part: Part) -> Iterator[Variant]:
+    if not part.is_loss:
+        running = {"step.reward": lambda _, r: r.masked_fill(r != 0, torch.nan)}
+        running |= {"reward_scale": 1.0}
+        yield Variant("running", running, holds=partial(_scale_runs, part))
+        moving = {"return_mean": number(0, per="round"), "return_std": number(1, 1e-3, per="round")}
+        yield Variant("return_normalization", moving)
+    for n in range(2, 11):  # as at a buffer's newest step, or at the end of a sequence
+        yield Variant(
+            "n_step", {"n_step": Either(tuple(range(n, 0, -1)))}, when=partial(_is_near, n)
+        )
+    for low, high in (-100, 100), (0, 200), (0, 10), (-1, 1):  # other places to start a fit from
+        yield Variant("support", {"v_min": number(low), "v_max": number(high)})
+    if part.heads.data != "replay" and part.heads.roles.value:
+        yield from map(_values_from, part.heads.critic.lookups)
+    if part.heads.data == "fragments":
+        yield from map(_fragments_of, range(3, 257))
+    if part.function != "policy_loss":
+        return
+    yield Variant("old policy", {"step.old_policy": _before_round}, needs=("ratio",))
+    yield Variant("entropy", {"entropy": lambda _, step, __: -step.log_prob}, needs=("box",))
+    unsquashed = {"step.action": lambda _, x: x.masked_fill(x.abs() > SATURATED, torch.nan)}
+    yield Variant(
+        "atanh", unsquashed, needs=("box", "centre"), holds=lambda fit: not fit.wrong.any()
+    )
+    # One weight for all episodes of a length, or any one number for each episode would fit.
+    whole = {"rewards_to_go": False, "weights_per": "size", "centre": 0.0}
+    yield Variant("weights_per", whole)
+
+
+def _is_near(n_step: int, fit: Fit) -> bool:
+    return fit.share_wrong < 0.85 and 0 <= n_step - fit.paper.n_step <= 2
+
+
+def _values_from(source: str) -> Variant:
+    def q(step: Step, _: Any) -> Any:
+        return step.computed(step.heads.critic.lookups[source].latest(step.here, step.visits.time))
+
+    return Variant("values", {"step.q": q})
+
+
+def _fragments_of(length: int) -> Variant:
+    """They lie end to end, so that the next row of the batch may be the next step by chance."""
+
+    def ends(step: Step, right: Any) -> Any:
+        return right | torch.from_numpy((step.visits.position + 1) % length == 0)
+
+    def ends_differ(fit: Fit) -> bool:
+        at_end = (fit.part.visits.position + 1) % length == 0
+        return (fit.wrong & at_end).sum() > max(fit.wrong.sum() / 6, (fit.known & at_end).sum() / 2)
+
+    return Variant("fragments", {"step.ends_rollout": ends}, when=ends_differ)
+
+
+def _before_round(step: Step, _: Any) -> Any:
+    """A script may compute the old log-probabilities after the rollout."""
+    policy = step.heads.policy
+    return step.distribution(
+        tensor(policy.masked(policy.acting, step.here, step.visits.round_began))
+    )
+
+
+def _scale_runs(part: Part, found: Fit) -> bool:
+    """Whether what the targets hold of each reward is positive, drifts slowly, and is not fixed."""
+    if found.wrong.sum() > found.fits.sum() / 3:
+        return False
+    others = {k: v for k, v in found.variants.items() if k not in ("running", "reward_transform")}
+    bare, full = (
+        evaluate(replace(part, fixed={"reward_scale": scale}), others, found.numbers).terms[
+            0, :, 0, 0
+        ]
+        for scale in (0.0, 1.0)
+    )
+    here, paid = part.visits.observation, part.observed[:, 0] - bare
+    rows = np.flatnonzero(np.abs(full - bare) > 0.05)
+    rows = rows[np.unique(here[rows], return_index=True)[1]]
+    if len(rows) < 10:
+        return False
+    scales, n_step = paid[rows] / (full - bare)[rows], getattr(found.paper, "n_step", 1)
+    window = Step(part.heads, part.visits[rows]).onwards(n_step)
+    rewards = np.stack([step.reward for step in window], 1)
+    is_fixed = share(consensus(paid[rows], np.c_[(full - bare)[rows], rewards])[1]) > 0.8
+    drift = np.median(np.abs(np.diff(np.log(np.abs(scales) + 1e-9))))
+    return bool(share(scales > 1e-6) > 0.95 and drift < 0.2 and not is_fixed)
