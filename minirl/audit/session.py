@@ -22,6 +22,7 @@ ONLY_WEIGHTS = {"target_refresh", "target_period"}  # what is worth waiting for 
 PYTHON_START_SECONDS = 5
 UPDATES_WITHOUT_ENV = 100
 GPU_WORDS = re.compile(r"cuda|gpu|nccl|nvidia", re.IGNORECASE)
+JUDGES = "minirl.audit.judges"  # they import torch, and so are imported late
 NOTHING = Judgement(UNKNOWN, [])
 
 
@@ -63,9 +64,9 @@ def listen(
     return outcome._replace(guard=script.guard, switched_off=tuple(sorted(session.switched_off)))
 
 
-def as_paper(given: Any) -> type | None:
+def as_paper(given: Any) -> Any:
     """A user's paper, from its class or from the path of its file."""
-    return given and import_module("minirl.audit.judges.own_paper").load_paper(given)
+    return None if given is None else import_module(f"{JUDGES}.own_paper").load_paper(given)
 
 
 def judge(world: World, algorithm: str | None, paper: Any = None) -> Judgement:
@@ -106,7 +107,7 @@ class Session:
 
     def run(self, show: Callable[[Progress], None]) -> Outcome:
         began = time.monotonic()
-        import_module("minirl.audit.judges.algorithms")  # and so torch, while the script starts
+        import_module(f"{JUDGES}.algorithms")  # and so torch, while the script starts
         while not self.obstructed:
             has_ended = self.script.exit_code is not None
             messages = list(self.script.receive(0.1))

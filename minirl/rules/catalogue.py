@@ -10,6 +10,7 @@ ALGORITHMS = (
     *("ppo", "a2c", "appo", "impala", "reinforce", "dqn", "c51", "qrdqn", "pqn"),
     *("sac", "td3", "ddpg"),
 )
+ADAPTED = "ppo", "appo", "dqn"  # an adapter, and so a probe, has only these
 # The files of records. In this order, and then in its own, they list the rules worst first.
 TOPICS = (
     *("values", "returns", "policy", "clipping", "target_network", "masks", "memory", "learners"),
@@ -89,7 +90,7 @@ def group(names: str) -> list[str]:
 
 def _rule(name: str, topic: str, record: dict[str, Any]) -> Rule:
     keys = [*record.pop("faults", ()), *record.pop("shared_faults", "").split()]
-    everywhere = " ".join(ALGORITHMS) if "audit" in record else "ppo appo dqn"  # as probes are
+    everywhere = " ".join(ALGORITHMS if "audit" in record else ADAPTED)
     return Rule(
         name,
         topic,

@@ -6,6 +6,7 @@ from functools import partial
 
 from minirl.errors import SettingsError
 from minirl.rules import RULES, Result, Rule
+from minirl.rules.catalogue import ADAPTED
 from minirl.rules.result import BAD
 from minirl.testing import audits, cases
 from minirl.testing.audits import Audits
@@ -34,7 +35,7 @@ def plan(options: CheckOptions) -> list[Cell]:
     cells = [
         cell
         for rule in RULES.values()
-        for algorithm in ("ppo", "appo", "dqn")
+        for algorithm in ADAPTED
         if options.algorithm in (None, algorithm)
         for cell in _cells_of(rule, algorithm, options)
         if options.selects(rule.name, str(cell.case))

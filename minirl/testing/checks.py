@@ -106,10 +106,11 @@ def _declare(
 
 @cache
 def all_checks() -> list[Check]:
-    """Those of conformance/, which has a file for each topic."""
+    """Those of conformance/, which has a file for each topic with a probe."""
     _declared.clear()
-    for topic in TOPICS:
-        runpy.run_path(str(suite_path("conformance") / f"{topic}.py"))
+    for path in (suite_path("conformance") / f"{topic}.py" for topic in TOPICS):
+        if path.exists():
+            runpy.run_path(str(path))
     return list(_declared)
 
 

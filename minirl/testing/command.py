@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from minirl.rules import RULES
+from minirl.rules.catalogue import ADAPTED
 from minirl.rules.options import ReportFiles, list_rules, new_parser, run_and_report
 from minirl.system.paths import user_path
 from minirl.testing.checks import all_checks
@@ -28,7 +29,8 @@ def main(argv: list[str]) -> int:
     if given.pop("list", False):
         quick = {check.rule for check in all_checks() if check.quick}
         is_all = not given.pop("quick", False)
-        list_rules((r for r in RULES.values() if is_all or r.audit or r.name in quick), given)
+        rules = [rule for rule in RULES.values() if {*rule.algorithms} & {*ADAPTED}]
+        list_rules((r for r in rules if is_all or r.audit or r.name in quick), given)
         return 0
     outputs = ReportFiles(given, inputs=[given.get("adapter")])
     outputs.void()

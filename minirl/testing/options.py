@@ -8,6 +8,7 @@ from typing import Any
 
 from minirl.audit.report import require_guard
 from minirl.errors import SettingsError
+from minirl.rules.catalogue import ADAPTED
 from minirl.rules.options import Options
 from minirl.system.paths import user_path
 from minirl.testing.host.pythons import versions_in
@@ -54,6 +55,10 @@ class CheckOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_guard(self.guard)
+        if self.algorithm not in (None, *ADAPTED):
+            raise SettingsError(
+                f"an adapter trains {', '.join(ADAPTED)}. For {self.algorithm}, run `minirl audit`"
+            )
         if not 0 <= self.seed <= MAX_SEED:
             raise SettingsError(f"--seed must be from 0 to {MAX_SEED}, not {self.seed}")
         if self.evidence not in EVIDENCE:

@@ -65,12 +65,16 @@ GROUPS = [
 ]
 
 
-def write_trainer(folder, trainer, edits=(), seed=0):
+def edited(trainer, edits=(), seed=0):
     source = (HERE / "trainers" / f"{trainer}.py").read_text().replace("SEED = 0", f"SEED = {seed}")
     for old, new in edits:
         assert source.count(old) == 1, old
         source = source.replace(old, new)
-    (folder / "train.py").write_text(source)
+    return source
+
+
+def write_trainer(folder, trainer, edits=(), seed=0):
+    (folder / "train.py").write_text(edited(trainer, edits, seed))
 
 
 def audit(folder, *arguments, options=(), command=(sys.executable, "train.py")):

@@ -47,7 +47,10 @@ class Mutant(Patch):
 
 def mutants_of(file):
     """Every mutant of a file's functions. A name does not change when other lines do."""
-    source = (Patch("", file, "", "").site / file).read_bytes()
+    return mutants_in((Patch("", file, "", "").site / file).read_bytes(), file)
+
+
+def mutants_in(source, file):
     starts = [0, *accumulate(map(len, source.splitlines(keepends=True)))]
     seen = Counter()
     for function, node in _nodes(ast.parse(source)):

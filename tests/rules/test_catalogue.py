@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from minirl.rules import ALGORITHMS, RULES, faults
-from minirl.rules.catalogue import TOPICS
+from minirl.rules.catalogue import ADAPTED, TOPICS
 from minirl.rules.known import FEATURES
 from minirl.rules.settings import SETTINGS
 from minirl.testing.cells import features, plan
@@ -46,7 +46,9 @@ def test_the_code_names_the_faults_of_the_records_and_no_others():
 
 def test_every_rule_has_evidence_and_only_where_it_holds():
     cells = plan(CheckOptions())
-    assert {cell.rule.name for cell in cells} == RULES.keys() - {"algorithm"}
+    others = {name for name, rule in RULES.items() if {*ADAPTED}.isdisjoint(rule.algorithms)}
+    assert all(RULES[name].audit for name in others)
+    assert {cell.rule.name for cell in cells} == RULES.keys() - others - {"algorithm"}
     assert not [str(c) for c in cells if not c.rule.holds_for(c.case.algorithm, features(c.case))]
     assert {word for cell in cells for word in str(cell.case).split("-")[1:]} == set(FEATURES)
     assert not repeated(check.name for check in all_checks())

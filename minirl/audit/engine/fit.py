@@ -13,6 +13,7 @@ import numpy as np
 from minirl.audit.engine.model import Model, Part, Values, Variants
 from minirl.audit.engine.regression import Rows, Solution, regress
 from minirl.audit.engine.settings import Number, Variant
+from minirl.audit.engine.step import Step
 from minirl.audit.table import Array
 from minirl.audit.table.statistics import PRECISION, group_mean, share
 
@@ -40,6 +41,25 @@ class Fit:
     @property
     def faults(self) -> list[Variant]:
         return [variant for variant in self.variants.values() if variant.fault]
+
+    def faults_of(self, rule: str) -> list[Variant]:
+        return [variant for variant in self.faults if rule in variant.rules.split()]
+
+    def plus(self, variant: Variant) -> "Fit":
+        return evaluate(self.part, {**self.variants, variant.slot: variant}, self.numbers)
+
+    def without(self, variants: list[Variant]) -> "Fit":
+        kept = {slot: one for slot, one in self.variants.items() if one not in variants}
+        return evaluate(self.part, kept, self.numbers) if variants else self
+
+    @property
+    def n_step(self) -> int:
+        return int(getattr(self.paper, "n_step", 1))
+
+    @cached_property
+    def last(self) -> Step:
+        """The last step that each row's target should hold a reward of."""
+        return Step(self.part.heads, self.part.visits).last(self.n_step)
 
     @cached_property
     def form(self) -> Array:
@@ -101,7 +121,7 @@ class Fit:
     def predicted(self) -> Array:
         """[N, W]."""
         terms = self.terms[self.form, np.arange(len(self.form))]
-        return np.einsum("nwt,nt->nw", terms, self.solution.coefficients)  # type: ignore[no-any-return]
+        return np.einsum("nwt,nt->nw", terms, self.solution.coefficients)
 
     @property
     def paper(self) -> Any:
@@ -137,6 +157,7 @@ def evaluate(part: Part, variants: Variants, numbers: Values) -> Fit:
     """Only the terms' weights are fitted."""
     model = Model(part, variants)
     first = model.predict(numbers := _suited(model, numbers))
+    model.used = set(model.used)  # what a judge reads later does not count
     numbers = {name: value for name, value in numbers.items() if name in model.used}
     terms = np.stack([model.predict({**numbers, **f}) if f else first for f in model.forms()])
     rows, observed = _rows(model), np.nan_to_num(part.observed, nan=1e3, posinf=1e3, neginf=1e3)

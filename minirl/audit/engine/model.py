@@ -29,7 +29,7 @@ class PaperError(Exception):
 class Part:
     """`function` is "target", which is compared as it is, or a loss, whose gradient is."""
 
-    paper: type
+    paper: Any  # its class
     function: str
     heads: Heads
     visits: Any
@@ -70,7 +70,7 @@ class Part:
             self.cache[per] = groups(
                 named[per] if isinstance(per, str) else per(Step(self.heads, visits))
             )
-        return self.cache[per]  # type: ignore[no-any-return]
+        return self.cache[per]
 
 
 class Model:
@@ -184,4 +184,4 @@ def _step(part: Part, variants: tuple[Variant, ...]) -> Step:
         if name != (name := name.removeprefix("step.")):
             right = members.get(name, vars(Step)[name]).func
             members[name] = cached_property(_changed(right, change))
-    return type("Step", (Step,), members)(part.heads, part.visits)  # type: ignore[no-any-return]
+    return type("Step", (Step,), members)(part.heads, part.visits)

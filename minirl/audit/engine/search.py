@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import takewhile, tee
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,15 +22,11 @@ MAX_SAMPLES, MAX_CHANGES = 3, 8
 ENOUGH = 0.6  # a change that leaves less than this share of the cost is made at once
 
 
-class Found(NamedTuple):
-    whole: Fit
-    sample: Fit
-
-
-def search(part: Part, options: Sequence[Variant], variants: Variants, numbers: Values) -> Found:
-    """From those variants and numbers on. Sound options come first, and so win a tie."""
-    best: Found | None = None
+def search(part: Part, options: Sequence[Variant], variants: Variants) -> tuple[Fit, Fit]:
+    """-> the fit of all rows, and of a sample. Sound options come first, and so win a tie."""
+    found: list[tuple[Fit, Fit]] = []
     rows = first_rows = _sample(part, np.zeros(len(part.visits), bool))
+    numbers: Values = {}
     for _ in range(MAX_SAMPLES):
         start = refit(evaluate(part[np.sort(rows)], variants, numbers), widely=True)
         sample = _descend(start, options)
@@ -40,20 +35,17 @@ def search(part: Part, options: Sequence[Variant], variants: Variants, numbers: 
             detour = _descend(start, [one for one in options if one is not taken[0]])
             detour = sample if detour is start else _descend(detour, options)
             sample = detour if detour.beats(sample) else sample
-        if best and sample.variants == variants and not sample.is_clean:
+        if found and sample.variants == variants and not sample.is_clean:
             break
-        whole = refit(evaluate(part, sample.variants, sample.numbers))
-        if best is None or whole.cost < best.whole.cost or whole.is_clean:
-            best = Found(whole, sample)
+        found.append((whole := refit(evaluate(part, sample.variants, sample.numbers)), sample))
         if whole.is_clean or sample.share_wrong > 0.5:
             break
         variants, numbers = whole.variants, whole.numbers
         rows = np.union1d(first_rows, _sample(part, whole.wrong)[: len(first_rows) // 2])
-    assert best is not None
-    return _simplest(best, options)
+    return _simplest(*min(found, key=lambda pair: pair[0].cost), options)
 
 
-def applies(variant: Variant, to: Fit) -> bool:
+def _applies(variant: Variant, to: Fit) -> bool:
     changed = {name for name in list(variant.changes)[:1] if not name.startswith("step.")}
     has_all = {*variant.needs, *changed} <= to.model.used | to.part.heads.features
     return has_all and (variant.when is None or variant.when(to))
@@ -101,7 +93,7 @@ def _neighbours(current: Fit, options: Sequence[Variant]) -> Iterator[tuple[Vari
         changed = {**variants, variant.slot: variant}
         if variants.get(variant.slot) is variant and not variant.holds:
             del changed[variant.slot]
-        elif variants.get(variant.slot) is variant or not applies(variant, current):
+        elif variants.get(variant.slot) is variant or not _applies(variant, current):
             continue
         with suppress(PaperError):  # a user's paper may not have what the variant expects
             kept = {k: x for k, x in numbers.items() if k not in variant.changes}
@@ -121,10 +113,9 @@ def _moves_numbers(current: Fit, tried: Fit) -> bool:
     return current.share_wrong > 0.2 and bool(is_same.mean() < 0.8 or not current.part.is_loss)
 
 
-def _simplest(found: Found, options: Sequence[Variant]) -> Found:
+def _simplest(whole: Fit, sample: Fit, options: Sequence[Variant]) -> tuple[Fit, Fit]:
     """In each slot, the first option that does as well, and none if no row needs one."""
-    whole, sample = found
-    for slot, variant in found.whole.variants.items():
+    for slot, variant in dict(whole.variants).items():
         earlier = takewhile(partial(operator.is_not, variant), options)
         for simpler in [None, *(one for one in earlier if one.slot == slot and not one.fault)]:
             fewer = {k: v for k, v in {**whole.variants, slot: simpler}.items() if v}
@@ -134,7 +125,7 @@ def _simplest(found: Found, options: Sequence[Variant]) -> Found:
                 if _is_as_good(tried, whole):
                     whole, sample = tried, on_sample
                     break
-    return Found(whole, sample)
+    return whole, sample
 
 
 def _is_as_good(fit: Fit, other: Fit) -> bool:

@@ -1,4 +1,4 @@
-"""What a paper may read of a batch of N steps. All tensors are float64, and start with that axis."""
+"""What a paper may read of a batch of N steps. Each tensor starts with that axis."""
 
 from __future__ import annotations
 
@@ -84,6 +84,21 @@ class Step:
         return self.at(np.where(self.goes_on, self.steps.following[self.here], -1))
 
     @cached_property
+    def previous(self) -> Self:
+        """In its episode."""
+        return self.at(self.steps.previous[self.here])
+
+    @cached_property
+    def following(self) -> Self:
+        """The env's next step, also across an ending."""
+        return self.at(self.steps.following[self.here])
+
+    @cached_property
+    def trained(self) -> Self:
+        """The one whose row this is."""
+        return self.at(self.visits.observation)
+
+    @cached_property
     def first(self) -> Self:
         """Of its episode."""
         return self.at(self.steps.episode[self.here])
@@ -108,7 +123,7 @@ class Step:
         if (key := f"last of {count}") not in vars(self):
             chain = np.stack([step.here for step in self.onwards(count)])
             vars(self)[key] = self.at(chain[(chain >= 0).sum(0) - 1, np.arange(chain.shape[1])])
-        return vars(self)[key]  # type: ignore[no-any-return]
+        return vars(self)[key]
 
     # What the critics said
 
@@ -172,21 +187,21 @@ class Step:
 
     @cached_property
     def log_prob(self) -> Tensor:
-        return self.policy.log_prob(self.action)  # type: ignore[no-any-return]
+        return self.policy.log_prob(self.action)
 
     @cached_property
     def old_log_prob(self) -> Tensor:
-        return self.old_policy.log_prob(self.action)  # type: ignore[no-any-return]
+        return self.old_policy.log_prob(self.action)
 
     @cached_property
     def target_log_prob(self) -> Tensor:
-        return self.target_policy.log_prob(self.action)  # type: ignore[no-any-return]
+        return self.target_policy.log_prob(self.action)
 
     @cached_property
     def rsample(self) -> Tensor:
         """[N, dimensions]: the Gaussian's draw whose tanh the critics read, with its gradient."""
         mean, std = self.policy.mean, self.policy.stddev
-        return mean + std * ((self.computed(self._proposed.draw) - mean) / std).detach()  # type: ignore[no-any-return]
+        return mean + std * ((self.computed(self._proposed.draw) - mean) / std).detach()
 
     @cached_property
     def action_scale(self) -> Tensor:
@@ -211,7 +226,7 @@ class Step:
 
     def policy_of(self, lookup: Any, before: Array) -> Distribution:
         parameters = self.heads.policy.masked(lookup, self.here, before)
-        return self.distribution(self.computed(parameters))  # type: ignore[no-any-return]
+        return self.distribution(self.computed(parameters))
 
     def distribution(self, parameters: Tensor) -> Any:
         policy, sizes = self.heads.policy, self.heads.recording.actions.sizes

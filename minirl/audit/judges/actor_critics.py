@@ -1,116 +1,94 @@
 """REINFORCE, A2C, PPO, IMPALA and APPO: which it is, and their judges in the order they need."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from minirl.audit import papers
 from minirl.audit.engine.step import Step
-from minirl.audit.findings import Check, Finding, Setting, failed, passed
+from minirl.audit.findings import Check, Finding, Judgement, Setting, failed, passed
 from minirl.audit.judges import masks, ratios, values
 from minirl.audit.judges.critics import judge_critic, judge_memory
-from minirl.audit.judges.holding import Held, hold, policy_part, value_part
+from minirl.audit.judges.holding import Claim, Held, hold, policy_part, value_parts
 from minirl.audit.judges.optimizer import judge_optimizer
 from minirl.audit.judges.policy import judge_policy, judge_softmax
 from minirl.audit.judges.real_rows import judge_real_rows
 from minirl.audit.judges.row_use import judge_row_use, read_kl_stop
 from minirl.audit.judges.target_network import judge_refresh
+from minirl.audit.papers import A2C, APPO, IMPALA, PPO, REINFORCE, Paper, REINFORCEWithBaseline
 from minirl.audit.table.heads import Heads
 from minirl.audit.table.roles import Roles
 from minirl.audit.variants.steps import situations
 from minirl.rules import faults
 
 VTRACE = "appo", "impala"
-Papers = list[type[papers.Paper]]
 
 
-def judge_actor_critic(
-    roles: Roles, stated: str | None, own: type[papers.Paper] | None
-) -> tuple[str, list[Finding]]:
-    heads = {data: Heads(roles, data) for data in ("rollouts", "fragments")}
-    lags = stated in VTRACE or (stated is None and ratios.is_lagging(heads["rollouts"]))
-    options = [[own]] if own else _papers(heads["rollouts"], stated, lags)
-    critic, candidates = None, options[0]
-    is_detached = (
-        roles.value and values.judge_detached(roles, heads["rollouts"].errors).verdict == "pass"
-    )
-    if is_detached and (hasattr(candidates[0], "target") or hasattr(candidates[0], "value_loss")):
-        parts = [value_part(some[0], heads[some[0].data or "rollouts"]) for some in options]
-        critic = hold(parts, without=None if lags else faults.NO_VTRACE)
-        candidates = next(
-            (some for some in options if critic and some[0] is critic.fit.part.paper), candidates
+def judge_actor_critic(roles: Roles, claim: Claim) -> Judgement:
+    tables = {data: Heads(roles, data) for data in ("rollouts", "fragments")}
+    heads, stated = tables["rollouts"], claim.algorithm
+    lags = stated in VTRACE or (stated is None and ratios.is_lagging(heads))
+    families = [[claim.paper]] if claim.paper else _papers(heads, stated, lags)
+    critic = actor = None
+    if roles.value and values.judge_detached(roles, heads.errors).verdict == "pass":
+        parts = [value_parts(one, tables.get(one.data, heads)) for one, *_ in families]
+        critic = hold(
+            [part for some in parts for part in some], no=None if lags else faults.NO_VTRACE
         )
-    used = heads[candidates[0].data or "rollouts"]
+    family = next(some for some in families if not critic or some[0] is critic.fit.part.paper)
+    heads = tables.get(family[0].data, heads)
 
-    findings = list(_judge_inputs(used))
-    if roles.value:
-        findings += judge_critic(used, critic, findings)
-    actor = None
-    is_judged = not roles.values() or "detached_targets" in passed(findings)
-    if (
-        is_judged
-        and not failed(findings) & {"loss_mask", "softmax"}
-        and hasattr(candidates[0], "policy_loss")
-    ):
-        actor = hold([policy_part(paper, used, critic) for paper in candidates], critic)
+    findings = list(_judge_inputs(heads))
+    findings += judge_critic(heads, critic) if roles.value else []
+    is_sound = not failed(findings) & {"loss_mask", "softmax"}
+    if is_sound and "detached_targets" in passed(findings) and hasattr(family[0], "policy_loss"):
+        actor = hold([policy_part(paper, heads, critic) for paper in family], critic)
         findings += _judge_actor(actor, findings)
-    algorithm = (actor.fit.part.paper if actor else candidates[0]).algorithm or "a2c"
-    return algorithm, [*findings, *_judge_updates(algorithm, used, findings)]
+    algorithm = (actor.fit.part.paper if actor else family[0]).algorithm or "a2c"
+    return Judgement(algorithm, [*findings, *_judge_updates(algorithm, heads, findings)])
 
 
-def _papers(heads: Heads, stated: str | None, lags: bool) -> list[Papers]:
+def _papers(heads: Heads, stated: str | None, lags: bool) -> list[Sequence[type[Paper]]]:
     """For each way to make a critic's targets, the papers that share it. Likely ones are first."""
     if not heads.roles.values():
-        return [[papers.REINFORCE]]
+        return [[REINFORCE]]
     has_epochs, order = heads.played.epoch.mean() > 0.25, -1 if "divides" in heads.features else 1
     ratios_move = (np.abs(ratios.true_log_ratios(heads)) > 1e-3).any()
-    on_policy: Papers = [papers.A2C, papers.PPO][:: order if ratios_move else 1]
+    on_policy: Sequence[type[Paper]] = [A2C, PPO][:: order if ratios_move else 1]
     if stated == "ppo" or (has_epochs and stated != "a2c"):
-        on_policy = [papers.PPO]
-    corrected: Papers = [papers.APPO] if stated == "appo" else [papers.IMPALA, papers.APPO][::order]
-    if lags:
-        return [corrected]
-    is_episodic = (
-        heads.roles.value and not situations(Step(heads, heads.played))["rollout_end"].any()
-    )
-    if stated == "reinforce" or (is_episodic and not (stated or ratios_move)):
-        return [[papers.REINFORCEWithBaseline], *([] if stated else [on_policy])]
-    return [on_policy, corrected]
+        on_policy = [PPO]
+    corrected: Sequence[type[Paper]] = [APPO] if stated == "appo" else [IMPALA, APPO][::order]
+    if lags or stated == "reinforce":
+        return [corrected] if lags else [[REINFORCEWithBaseline]]
+    if stated or ratios_move or situations(Step(heads, heads.played))["rollout_end"].any():
+        return [on_policy, corrected]
+    return [[REINFORCEWithBaseline], on_policy]  # it learns once from whole episodes
 
 
 def _judge_inputs(heads: Heads) -> Iterator[Finding]:
     roles, recording, policy = heads.roles, heads.recording, heads.policy
-    tables = [heads.errors, heads.scores] if roles.value else [heads.scores]
     yield from judge_optimizer(recording, policy.trained_layers | roles.value_layers)
     yield judge_softmax(recording)
     if heads.steps.has_masks or policy.shows_masks:
         yield masks.judge_legal_actions(recording, policy.acting_answers[0].output.site)
         yield masks.judge_loss_mask(heads)
-    yield from judge_memory(recording, policy.acting_answers, tables)
+    yield from judge_memory(heads, policy.acting_answers)
     if not roles.values():
-        yield judge_real_rows(recording, tables)
-        yield from (
-            Check(rule).passed("there is no critic")
-            for rule in ("detached_targets", "value_loss", "ordinary_target")
-        )
+        yield judge_real_rows(recording, heads.visits)
+        for rule in "detached_targets", "value_loss", "ordinary_target":
+            yield Check(rule).passed("there is no critic")
 
 
 def _judge_actor(actor: Held | None, before: Sequence[Finding]) -> Iterator[Finding]:
-    if actor is None:
-        yield Check("policy_loss").too_few("rows of the policy's loss")
-        return
-    whole = actor.fit
-    if not whole.is_clean and "ordinary_target" not in passed(before):
-        return  # its advantages may be made of the same wrong numbers
-    yield from judge_policy(actor)
-    lam = next((f for f in before if f.name == "critic_lambda" and isinstance(f, Setting)), None)
-    if (
-        lam
-        and whole.part.heads.data == "rollouts"
-        and "gae_lambda" not in whole.numbers
-        and whole.is_clean
-    ):
-        yield Setting("gae_lambda", lam.value, precision=lam.precision)
+    # Where the targets are wrong, the advantages may be made of the same wrong numbers.
+    if not actor or actor.fit.is_clean or "ordinary_target" in passed(before):
+        yield from judge_policy(actor)
+    settings = [finding for finding in before if isinstance(finding, Setting)]
+    if actor and actor.fit.is_clean and actor.fit.part.heads.data == "rollouts":
+        # This comes second, so it counts only if the advantage has no lambda of its own.
+        yield from (
+            replace(one, name="gae_lambda") for one in settings if one.name == "critic_lambda"
+        )
 
 
 def _judge_updates(algorithm: str, heads: Heads, before: Sequence[Finding]) -> Iterator[Finding]:
@@ -126,10 +104,8 @@ def _judge_updates(algorithm: str, heads: Heads, before: Sequence[Finding]) -> I
         return
     yield read_kl_stop(heads)
     # A wrong mask or memory changes every ratio, which is then no fault of its own.
-    if not (
-        recording.world.lost_memories
-        or failed(before) & {"loss_mask", "memory_history", "acting_memory"}
-    ):
+    is_spoilt = failed(before) & {"loss_mask", "memory_history", "acting_memory"}
+    if not (is_spoilt or recording.world.lost_memories):
         yield ratios.judge_first_ratio(heads)
     if "detached_targets" in passed(before) and heads.errors.weight.any():
         yield from values.judge_value_clipping(heads)

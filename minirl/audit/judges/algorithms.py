@@ -9,6 +9,7 @@ from minirl.audit.engine.model import PaperError
 from minirl.audit.findings import UNKNOWN, Check, Finding, Judgement, Result
 from minirl.audit.judges import learners, obstacles
 from minirl.audit.judges.actor_critics import judge_actor_critic
+from minirl.audit.judges.holding import Claim
 from minirl.audit.judges.off_policy import judge_off_policy
 from minirl.audit.judges.own_paper import mistake
 from minirl.audit.judges.q_learners import judge_q_learner
@@ -66,7 +67,7 @@ def _judge_learner(roles: Roles, stated: str | None, paper: Any) -> Judgement:
     if paper and (lacks_head or paper.algorithm not in ("", *group(family))):
         text = f"the script trains {trains}, and {paper.__name__} is a paper of another kind"
         return _unknown(Fault(text, "Start the paper from the one of minirl's that is nearest."))
-    algorithm, findings = judge_kind(roles, stated, paper)
+    algorithm, findings, _ = judge_kind(roles, Claim(stated, paper))
     has_masks |= any(finding.name == "loss_mask" for finding in findings)
     present = dict(masks=has_masks, memory=world.has_memory, own_paper=paper is not None)
     return Judgement(algorithm, findings, frozenset(name for name in present if present[name]))

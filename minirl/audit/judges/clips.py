@@ -34,16 +34,9 @@ def judge_thresholds(fit: Fit) -> Iterator[Finding]:
         if name in SIDES:
             yield _judge_side(fit, name, limit)
         elif (beyond := _passed_over(fit, limit)).any():
-            check = Check(
-                fit.part.function,
-                statement(fit, fit.part.function),
-                fit.part.heads.recording.site(()),
-            )
-            yield check.failed(
-                faults.OTHER_LOSS,
-                f"no one value of {name} sorts the rows",
-                _tell(fit, limit, beyond),
-            )
+            site, found = fit.part.heads.recording.site(()), f"no one {name} sorts the rows"
+            check = Check("policy_loss", statement(fit, "policy_loss"), site)
+            yield check.failed(faults.OTHER_LOSS, found, _tell(fit, limit, beyond))
         elif limit.stopped.any():
             yield Setting(name, roundest(*limit.bounds), bounds=limit.bounds)
     if SIDES.keys() <= limits.keys():
@@ -54,7 +47,8 @@ def _limit(fit: Fit, name: str, threshold: Threshold) -> Limit:
     """Each row's reach is found by bisection, all at once."""
 
     def loss(value: Array | float) -> Array:
-        return np.asarray(sum(fit.model.terms({**fit.numbers, name: value}).values()).detach())  # type: ignore[union-attr]
+        terms = fit.model.terms({**fit.numbers, name: value}).values()
+        return np.sum([term.detach().numpy() for term in terms], 0)
 
     loose, time = loss(math.inf), fit.part.visits.time
     low, high = np.full((2, len(loose)), [[max(threshold.least, 1e-4)], [1e3]])
@@ -62,9 +56,8 @@ def _limit(fit: Fit, name: str, threshold: Threshold) -> Limit:
     for _ in range(18 * reaches.any()):
         middle = np.sqrt(low * high)
         low, high = np.where(loss(middle) != loose, [middle, high], [low, middle])
-    as_stopped, as_free = (
-        (fit.solution.misses <= fit.rows.tolerance).reshape(2, -1, len(low)).any(1)
-    )
+    fits = fit.solution.misses <= fit.rows.tolerance  # in each form
+    as_stopped, as_free = (side.any(0) for side in np.split(fits, 2))
     free, stopped = reaches & as_free & ~as_stopped, reaches & as_stopped & ~as_free
     return Limit(low, free, stopped, bracket(low[free], low[stopped], (time[free], time[stopped])))
 
@@ -82,7 +75,9 @@ def _passed_over(fit: Fit, limit: Limit) -> Array:
 def _tell(fit: Fit, limit: Limit, rows: Array) -> str:
     row = int(np.argmax(limit.reach * rows))
     step = fit.part.heads.steps.describe(fit.part.visits.observation[row])
-    return f"{step} had gone {limit.reach[row]:.4g} far, and was still pushed."
+    return (
+        f"{step} was still pushed, though a limit of {limit.reach[row]:.4g} would have stopped it."
+    )
 
 
 def _judge_side(fit: Fit, name: str, limit: Limit) -> Result:
@@ -92,16 +87,13 @@ def _judge_side(fit: Fit, name: str, limit: Limit) -> Result:
     if not limit.stopped.any() and (limit.reach[limit.free] > FAR).any():
         if fit.paper.penalty:
             return check.passed("there is no clip, and a KL penalty in its place")
-        return check.failed(
-            faults.NO_CLIP, f"ratio x A, however far {side}", _tell(fit, limit, limit.free)
-        )
+        found = f"ratio x A, however far {side}"
+        return check.failed(faults.NO_CLIP, found, _tell(fit, limit, limit.free))
     if not (limit.stopped.any() and limit.free.any()):
         return check.too_few(f"ratios far {side}")
     if (beyond := _passed_over(fit, limit)).any():
         found = "rows are stopped by something other than their ratio"
-        return check.failed(
-            faults.OTHER_CLIP, found, f"{_tell(fit, limit, beyond)} Nearer ones were not."
-        )
+        return check.failed(faults.OTHER_CLIP, found, _tell(fit, limit, beyond))
     low, high = limit.bounds
     return check.passed(f"gains are free up to {low:.4f} {side}, and stopped from {high:.4f}")
 

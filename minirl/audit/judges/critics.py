@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from minirl.audit.engine.fit import Fit
 from minirl.audit.engine.step import Step
 from minirl.audit.findings import Check, Finding, Result, failed, passed
 from minirl.audit.judges import obstacles, q_head, values
@@ -14,22 +15,15 @@ from minirl.audit.judges.real_rows import judge_real_rows
 from minirl.audit.judges.targets import judge_targets
 from minirl.audit.judges.weights import judge_weights
 from minirl.audit.table.answers import Answer
-from minirl.audit.table.errors import Errors
 from minirl.audit.table.heads import Heads
-from minirl.audit.table.recording import Recording
-from minirl.audit.table.scores import Scores
 
 
-def judge_critic(
-    heads: Heads, held: Held | None, before: Sequence[Finding] = ()
-) -> Iterator[Finding]:
+def judge_critic(heads: Heads, held: Held | None) -> Iterator[Finding]:
     roles, errors = heads.roles, heads.errors
     yield (detached := values.judge_detached(roles, errors))
     if detached.verdict != "pass":
         return
-    yield judge_real_rows(
-        heads.recording, [errors, heads.scores] if roles.trains_policy else [errors]
-    )
+    yield judge_real_rows(heads.recording, heads.visits)
     if errors.weight.any():
         yield from values.judge_value_loss(roles, errors)
     if roles.width > 1:
@@ -47,12 +41,11 @@ def judge_critic(
         if whole.part.is_loss:
             yield from judge_weights(whole)
         if world.has_memory and not world.lost_memories:
-            yield _judge_bootstraps(held, failed(targets))
+            yield _judge_bootstraps(whole, failed(targets))
 
 
-def judge_memory(
-    recording: Recording, acting: Sequence[Answer], tables: Sequence[Errors | Scores]
-) -> Iterator[Finding]:
+def judge_memory(heads: Heads, acting: Sequence[Answer]) -> Iterator[Finding]:
+    recording = heads.recording
     if not recording.world.has_memory:
         return
     yield judge_padding(recording)
@@ -61,32 +54,22 @@ def judge_memory(
         return
     memory = Memory(recording)
     yield memory.judge_acting(acting)
-    yield from memory.judge_trained(tables)
+    yield from memory.judge_trained(heads.visits)
 
 
-def _judge_bootstraps(held: Held, wrong: set[str]) -> Result:
+def _judge_bootstraps(fit: Fit, wrong: set[str]) -> Result:
     """An ending whose target is wrong may take no value at all."""
-    whole, heads = held.fit, held.fit.part.heads
-    visits, paper = (
-        heads.errors[heads.errors.trained & heads.steps.real[heads.errors.observation]],
-        whole.paper,
-    )
-    last = Step(heads, visits).last(getattr(paper, "n_step", 1))
+    heads, errors = fit.part.heads, fit.part.heads.errors
+    visits = errors[errors.trained & heads.steps.real[errors.observation]]
+    last, when = Step(heads, visits).last(fit.n_step), visits.time
     takes_none = last.terminated | (last.truncated & ("time_limit" in wrong))
     takes_none |= last.ends_rollout & ~last.truncated & ("rollout_end" in wrong)
-    reached, when = np.where(takes_none, -1, last.next.here), visits.time
-    if heads.data != "replay":
-        networks, when = (
-            [heads.critic.answers],
-            when if heads.critic.targets_move else visits.round_began,
-        )
+    if heads.data == "replay":
+        copies, answers = heads.replayed.copies, heads.replayed.answers
+        layers = copies + heads.roles.critics * ("double_q" in fit.variants or not copies)
+        networks = [[answer for answer in answers if answer.output.layers == one] for one in layers]
     else:
-        layers = [
-            *heads.replayed.copies,
-            *(heads.roles.critics if getattr(paper, "double_q", False) else ()),
-        ]
-        networks = [
-            [a for a in heads.replayed.answers if a.output.layers == one]
-            for one in layers or heads.roles.critics
-        ]
+        networks = [heads.critic.answers]
+        when = when if heads.critic.targets_move else visits.round_began
+    reached = np.where(takes_none, -1, last.next.here)
     return Memory(heads.recording).judge_bootstraps(visits, reached, when, networks)

@@ -1,121 +1,122 @@
-"""What the judges of both losses share: which rows differ, and how one of them is shown."""
+"""Puts into words how a script differs from its paper: the formula, the rows, and one of them."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
-from minirl.audit.engine.fit import Fit, evaluate
+from minirl.audit.engine.fit import Fit
 from minirl.audit.engine.settings import Variant
 from minirl.audit.engine.step import Step, tensor
+from minirl.audit.findings import Check, Result
 from minirl.audit.table import Array
+from minirl.audit.variants import ADVANTAGE, ORDINARY
 
 EARNED = 3  # steps that a fault's variant must explain, for it to be named
+SHOWN_OUTPUTS = 4
+AT = {ORDINARY: "", "termination": " at a termination", "time_limit": " at a time limit"}
+AT |= {"rollout_end": " at a rollout's end"}
+SUBJECTS = {"bootstrap": "Q(next) = ", "bootstrap_mask": "Q(next) = ", "ratio": "ratio = "}
+SUBJECTS |= {ADVANTAGE: "advantage = "}
 
 
-def count_steps(fit: Fit, rows: Array) -> int:
-    return len(np.unique(fit.part.visits.observation[rows]))
-
-
-def without(fit: Fit, variants: Iterable[Variant]) -> Fit:
-    slots = {variant.slot for variant in variants}
-    kept = {slot: variant for slot, variant in fit.variants.items() if slot not in slots}
-    return evaluate(fit.part, kept, fit.numbers) if slots else fit
+def judge_variants(check: Check, fit: Fit, own: list[Variant]) -> Result:
+    """`own` are the faults of this rule that the fit needs."""
+    if not (own and own[0].fault):
+        return check.passed()
+    right = fit.without(own)
+    found = written(fit, own[0].rules, own[0].found)
+    return check.failed(own[0].fault, found, example(right, fit.fits & ~right.fits))
 
 
 def statement(fit: Fit, function: str) -> str:
     """The formula that a paper's function has as its docstring."""
     member = getattr(fit.part.paper, function)
-    return inspect.cleandoc(member.__doc__ or f"{member.__qualname__}").splitlines()[0]
+    return inspect.cleandoc(member.__doc__ or f"as in {member.__qualname__}").splitlines()[0]
 
 
-def counted(fit: Fit, wrong: Array, among: Array) -> str:
-    """How many rows differ from which paper, at which head, and what they have in common."""
-    part = fit.part
-    steps, here, times = (
-        part.heads.steps,
-        part.visits.observation,
-        part.heads.recording.update_times,
-    )
-    places = {
-        "each at a termination": steps.terminated[here],
-        "each at a time limit": steps.truncated[here],
-        "each the first of an episode": steps.previous[here] < 0,
-        "each just before an episode's last": steps.ended[steps.next[here]],
-        "each the last of a rollout": np.diff(
-            times.searchsorted(steps.stepped_at[[here, steps.following[here]]]), axis=0
-        )[0]
-        > 0,
-        "each with a reward": steps.reward[here] != 0,
-        "each with a forbidden action": ~steps.legal[here].all(1),
-    }
-    common = [text for text, rows in places.items() if rows[wrong].all() and not rows[among].all()]
-    head = "policy" if part.function == "policy_loss" else "value"
-    known = (among & (fit.fits | fit.wrong)).sum()
-    text = f"{wrong.sum()} of {known} rows at the {head}'s head differ from {part.paper.__name__}"
-    return ", ".join([text, *common[: count_steps(fit, wrong) >= EARNED]])
-
-
-def example(right: Fit, rows: Array) -> str:
-    """A row with a large miss, and with a reward if any has one."""
-    part, paper = right.part, right.paper
-    without_noise = type("Step", (type(right.model.step),), {"computed": staticmethod(tensor)})
-    step: Step = without_noise(part.heads, part.visits)
-    misses = np.nan_to_num(right.solution.misses.min(0) / right.rows.size).clip(max=1)
-    row = int(np.argmax(rows * (1 + misses + (step.reward.numpy() != 0))))
-    last = step.last(getattr(paper, "n_step", 1))
-    quantities = {
-        "r": lambda: paper.rewards(step) if hasattr(paper, "rewards") else paper.reward(step),
-        f"{value_letter(right)}(next)": lambda: paper.next_value(last.next),
-    }
-    if part.function == "policy_loss":
-        quantities = {
-            "advantage": lambda: paper.advantage(step),
-            "ratio": lambda: paper.ratio(step),
-        }
-        quantities["log p"] = lambda: paper.log_prob(step)
-    given = []
-    for name, compute in quantities.items():
-        with suppress(Exception):  # this paper has no such number
-            value = float(compute()[row].detach())
-            given.append(
-                f"{name} was never computed" if np.isnan(value) else f"{name} = {value:.4g}"
-            )
-    was, should = part.observed[row], right.predicted[row]
-    if part.is_loss and part.heads.roles.is_categorical:
-        was, should = np.diff([was, should], prepend=0)
-    first = max(0, min(int(np.nan_to_num(np.abs(was - should)).argmax()), len(was) - 4))
-    was, should = (
-        ", ".join(f"{x + 0:.4g}" for x in one[first : first + 4].round(9)) for one in (was, should)
-    )
-    what = f"The gradient at its outputs {first} onwards" if first else "The gradient"
-    where = part.heads.steps.describe(part.visits.observation[row])
-    text = f"{where}{': ' * bool(given)}{', '.join(given)}. {what if part.is_loss else 'The target'} was {was}"
-    is_known = "nan" not in should and not any(
-        "never" in one for one in given if not last.terminated[row]
-    )
-    return f"{text}, and should be {should}." if is_known else f"{text}."
+def written(fit: Fit, rule: str, text: str) -> str:
+    """A variant's formula, with the numbers that were fitted."""
+    if rule not in AT:
+        return SUBJECTS.get(rule, "") + text
+    paper, is_summed = fit.paper, "later_errors" in fit.model.used
+    gamma, scale = float(paper.gamma), f"{float(paper.reward_scale):.4g} ".removeprefix("1 ")
+    words = dict(r=f"{scale}r", next=f"{gamma:.4g} {value_letter(fit)}", later="G")
+    if fit.n_step > 1:
+        words |= dict(r=f"{scale}rewards(m steps)", next="gamma^m Q")
+    elif hasattr(paper, "critic_lambda"):
+        words["later"] = (
+            f"{gamma * float(fit.numbers.get('gae_lambda', paper.critic_lambda)):.4g} A"
+        )
+    text = text.replace(" ...", " + {later}(t+1)" * is_summed).format(**words)
+    if fit.part.function == "policy_loss":
+        return f"advantage made of {text}{AT[rule]}"
+    is_weighted = fit.part.heads.data == "fragments"
+    return f"target = V(t) + rho ({text} - V(t))" if is_weighted else f"target = {text}"
 
 
 def value_letter(fit: Fit) -> str:
     return "Q" if fit.part.heads.data == "replay" else "V"
 
 
-def written(fit: Fit, text: str) -> str:
-    """A variant's formula, with the numbers that were fitted."""
-    paper, letter = fit.paper, value_letter(fit)
-    gamma, scale = float(paper.gamma), f"{float(paper.reward_scale):.4g} ".removeprefix("1 ")
-    words = dict(r=f"{scale}r", next=f"{gamma:.4g} {letter}", later="G")
-    if getattr(paper, "n_step", 1) > 1:
-        words |= dict(r=f"{scale}rewards(m steps)", next="gamma^m Q")
-    elif hasattr(paper, "critic_lambda"):
-        lam = fit.numbers.get("gae_lambda", paper.critic_lambda)
-        words["later"] = f"{gamma * float(lam):.4g} A"
-    if text.endswith(" ...") and "later_errors" in fit.model.used:
-        text = text.replace("...", "+ {later}(t+1)")
-    text = text.removesuffix(" ...")
+def count_steps(fit: Fit, rows: Array) -> int:
+    return len(np.unique(fit.part.visits.observation[rows]))
+
+
+def counted(fit: Fit, wrong: Array, among: Array) -> str:
+    """How many rows differ from which paper, at which head, and what they have in common."""
+    part, steps, here = fit.part, fit.part.heads.steps, fit.part.visits.observation
+    places = {
+        "each at a termination": steps.terminated[here],
+        "each at a time limit": steps.truncated[here],
+        "each the first of an episode": steps.previous[here] < 0,
+        "each just before an episode's last": steps.ended[steps.next[here]],
+        "each the last of a rollout": Step(part.heads, part.visits).ends_rollout.numpy(),
+        "each with a reward": steps.reward[here] != 0,
+        "each with a forbidden action": ~steps.legal[here].all(1),
+    }
+    common = [text for text, rows in places.items() if rows[wrong].all() and not rows[among].all()]
+    head = "policy" if part.function == "policy_loss" else "value"
+    text = f"{wrong.sum()} of {(among & fit.known).sum()} rows at the {head}'s head differ from "
+    return ", ".join([text + part.paper.__name__, *common[: count_steps(fit, wrong) >= EARNED]])
+
+
+def example(right: Fit, rows: Array) -> str:
+    """A row with a large miss, and with a reward if any has one."""
+    part, steps, here = right.part, right.part.heads.steps, right.part.visits.observation
+    misses = np.nan_to_num(right.solution.misses.min(0) / right.rows.size).clip(max=1)
+    row = int(np.argmax(rows * (1 + misses + (steps.reward[here] != 0))))
+    given = ", ".join(_quantities(right, row))
+    was, should, what = part.observed[row], right.predicted[row], "The target"
+    if part.is_loss:
+        if part.heads.roles.is_categorical:  # it was compared summed up
+            was, should = np.diff([was, should], prepend=0)
+        first = max(0, min(int(np.abs(was - should).argmax()), len(was) - SHOWN_OUTPUTS))
+        was, should = (one[first : first + SHOWN_OUTPUTS] for one in (was, should))
+        what = f"The gradient, from output {first} on," if first else "The gradient"
+    text = f"{steps.describe(here[row])}{given and ': '}{given}. {what} was {numbers(was)}"
+    is_known = "never" not in given or steps.terminated[right.last.here[row]]
+    return f"{text}, and should be {numbers(should)}." if is_known else f"{text}."
+
+
+def numbers(values: Array) -> str:
+    text = ", ".join(f"{number:.4g}" for number in values.round(9) + 0)
+    return f"[{text}]" if len(values) > 1 else text
+
+
+def _quantities(fit: Fit, row: int) -> Iterator[str]:
+    without_noise = type("Step", (type(fit.model.step),), {"computed": staticmethod(tensor)})
+    paper, step = fit.paper, without_noise(fit.part.heads, fit.part.visits)
+    quantities: dict[str, Callable[[], Any]] = {
+        "r": lambda: paper.rewards(step) if fit.n_step > 1 else paper.reward(step),
+        f"{value_letter(fit)}(next)": lambda: paper.next_value(step.last(fit.n_step).next),
+    }
     if fit.part.function == "policy_loss":
-        return f"advantage made of {text.format(**words)}"
-    form = "V(t) + rho ({} - V(t))" if fit.part.heads.data == "fragments" else "{}"
-    return f"target = {form.format(text.format(**words))}"
+        quantities = {"log p": lambda: paper.log_prob(step), "ratio": lambda: paper.ratio(step)}
+        quantities["advantage"] = lambda: paper.advantage(step)
+    for name, compute in quantities.items():
+        with suppress(Exception):  # this paper has no such number
+            value = compute()[row].item()
+            yield f"{name} was never computed" if np.isnan(value) else f"{name} = {value:.4g}"

@@ -46,7 +46,7 @@ def write(formula: dict[str, float]) -> str:
 
 def _terms(fit: Fit) -> Iterator[tuple[str, Array]]:
     paper, step, letter = fit.paper, fit.model.step, value_letter(fit)
-    n = getattr(paper, "n_step", 1)
+    n = fit.n_step
     yield from (
         (f"r(t+{k})" if k else "r", one.reward) for k, one in enumerate(step.onwards(min(n, 3)))
     )

@@ -4,42 +4,40 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from minirl.audit import papers
-from minirl.audit.findings import Check, Finding, Result, Setting, failed, passed
+from minirl.audit.findings import Check, Finding, Judgement, Result, Setting, failed, passed
 from minirl.audit.judges import masks, obstacles, proposals
 from minirl.audit.judges.critics import judge_critic, judge_memory
-from minirl.audit.judges.holding import hold, policy_part, value_part
+from minirl.audit.judges.holding import Claim, hold, policy_part, value_parts
 from minirl.audit.judges.optimizer import judge_optimizer
 from minirl.audit.judges.policy import judge_policy, judge_softmax
 from minirl.audit.judges.replay import judge_buffer
 from minirl.audit.judges.target_network import judge_refresh
 from minirl.audit.judges.temperature import judge_temperature
 from minirl.audit.judges.weights import judge_silence
+from minirl.audit.papers import DDPG, SAC, TD3, DiscreteSAC, Paper
 from minirl.audit.table.heads import Heads
 from minirl.audit.table.roles import Roles
 from minirl.rules import faults
 
 
-def judge_off_policy(
-    roles: Roles, stated: str | None, own: type[papers.Paper] | None
-) -> tuple[str, list[Finding]]:
+def judge_off_policy(roles: Roles, claim: Claim) -> Judgement:
     heads = Heads(roles, "replay")
-    has_twins = max(len(roles.critics), len(heads.replayed.copies)) > 1 or stated == "td3"
-    paper: type[papers.Paper] = papers.TD3 if has_twins else papers.DDPG
+    has_twins = max(len(roles.critics), len(heads.replayed.copies)) > 1 or claim.algorithm == "td3"
+    nearest: type[Paper] = TD3 if has_twins else DDPG
     if heads.policy.family:
-        paper = papers.SAC if roles.critiques else papers.DiscreteSAC
-    algorithm = (own and own.algorithm) or paper.algorithm
-    findings = list(_judge_networks(heads, algorithm))
+        nearest = SAC if roles.critiques else DiscreteSAC
+    paper = claim.paper or nearest
+    findings = list(_judge_networks(heads, paper.algorithm or nearest.algorithm))
     if not failed(findings) & {"twins", "own_loss", "next_action"}:
-        findings += _judge_losses(heads, own or paper)
-    return algorithm, findings
+        findings += _judge_losses(heads, paper)
+    return Judgement(paper.algorithm or nearest.algorithm, findings)
 
 
 def _judge_networks(heads: Heads, algorithm: str) -> Iterator[Finding]:
     roles, recording, replayed, policy = heads.roles, heads.recording, heads.replayed, heads.policy
     yield from judge_optimizer(recording, roles.value_layers | policy.trained_layers)
     yield from judge_buffer(replayed)
-    yield from judge_memory(recording, policy.acting_answers, [heads.errors])
+    yield from judge_memory(heads, policy.acting_answers)
     if heads.steps.has_masks:
         yield masks.judge_legal_actions(recording, policy.acting_answers[0].output.site)
     if algorithm != "ddpg":
@@ -56,39 +54,27 @@ def _judge_networks(heads: Heads, algorithm: str) -> Iterator[Finding]:
     if roles.critiques:
         yield from proposals.judge_proposals(heads)
     else:
-        yield from (
-            Check(rule).passed("the actions are discrete") for rule in proposals.ONLY_OF_A_BOX
-        )
+        for rule in proposals.ONLY_OF_A_BOX:
+            yield Check(rule).passed("the actions are discrete")
 
 
-def _judge_losses(heads: Heads, paper: type[papers.Paper]) -> Iterator[Finding]:
-    roles, site = heads.roles, heads.recording.site(())
-    has_values = hasattr(paper, "target") or hasattr(paper, "value_loss")
-    critic = hold([value_part(paper, heads)]) if has_values else None
-    yield from (found := list(judge_critic(heads, critic) if has_values else ()))
-    if not hasattr(paper, "policy_loss"):
-        return
+def _judge_losses(heads: Heads, paper: type[Paper]) -> Iterator[Finding]:
+    roles, actor, found = heads.roles, None, list[Finding]()
     if not roles.trains_policy or (roles.critiques and not heads.proposals.climbed):
-        yield judge_silence(["value"], Check("loss_terms", site=site))
-        return
-    if roles.critiques and np.isnan(heads.proposals.line).any():
+        yield judge_silence(["value"], Check("loss_terms", site=heads.recording.site(())))
+    elif roles.critiques and np.isnan(heads.proposals.line).any():
         yield Check("policy_loss").unread(obstacles.UNKNOWN_SQUASH)
-        return
-    updates = len(np.unique(heads.errors.time[heads.errors.twin == 0])) / len(
-        np.unique(heads.scores.time)
-    )
-    yield Setting(
-        "policy_delay",
-        max(round(updates), round(updates, 1) * (updates < 0.7)),
-        "critic's updates for each of the actor's",
-    )
-    actor = hold([policy_part(paper, heads, critic)])
-    if actor is None:
-        yield Check("policy_loss").too_few("rows of the policy's loss")
-        return
-    yield from (found := [*judge_policy(actor), *found])
+    elif hasattr(paper, "policy_loss"):
+        found += judge_policy(actor := hold([policy_part(paper, heads)]))
+        times = heads.errors.time[heads.errors.twin == 0], heads.scores.time
+        delay = len(np.unique(times[0])) / len(np.unique(times[1]))
+        note = "updates of a critic for each of the actor"
+        yield Setting("policy_delay", round(delay) if delay > 0.7 else round(delay, 1), note)
+    # The actor's loss has fewer unknowns, so it is the better place to find the form of log p.
+    critic = hold(value_parts(paper, heads), actor if actor and actor.fit.is_clean else None)
+    yield from (found := [*found, *judge_critic(heads, critic)])
     is_read = passed(found) - failed(found) >= {"policy_loss", "ordinary_target", "loss_terms"}
-    if critic and is_read and "temperature" in critic.fit.numbers:
+    if actor and critic and is_read and "temperature" in critic.fit.numbers:
         yield from judge_temperature(critic.fit, actor.fit)
 
 
@@ -104,64 +90,40 @@ def _paired(heads: Heads) -> list[tuple[frozenset[int], frozenset[int]]]:
 
 def _judge_twins(heads: Heads) -> Result:
     critics, copies, answers = heads.roles.critics, heads.replayed.copies, heads.replayed.answers
-    check = Check(
-        "twins",
-        "two critics that start apart, each trained, and each with a target",
-        answers[0].output.site,
-    )
+    right = "two critics that start apart, each trained, and each with a target"
+    check = Check("twins", right, answers[0].output.site)
     if len(critics) < 2 or len(copies) not in (0, len(critics)):
         found = f"{len(critics)} trained, and {len(copies)} that are only evaluated"
-        return check.failed(
-            faults.LONE_CRITIC, found, f"that was so in all {len(heads.recording.updates)} updates."
-        )
-    first, second = (
-        {a.output.version for a in answers if a.output.layers == one} for one in critics[:2]
-    )
-    if first & second:
-        shown = (
-            f"their last layers were equal in {len(first & second)} of their {len(first)} versions."
-        )
+        shown = f"that was so in all {len(heads.recording.updates)} updates."
+        return check.failed(faults.LONE_CRITIC, found, shown)
+    first, second, *_ = ({a.output.version for a in answers if a.kind[0] == one} for one in critics)
+    if same := first & second:
+        shown = f"their last layers were equal in {len(same)} of their {len(first)} versions."
         return check.failed(faults.IDENTICAL_TWINS, "the two critics have the same weights", shown)
     return check.passed()
 
 
 def _judge_own_loss(heads: Heads) -> Result:
-    roles, recording = heads.roles, heads.recording
+    roles, errors = heads.roles, heads.errors
     right = "the actor's loss moves only the actor, and the critics' only the critics"
-    for update in recording.updates:
-        moved = [
-            (a, d)
-            for a, d in update.derivatives
-            if update.applied & a.output.layers and d.gradient.any()
-        ]
-        policies = [answer for answer, _ in moved if answer.kind in roles.policy_kinds]
-        critics = [(a, d) for a, d in moved if a.output.layers in roles.critics]
-        climbed = [
-            a
-            for a, d in critics
-            if a.output.source or (policies and (d.gradient != 0).sum(1).max() > 1)
-        ]
+    shown = "the gradient from this `backward` was still there at that network's next step."
+    for update in heads.recording.updates:
         check = Check("own_loss", right, update.backward.site)
-        shown = "the gradient from this `backward` was still there at that network's next step."
-        if climbed:
-            return check.failed(
-                faults.ACTOR_MOVES_CRITIC, "the actor's loss reaches a critic's optimizer", shown
-            )
-        here = heads.errors.observation[heads.errors.time == update.time]
-        at_next = (
-            np.array_equal(a.observations, heads.steps.next[here[: len(a.observations)]])
-            for a in policies
-        )
-        is_alone = (
-            policies
-            and roles.critiques
-            and heads.proposals.climbed
-            and not any(a.output.source for a, _ in update.derivatives)
-        )
-        if any(at_next) or (
-            is_alone and any(len(value) == 1 for value, _ in update.backward.bare.values())
-        ):
-            return check.failed(
-                faults.OTHERS_MOVE_ACTOR, "another loss reaches the actor's optimizer", shown
-            )
+        moved = [pair for pair in update.derivatives if update.applied & pair[0].output.layers]
+        policies = [a for a, d in moved if a.kind in roles.policy_kinds and d.gradient.any()]
+        for answer, derivative in (pair for pair in moved if pair[0].kind[0] in roles.critics):
+            # The actor's loss asks about its own action, or about all Discrete ones.
+            actions = np.count_nonzero(derivative.gradient, axis=1).max()
+            if actions > (0 if answer.output.source else 1) and (policies or roles.critiques):
+                found = "the actor's loss reaches a critic's optimizer"
+                return check.failed(faults.ACTOR_MOVES_CRITIC, found, shown)
+        ahead = heads.steps.next[
+            errors.observation[(errors.time == update.time) & (errors.twin == 0)]
+        ]
+        in_target = any(np.array_equal(answer.observations, ahead) for answer in policies)
+        has_temperature = any(len(value) == 1 for value, _ in update.backward.bare.values())
+        has_critic = not roles.critiques or any(a.output.source for a, _ in update.derivatives)
+        if in_target or (policies and has_temperature and not has_critic):
+            found = "another loss reaches the actor's optimizer"
+            return check.failed(faults.OTHERS_MOVE_ACTOR, found, shown)
     return Check("own_loss", right).passed()

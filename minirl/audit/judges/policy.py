@@ -5,30 +5,21 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.engine.fit import Fit
-from minirl.audit.engine.settings import Variant
-from minirl.audit.findings import Check, Finding, Result
+from minirl.audit.findings import Check, Finding, Result, failed
 from minirl.audit.judges import obstacles
-from minirl.audit.judges.clips import judge_thresholds
-from minirl.audit.judges.differences import counted, example, statement, without, written
+from minirl.audit.judges.clips import SIDES, judge_thresholds
+from minirl.audit.judges.differences import AT, counted, example, judge_variants, statement
 from minirl.audit.judges.holding import MIN_ROWS, Held
 from minirl.audit.judges.readings import read_settings
 from minirl.audit.judges.weights import judge_weights
-from minirl.audit.recorder.records import Remark, Site
-from minirl.audit.table.heads import Heads
+from minirl.audit.recorder.records import Remark
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.statistics import share
-from minirl.audit.variants.policies import ADVANTAGE
-from minirl.audit.variants.steps import ORDINARY
+from minirl.audit.variants import ADVANTAGE
 from minirl.rules import faults
 
-AT = dict(
-    termination=" at a termination",
-    time_limit=" at a time limit",
-    rollout_end=" at a rollout's end",
-)
-OF_TARGETS = {ADVANTAGE, ORDINARY, *AT}
 ADVANTAGE_RULES = {"rollouts": "gae", "fragments": "vtrace_advantage"}
-ONE_AXIS = "one mean and one deviation for all rows of an update"
+DRAWN = "log p(the action that was drawn)"
 
 
 def judge_softmax(recording: Recording) -> Result:
@@ -44,91 +35,65 @@ def judge_softmax(recording: Recording) -> Result:
     return check.failed(faults.NOT_A_SOFTMAX, f"p = {remark.text}", shown)
 
 
-def judge_policy(held: Held) -> Iterator[Finding]:
-    whole, heads = held.fit, held.fit.part.heads
-    check = Check("policy_loss", statement(whole, "policy_loss"), _site(heads, "mul"))
-    faulty = whole.faults
-    if not whole.is_clean:
-        right = without(whole, [v for v in faulty if v.rules not in OF_TARGETS])
-        everything = np.ones_like(right.wrong)
-        found = counted(right, right.wrong, everything)
+def judge_policy(held: Held | None) -> Iterator[Finding]:
+    if held is None or (held.fit.is_clean and held.fit.fits.sum() < MIN_ROWS):
+        yield Check("policy_loss").too_few("rows of the policy's loss")
+        return
+    fit = held.fit
+    if not fit.is_clean:
+        right = fit.without([variant for variant in fit.faults if variant.rules not in AT])
+        check = _check(fit, "policy_loss", statement(fit, "policy_loss"), "mul")
+        found = counted(right, right.wrong, right.known)
         yield check.failed(faults.OTHER_LOSS, found, example(right, right.wrong))
         return
-    if whole.fits.sum() < MIN_ROWS:
-        yield check.too_few("rows of the policy's loss")
+    yield from (results := list(_judge_functions(fit)))
+    if failed(results).isdisjoint({"ratio", "scored_action"}):
+        yield from _judge_limits(fit)
+    if all(variant.fault != faults.BROADCAST_ADVANTAGES for variant in fit.faults):
+        yield from judge_weights(fit)
+    yield from read_settings(held)
+
+
+def _judge_functions(fit: Fit) -> Iterator[Result]:
+    def judge(rule: str, right: str, *operations: str) -> Result:
+        return judge_variants(_check(fit, rule, right, *operations), fit, fit.faults_of(rule))
+
+    yield judge("policy_loss", statement(fit, "policy_loss"), "mul")
+    if "advantage" in fit.model.used:
+        yield _judge_sampling(fit) or judge("scored_action", DRAWN, "log_prob", "gather")
+        yield judge("advantage_axis", "one mean and one deviation for all rows of an update", "mul")
+        is_episodic = hasattr(fit.part.paper, "returns")
+        rule = "returns" if is_episodic else ADVANTAGE_RULES[fit.part.heads.data]
+        own = [variant for variant in fit.faults if variant.rules in (ADVANTAGE, *AT)]
+        yield judge_variants(_check(fit, rule, statement(fit, "advantage"), "mul"), fit, own)
+    if "ratio" in fit.model.used and _ratios_move(fit):
+        yield judge("ratio", statement(fit, "ratio"), "exp", "div", "mul")
+    if "correction" in fit.model.used:
+        yield judge("squashing", statement(fit, "log_prob"), "log_prob")
+        yield judge("reparameterization", "x = mean + std x noise, with its gradient", "log_prob")
+
+
+def _judge_limits(fit: Fit) -> Iterator[Finding]:
+    if "ratio" in fit.model.used and not _ratios_move(fit):
+        for check in map(Check, ["ratio", *SIDES]):
+            is_early = fit.part.visits.round[-1] <= 3
+            yield check.too_few("ratios") if is_early else check.unread(obstacles.ONE_UPDATE)
         return
-
+    own, limits = fit.faults_of("clip_above"), list(judge_thresholds(fit))
     # With its sign flipped, the larger of two objectives is the smaller of their opposites.
-    is_negated = np.nanmedian(next(iter(whole.weights.values()))) < 0
-    faulty = [v for v in faulty if not (is_negated and v.found.startswith("max("))]
-    results = {}
-    for check in (check, *_checks(whole)):
-        own = [variant for variant in faulty if check.rule in _rules(variant, whole)]
-        results[check.rule] = check.passed()
-        if own and own[0].fault:
-            right, found = without(whole, own), own[0].found
-            if own[0].rules in OF_TARGETS - {ADVANTAGE}:
-                found = written(whole, found) + AT.get(own[0].rules, "")
-            results[check.rule] = check.failed(
-                own[0].fault, found, example(right, ~right.fits & whole.fits)
-            )
-    if "scored_action" in results and (greedy := _judge_sampling(whole)):
-        results["scored_action"] = greedy
-    failed = {rule for rule, result in results.items() if result.verdict == "fail"}
-    is_still = (
-        "ratio" in results
-        and not ((whole.model.step.log_prob - whole.model.step.old_log_prob).abs() > 1e-3).any()
-    )
-    if is_still and heads.played.round[-1] > 3:
-        yield from (
-            Check(rule).unread(obstacles.ONE_UPDATE)
-            for rule in ("ratio", "clip_above", "clip_below")
-        )
-        failed.add("ratio")
-        del results["ratio"]
-    # A fault of the clip is named only if one width sorts the rows, so these findings come first.
-    limits = [] if failed & {"ratio", "scored_action"} else list(judge_thresholds(whole))
-    yield from (
-        f
-        for f in limits
-        if "clip_above" not in failed or getattr(f, "diagnosis", "") == faults.OTHER_CLIP.name
-    )
-    yield from (result for rule, result in results.items() if rule in failed or "clip_" not in rule)
-    if not any(variant.fault == faults.BROADCAST_ADVANTAGES for variant in faulty):
-        yield from judge_weights(whole)
-    yield from read_settings(held.found)
+    is_negated = np.nanmedian(next(iter(fit.weights.values()))) < 0
+    if not own or is_negated:
+        yield from limits
+        return
+    # That fault is named only if one width sorts the rows.
+    yield from (one for one in limits if faults.OTHER_CLIP.name in getattr(one, "faults", ()))
+    for rule in SIDES:
+        check = _check(fit, rule, statement(fit, "objective"), "clamp", "clip", "mul")
+        yield judge_variants(check, fit, own)
 
 
-def _checks(fit: Fit) -> Iterator[Check]:
-    heads, used = fit.part.heads, fit.model.used
-    if "centre" in used:
-        site = _site(heads, "mul")
-        yield Check(
-            "scored_action", "log p(the action that was drawn)", _site(heads, "log_prob", "gather")
-        )
-        yield Check(_advantage_rule(fit), statement(fit, "advantage"), site)
-        yield Check("advantage_axis", ONE_AXIS, site)
-    if hasattr(fit.part.paper, "ratio"):
-        yield Check("ratio", statement(fit, "ratio"), _site(heads, "exp", "div", "mul"))
-        site = _site(heads, "clamp", "clip", "mul")
-        yield from (
-            Check(rule, statement(fit, "objective"), site) for rule in ("clip_above", "clip_below")
-        )
-    if "correction" in used:
-        yield Check("squashing", statement(fit, "log_prob"), _site(heads, "log_prob"))
-        yield Check(
-            "reparameterization",
-            "x = mean + std x noise, with its gradient",
-            _site(heads, "log_prob"),
-        )
-
-
-def _advantage_rule(fit: Fit) -> str:
-    return "returns" if hasattr(fit.part.paper, "returns") else ADVANTAGE_RULES[fit.part.heads.data]
-
-
-def _rules(variant: Variant, fit: Fit) -> list[str]:
-    return [_advantage_rule(fit)] if variant.rules in OF_TARGETS else variant.rules.split()
+def _ratios_move(fit: Fit) -> bool:
+    return bool(((fit.model.step.log_prob - fit.model.step.old_log_prob).abs() > 1e-3).any())
 
 
 def _judge_sampling(fit: Fit) -> Result | None:
@@ -136,14 +101,13 @@ def _judge_sampling(fit: Fit) -> Result | None:
     if heads.policy.family not in ("Categorical", "Normal"):
         return None
     greedy = ((step.action - step.old_policy.mode).abs() < 1e-6).reshape(len(visits), -1).all(1)
-    if share(greedy.numpy()[~visits.real]) <= 0.99 or len(np.unique(visits.observation)) <= 100:
+    if share(greedy.numpy()) <= 0.99 or len(np.unique(visits.observation)) <= 100:
         return None
-    check = Check(
-        "scored_action", "log p(the action that was drawn)", _site(heads, "log_prob", "gather")
-    )
     shown = f"{heads.steps.describe(step.here[-1])} played the mode, {step.action[-1].tolist()}."
+    check = _check(fit, "scored_action", DRAWN, "log_prob", "gather")
     return check.failed(faults.GREEDY, "every action was the most likely one", shown)
 
 
-def _site(heads: Heads, *operations: str) -> Site:
-    return heads.recording.site(heads.policy.layers, *operations)
+def _check(fit: Fit, rule: str, right: str, *operations: str) -> Check:
+    heads = fit.part.heads
+    return Check(rule, right, heads.recording.site(heads.policy.layers, *operations))

@@ -123,7 +123,7 @@ def judge_priorities(replayed: Replayed, errors: Array, weights: Array) -> Itera
 
 
 def judge_loss_weights(replayed: Replayed, losses: Array, weights: Array) -> Iterator[Finding]:
-    """Rainbow's priority is the loss, which varies too little here to show in how often it draws."""
+    """Rainbow's priority is the loss, which varies too little here to show in the draws."""
     check = Check(
         "importance_weights", "weight ~ last loss^-(alpha beta)", replayed.recording.site(())
     )

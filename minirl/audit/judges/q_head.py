@@ -13,7 +13,7 @@ from minirl.rules import faults
 def judge_trained_action(replayed: Replayed) -> Result:
     site = replayed.recording.site(replayed.layers, "gather", "__getitem__", "max")
     check = Check("scored_action", "Q(t)[the action that was taken] is trained", site)
-    visits = replayed.visits[replayed.visits.gradients.any(1)]
+    visits = replayed.visits[np.asarray(replayed.visits.gradients.any(1))]
     taken = replayed.action[visits.observation]
     several, other = visits.columns > 1, visits.column != taken
     if share(several | other) <= (0 if replayed.recording.names.exact else 0.02):

@@ -5,38 +5,33 @@ from dataclasses import replace
 
 import numpy as np
 
-from minirl.audit import papers
-from minirl.audit.engine.fit import evaluate
-from minirl.audit.findings import Finding, Setting, passed
+from minirl.audit.engine.fit import Fit, evaluate
+from minirl.audit.findings import Finding, Judgement, Setting, passed
 from minirl.audit.judges import masks, q_head
 from minirl.audit.judges.critics import judge_critic, judge_memory
-from minirl.audit.judges.holding import Held, hold, value_part
+from minirl.audit.judges.holding import Claim, Held, hold, value_parts
 from minirl.audit.judges.optimizer import judge_optimizer
 from minirl.audit.judges.priorities import judge_loss_weights, judge_priorities
 from minirl.audit.judges.replay import judge_buffer
 from minirl.audit.judges.row_use import judge_row_use
 from minirl.audit.judges.target_network import judge_refresh
+from minirl.audit.papers import C51, DQN, PQN, QRDQN, Paper
 from minirl.audit.table.heads import Heads
 from minirl.audit.table.roles import Roles
 from minirl.rules import faults
 
 
-def judge_q_learner(
-    roles: Roles, stated: str | None, own: type[papers.Paper] | None
-) -> tuple[str, list[Finding]]:
-    heads, paper = Heads(roles, "replay"), papers.DQN
+def judge_q_learner(roles: Roles, claim: Claim) -> Judgement:
+    heads = Heads(roles, "replay")
+    replays = heads.replayed.copies or heads.errors[heads.errors.trained].replays()
+    nearest: type[Paper] = DQN if replays or claim.algorithm == "dqn" else PQN
     if roles.width > roles.choices:
-        paper = papers.C51 if roles.is_categorical else papers.QRDQN
-    elif (
-        stated != "dqn"
-        and not heads.replayed.copies
-        and not heads.errors[heads.errors.trained].replays()
-    ):
-        paper = papers.PQN
-    heads = heads if (data := (own and own.data) or paper.data) == "replay" else Heads(roles, data)
-    return (own and own.algorithm) or paper.algorithm, list(
-        _judge(heads, hold([value_part(own or paper, heads)]))
-    )
+        nearest = C51 if roles.is_categorical else QRDQN
+    paper = claim.paper or nearest
+    if (data := paper.data or nearest.data) != heads.data:
+        heads = Heads(roles, data)
+    findings = _judge(heads, hold(value_parts(paper, heads)))
+    return Judgement(paper.algorithm or nearest.algorithm, list(findings))
 
 
 def _judge(heads: Heads, held: Held | None) -> Iterator[Finding]:
@@ -47,7 +42,7 @@ def _judge(heads: Heads, held: Held | None) -> Iterator[Finding]:
     if heads.steps.has_masks:
         yield masks.judge_legal_actions(recording, replayed.acting_answers[0].output.site)
         yield masks.judge_even_exploration(replayed)
-    yield from judge_memory(recording, replayed.acting_answers, [heads.errors])
+    yield from judge_memory(heads, replayed.acting_answers)
     yield from (found := list(judge_critic(heads, held)))
     if heads.data != "replay":
         yield from judge_row_use(recording, heads.errors)
@@ -57,24 +52,19 @@ def _judge(heads: Heads, held: Held | None) -> Iterator[Finding]:
     yield from judge_buffer(replayed)
     if (atoms := heads.errors.outputs.shape[1]) > 1:
         yield Setting("atoms" if heads.roles.is_categorical else "quantiles", atoms)
-    is_right = "ordinary_target" in passed(found)
-    is_broadcast = any(
-        getattr(one, "diagnosis", "") == faults.BROADCAST_TARGETS.name for one in found
-    )
-    if held and is_right and (atoms == 1 or heads.roles.is_categorical):
-        yield from _judge_priorities(held)
-    elif held and atoms == 1 and "scored_action" in passed(found) and not is_broadcast:
-        visits = replayed.visits
-        yield from judge_priorities(replayed, visits.target - visits.value, visits.weight)
+    is_broadcast = any(faults.BROADCAST_TARGETS.name in getattr(f, "faults", ()) for f in found)
+    if held and "scored_action" in passed(found) and not is_broadcast:
+        yield from _judge_priorities(held.fit, "ordinary_target" in passed(found))
 
 
-def _judge_priorities(held: Held) -> Iterator[Finding]:
-    """A Huber loss hides some targets, and the paper gives them."""
-    whole, replayed = held.fit, held.fit.part.heads.replayed
-    visits = replayed.visits
-    fit = evaluate(replace(whole.part, visits=visits), whole.variants, whole.numbers)
+def _judge_priorities(fit: Fit, is_right: bool) -> Iterator[Finding]:
+    replayed, visits = fit.part.heads.replayed, fit.part.heads.replayed.visits
+    if fit.part.is_loss and not (is_right and replayed.roles.is_categorical):
+        return
+    fit = evaluate(replace(fit.part, visits=visits), fit.variants, fit.numbers)
     if fit.part.is_loss:
-        loss, *_ = fit.model.terms(fit.numbers).values()
-        return judge_loss_weights(replayed, loss.detach().numpy(), fit.solution.coefficients[:, 0])
-    targets = np.where(np.isnan(visits.target), fit.terms[0, :, 0, 0], visits.target)
-    return judge_priorities(replayed, targets - visits.value, visits.weight)
+        losses = sum(term.detach().numpy() for term in fit.model.terms(fit.numbers).values())
+        yield from judge_loss_weights(replayed, np.asarray(losses), fit.solution.coefficients[:, 0])
+    else:  # a Huber loss hides some targets, and the paper gives them
+        targets = np.where(np.isnan(visits.target) & is_right, fit.predicted[:, 0], visits.target)
+        yield from judge_priorities(replayed, targets - visits.value, visits.weight)

@@ -78,8 +78,8 @@ def judge_first_ratio(heads: Heads) -> Result:
     if abs(ratios[worst] - 1) < TF32_ROUNDING and _may_use_tf32(heads):
         return check.unread(obstacles.ROUNDED_RATIOS)
     example = (
-        f"{heads.steps.describe(scores.observation[rows[worst]])}: no weight had moved since it acted, and its ratio was "
-        f"{ratios[worst]:.6f}."
+        f"{heads.steps.describe(scores.observation[rows[worst]])}: no weight had moved since "
+        f"it acted, and its ratio was {ratios[worst]:.6f}."
     )
     found = f"ratios from {ratios.min():.6f} to {ratios.max():.6f}"
     return check.failed(faults.UNSTEADY_NETWORK, found, example)
@@ -104,7 +104,7 @@ def _judge_later_rounds(check: Check, heads: Heads) -> Result:
         return check.unread(obstacles.PUPPETS_LAG)
     worst = rows[np.abs(log_ratios[rows]).argmax()]
     example = (
-        f"{heads.steps.describe(scores.observation[worst])}: no weight had moved since it acted, and its ratio was "
-        f"{np.exp(log_ratios[worst]):.4g}."
+        f"{heads.steps.describe(scores.observation[worst])}: no weight had moved since "
+        f"it acted, and its ratio was {np.exp(log_ratios[worst]):.4g}."
     )
     return check.failed(faults.STALE_ACTOR, "ratio = 1 in the first round only", example)

@@ -7,10 +7,11 @@ import numpy as np
 
 from minirl.audit.engine.fit import evaluate
 from minirl.audit.engine.model import settings_of
-from minirl.audit.engine.search import Found
 from minirl.audit.engine.settings import Choice, Either, Number, Threshold, Variant
 from minirl.audit.findings import ANYTHING, NOT_READ, Setting
+from minirl.audit.judges.holding import Held
 from minirl.audit.judges.own_paper import own_settings
+from minirl.audit.table import Array
 from minirl.audit.table.statistics import rounded, roundest
 from minirl.rules.settings import SETTINGS
 
@@ -18,9 +19,9 @@ from minirl.rules.settings import SETTINGS
 UNREMARKABLE = {"reward_scale": 1, "reward_shift": 0, "gae_lambda": None, "target_ratio_max": None}
 
 
-def read_settings(found: Found) -> Iterator[Setting]:
-    whole, model = found.whole, found.whole.model
-    sample = evaluate(found.sample.part, whole.variants, whole.numbers)
+def read_settings(held: Held) -> Iterator[Setting]:
+    whole, model = held.fit, held.fit.model
+    sample = evaluate(held.sample.part, whole.variants, whole.numbers)
     numbers, errors = sample.step() if model.of_kind(Number) else ({}, {})
     reported = {*SETTINGS, *own_settings(model.part.paper)} - {*model.part.fixed}
     for name in model.used & reported & {*model.settings}:
@@ -32,11 +33,11 @@ def read_settings(found: Found) -> Iterator[Setting]:
         elif isinstance(value, Either):
             yield Setting(name, max(value.values))
         elif not isinstance(value, Threshold) and value != UNREMARKABLE.get(name, ...):
-            hidden = ANYTHING if _is_hidden(found, name) else None
+            hidden = ANYTHING if _is_hidden(held, name) else None
             yield Setting(name, None if value == math.inf else value, hidden=hidden)
 
 
-def moving(name: str, values: np.ndarray, note: str = "", margin: float = 0.01) -> Setting:
+def moving(name: str, values: Array, note: str = "", margin: float = 0.01) -> Setting:
     """Its median over the first rows, since it may be learned or on a schedule."""
     first, last = float(np.median(values[:200])), float(np.median(values[-200:]))
     if abs(last - first) > 3 * margin * abs(first):
@@ -52,14 +53,10 @@ def _number(name: str, value: float, error: float) -> Setting:
     return Setting(name, value, precision=2 * margin / abs(value or 1))
 
 
-def _is_hidden(found: Found, name: str) -> bool:
-    """Whether the choice made no difference, as double Q makes none if the two networks are alike."""
-    whole, choice = found.whole, settings_of(found.whole.part.paper).get(name)
-    if not isinstance(choice, Choice):
-        return False
-    other = next((value for value in choice.values if value != whole.model.settings[name]), None)
-    variants = {**whole.variants, name: Variant(name, {name: other})}
-    fits = (evaluate(one.part, variants, one.numbers).fits for one in (found.sample, whole))
-    return all(
-        (new >= one.fits).all() for new, one in zip(fits, (found.sample, whole), strict=True)
-    )
+def _is_hidden(held: Held, name: str) -> bool:
+    """Whether the choice made no difference, as double Q makes none if both networks are alike."""
+    choice, chosen = settings_of(held.fit.part.paper).get(name), held.fit.model.settings[name]
+    others = [value for value in choice.values if value != chosen] if type(choice) is Choice else []
+    fits = (held.sample, held.fit) if others else ()
+    tried = ((one.plus(Variant(name, {name: others[0]})).fits >= one.fits).all() for one in fits)
+    return bool(others) and all(tried)

@@ -6,20 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from minirl.audit.engine.fit import Fit, evaluate
+from minirl.audit.engine.fit import Fit
 from minirl.audit.engine.model import PaperError
 from minirl.audit.engine.settings import Variant
 from minirl.audit.engine.step import Step
 from minirl.audit.findings import Check, Finding, Result, Setting
-from minirl.audit.judges.differences import (
-    EARNED,
-    count_steps,
-    counted,
-    example,
-    statement,
-    without,
-    written,
-)
+from minirl.audit.judges import differences
+from minirl.audit.judges.differences import EARNED, count_steps, example, statement, written
 from minirl.audit.judges.formulas import recover_formula
 from minirl.audit.judges.holding import MIN_ROWS, Held
 from minirl.audit.judges.own_paper import own_names
@@ -27,122 +20,89 @@ from minirl.audit.judges.readings import read_settings
 from minirl.audit.table import Array
 from minirl.audit.table.statistics import close, group_mean, rounded, share
 from minirl.audit.table.visits import groups
-from minirl.audit.variants.steps import ORDINARY, situations
+from minirl.audit.variants import ORDINARY
+from minirl.audit.variants.steps import situations
 from minirl.rules import faults
 
 LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "sub")  # where a value meets its target
-# Rules about a function of the paper. Each is judged on the ordinary steps.
-FUNCTIONS = {"bootstrap": "next_value", "vtrace_weights": "w", "squashing": "correction"}
-FUNCTIONS |= {"next_action": "correction"}
 
 
 def judge_targets(held: Held) -> Iterator[Finding]:
-    whole, heads = held.fit, held.fit.part.heads
-    rows = _situations(whole)
-    ordinary, is_sound = (
-        _judge(held, ORDINARY, rows[ORDINARY]),
-        not whole.differing(rows[ORDINARY]).any(),
-    )
-    yield ordinary
-    if not is_sound or ordinary.verdict == "unread":
-        return
-    yield from _judge_functions(whole, rows[ORDINARY])
-    if ordinary.verdict != "pass":
-        return
-    yield from (
-        setting
-        for setting in read_settings(held.found)
-        if not (setting.name.startswith("reward_") and _runs(whole))
-    )
-    yield from _judge_rewards(whole)
-    if "returns" in whole.model.used:  # each of those holds its episode's end
-        return
-    steps, played = heads.steps, heads.recording.playing
-    early = played & (steps.stepped_at < np.median(whole.part.visits.time))
-    chance = share(np.isin(np.flatnonzero(early), heads.errors.observation[heads.errors.trained]))
-    for rule, ends in ("termination", steps.terminated), ("time_limit", steps.truncated):
-        if rule == "time_limit" and steps.played_on.any() and not ends.any():
-            yield Setting("time_limits", "ignored", "the script plays on, so no episode is cut")
-            yield _judge(held, rule, steps.played_on[_last(whole).here])
-        elif ends[heads.errors.observation[heads.errors.trained]].any():
-            yield _judge(held, rule, rows[rule])
+    fit, rows = held.fit, situations(held.fit.last)
+    is_episodic = "returns" in fit.model.used  # then each target holds its episode's end
+    if is_episodic or not rows[ORDINARY].any():  # as when it learns after every step
+        rows[ORDINARY] = rows["rollout_end"] | is_episodic
+    own = fit.faults if is_episodic else fit.faults_of(ORDINARY)
+    yield (ordinary := _judge(held, ORDINARY, rows[ORDINARY], own))
+    if ordinary.verdict != "unread" and not fit.differing(rows[ORDINARY]).any():
+        yield from _judge_functions(fit)
+    if ordinary.verdict == "pass":
+        yield from _judge_rewards(fit)
+        yield from read_settings(held)
+        yield from () if is_episodic else _judge_endings(held, rows)
+
+
+def _judge_endings(held: Held, rows: dict[str, Array]) -> Iterator[Finding]:
+    fit, heads, steps = held.fit, held.fit.part.heads, held.fit.part.heads.steps
+    trained = heads.errors[heads.errors.trained & steps.real[heads.errors.observation]]
+    occurs = {rule: bool(some.any()) for rule, some in situations(Step(heads, trained)).items()}
+    if steps.played_on.any() and not steps.truncated.any():
+        yield Setting("time_limits", "ignored", "the script plays on, so no episode is cut")
+        rows["time_limit"], occurs["time_limit"] = steps.played_on[fit.last.here], True
+    # How many steps of a kind chance alone would have put into an update.
+    early = heads.recording.playing & (steps.stepped_at < np.median(trained.time))
+    due = early * share(np.isin(np.flatnonzero(early), trained.observation))
+    for rule in ["termination", "time_limit", "rollout_end"][: 2 + (heads.data != "replay")]:
+        check = _check(fit, rule)
+        if occurs[rule] or (rule == "rollout_end" and trained.round[-1] < 3):
+            yield _judge(held, rule, rows[rule], fit.faults_of(rule))
+        elif rule == "rollout_end":
+            yield Check(rule).passed("every rollout ends with an episode")
+        elif (
+            count := due[steps.terminated if rule == "termination" else steps.truncated].sum()
+        ) < 20:
+            yield check.too_few("such steps")
+        elif rule == "time_limit":
+            yield Check(rule).passed("steps that end at a time limit are left out")
         else:
-            yield _judge_untrained(_check(whole, rule), chance * (ends & early).sum())
-    if heads.data != "replay":
-        cut = situations(
-            Step(heads, heads.errors[heads.errors.trained & steps.real[heads.errors.observation]])
-        )
-        if not cut["rollout_end"].any() and heads.errors.round[-1] >= 3:
-            yield Check("rollout_end").passed("every rollout ends with an episode")
-        else:
-            yield _judge(held, "rollout_end", rows["rollout_end"])
+            shown = f"about {count:.0f} of them should have been in an update, and none was."
+            found = "no step that terminates is trained on"
+            yield check.failed(faults.NO_TERMINAL_STEPS, found, shown)
 
 
-def bootstrapped(fit: Fit, visits: object) -> Array:
-    """The observation that each visit's target takes a value from, or -1."""
-    last = Step(fit.part.heads, visits).last(getattr(fit.paper, "n_step", 1))
-    return np.where(last.terminated, -1, last.next.here)
-
-
-def _last(fit: Fit) -> Step:
-    return Step(fit.part.heads, fit.part.visits).last(getattr(fit.paper, "n_step", 1))
-
-
-def _situations(fit: Fit) -> dict[str, Array]:
-    rows = situations(_last(fit))
-    if "returns" in fit.model.used:
-        rows[ORDINARY] = np.ones_like(rows[ORDINARY])
-    elif not rows[ORDINARY].any():  # it learns after every step
-        rows[ORDINARY] = rows["rollout_end"]
-    return rows
-
-
-def _judge(held: Held, rule: str, rows: Array) -> Result:
-    whole = held.fit
-    check, is_episodic = _check(whole, rule), "returns" in whole.model.used
-    own = [
-        v for v in whole.variants.values() if rule in v.rules.split() or (is_episodic and v.fault)
-    ]
-    right = without(whole, own)
-    wrong, unknown = right.differing(rows), rows & ~right.fits & ~right.wrong
+def _judge(held: Held, rule: str, rows: Array, own: list[Variant]) -> Result:
+    check, right = _check(held.fit, rule), held.fit.without(own)
+    wrong, unknown = right.differing(rows), rows & ~right.known
     # Where the right value was never computed and names are guesses, rows are unknown, not wrong.
     suspects = wrong if wrong.any() or unknown.sum() < 0.9 * rows.sum() else unknown
     for variant, tried in _explanations(held, rule, right, own) if suspects.any() else ():
         explained = suspects & tried.fits
-        is_clear = (
-            3 * explained.sum() > (suspects & (tried.known | right.known)).sum()
-        )  # the rest may have a second
-        if is_clear and count_steps(whole, explained) >= EARNED and variant.fault:
-            found = written(whole, variant.found)
-            if explained.sum() < 0.9 * (rows & (right.fits | explained)).sum():
+        # It must give a third of them exactly. The others may have a second fault.
+        is_clear = 3 * explained.sum() > (suspects & (tried.known | right.known)).sum()
+        if variant.fault and is_clear and count_steps(right, explained) >= EARNED:
+            found = written(held.fit, rule, variant.found)
+            if (rows & tried.fits).sum() < 0.9 * (rows & tried.known).sum():
                 found += f", in {explained.sum()} of {rows.sum()} rows"
             return check.failed(variant.fault, found, example(right, explained))
     if wrong.any():
         return _unnamed(check, right, wrong, rows)
-    least = MIN_ROWS if rule == ORDINARY else 1
-    return (
-        check.passed()
-        if (rows & right.fits).sum() >= least
-        else check.too_few("targets of such steps")
-    )
+    has_enough = (rows & right.fits).sum() >= (MIN_ROWS if rule == ORDINARY else 1)
+    return check.passed() if has_enough else check.too_few("targets of such steps")
 
 
 def _explanations(
     held: Held, rule: str, right: Fit, own: list[Variant]
 ) -> Iterator[tuple[Variant, Fit]]:
-    """The search has found a fault of most rows. Another may lie in only some."""
+    """The search finds a fault of most rows. Another may lie in only some."""
     yield from ((variant, held.fit) for variant in own[:1])
-    for variant in (variant for variant in held.faults if rule in variant.rules.split()):
+    for variant in (variant for variant in held.faults if variant.rules == rule):
         with suppress(PaperError):
-            yield (
-                variant,
-                evaluate(right.part, {**right.variants, variant.slot: variant}, right.numbers),
-            )
+            yield variant, right.plus(variant)
 
 
 def _unnamed(check: Check, right: Fit, wrong: Array, rows: Array) -> Result:
-    part, heads, shown = right.part, right.part.heads, example(right, wrong)
-    found, visits = counted(right, wrong, rows), part.visits
+    part, heads, visits = right.part, right.part.heads, right.part.visits
+    found, shown = differences.counted(right, wrong, rows), example(right, wrong)
     if not part.is_loss and check.rule == ORDINARY:
         same = close(visits.target, group_mean(visits.target, groups(visits.time)), 1e-4)
         if share(same[visits.size > 1]) > 0.9 and np.ptp(visits.target):
@@ -158,66 +118,43 @@ def _unnamed(check: Check, right: Fit, wrong: Array, rows: Array) -> Result:
     return replace(result, wants_more=count_steps(right, wrong) < EARNED)
 
 
-def _judge_functions(whole: Fit, rows: Array) -> Iterator[Result]:
-    used = whole.model.used
-    rules = {rule: name for rule, name in FUNCTIONS.items() if name in used}
-    if whole.part.heads.steps.has_masks and "legal" in vars(
-        whole.model.step.last(getattr(whole.paper, "n_step", 1)).next
-    ):
-        rules["bootstrap_mask"] = "next_value"
-    if whole.part.heads.roles.width == 1 and whole.part.heads.data != "replay":
-        rules.pop("bootstrap", None)
-    for rule, function in rules.items():
-        check = _check(whole, rule)._replace(
-            right=statement(whole, "log_prob" if function == "correction" else function)
-        )
-        own = [variant for variant in whole.variants.values() if rule in variant.rules.split()]
-        if own and own[0].fault:
-            right = without(whole, own)
-            yield check.failed(
-                own[0].fault, own[0].found, example(right, rows & ~right.fits & whole.fits)
-            )
-        elif (
-            rule == "vtrace_weights"
-            and not ((whole.paper.w(whole.model.step) - 1).abs() > 0.01).any()
-        ):
-            yield check.too_few("steps that the policy had changed since")
-        else:
-            yield check.passed()
+def _judge_functions(fit: Fit) -> Iterator[Result]:
+    """The rules about one function of the paper, which every target goes through."""
+    heads, used = fit.part.heads, fit.model.used
+    has_q = "next_value" in used and (heads.data == "replay" or heads.roles.width > 1)
+    for rule, function, applies in [
+        ("bootstrap", "next_value", has_q),
+        ("bootstrap_mask", "next_value", has_q and heads.steps.has_masks),
+        ("vtrace_weights", "w", "w" in used),
+        ("squashing", "log_prob", "correction" in used),
+        ("next_action", "log_prob", "correction" in used),
+    ]:
+        if applies:
+            check = _check(fit, rule)._replace(right=statement(fit, function))
+            own = fit.faults_of(rule)
+            if function == "w" and not own and not (fit.paper.w(fit.model.step) > 1.01).any():
+                yield check.too_few("steps that the policy had changed since")
+            else:
+                yield differences.judge_variants(check, fit, own)
 
 
-def _runs(fit: Fit) -> bool:
-    return "running" in fit.variants
-
-
-def _judge_rewards(whole: Fit) -> Iterator[Finding]:
-    scale = rounded(float(whole.paper.reward_scale), 1e-4)
-    check = _check(whole, "reward_scaling")._replace(right=f"{abs(scale):g} r")
-    if "return_std" in whole.model.used:
-        yield Setting("return_normalization", "rollout" if "return_std" in whole.numbers else None)
-    if _runs(whole):
+def _judge_rewards(fit: Fit) -> Iterator[Finding]:
+    scale = round(rounded(float(fit.paper.reward_scale), 1e-4), 5)
+    check = _check(fit, "reward_scaling")._replace(right=f"{abs(scale) or 1:g} r")
+    if "return_std" in fit.model.used:
+        yield Setting("return_normalization", "rollout" if "return_std" in fit.numbers else None)
+    if "running" in fit.variants:
         yield Setting("reward_transform", "running", "so targets are read where the reward is 0")
         yield check.passed("r times a running scale")
-    elif scale > 1e-5:
+    elif scale > 0:
         yield check.passed()
     else:
-        fault, scale = (faults.NEGATED_REWARD, scale) if scale < -1e-5 else (faults.LOST_REWARD, 0)
-        check = check._replace(right=check.right if scale else "r")
+        fault = faults.NEGATED_REWARD if scale else faults.LOST_REWARD
         yield check.failed(fault, f"{scale:g} r", f"a reward of 1 enters the target as {scale:g}.")
-
-
-def _judge_untrained(check: Check, due: float) -> Result:
-    """For a kind of step that no update used, where chance alone would have used `due`."""
-    if due < 20:
-        return check.too_few("such steps")
-    if check.rule == "time_limit":
-        return check._replace(right="").passed("steps that end at a time limit are left out")
-    shown = f"about {due:.0f} of them should have been in an update, and none was."
-    return check.failed(faults.NO_TERMINAL_STEPS, "no step that terminates is trained on", shown)
 
 
 def _check(fit: Fit, rule: str) -> Check:
     heads, right = fit.part.heads, statement(fit, fit.part.function)
     if rule != ORDINARY and not own_names(fit.part.paper):
-        right = written(fit, "{r}" if rule == "termination" else "{r} + {next}(next)")
+        right = written(fit, ORDINARY, "{r}" if rule == "termination" else "{r} + {next}(next)")
     return Check(rule, right, heads.recording.site(heads.roles.value_layers, *LOSSES))

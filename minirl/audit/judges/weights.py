@@ -1,5 +1,6 @@
 """The weight of each term in a loss that fits: its sign, and its size beside the first term's."""
 
+import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -21,6 +22,7 @@ SIGNS: dict[str, tuple[str, Fault, str]] = {
     "kl": ("kl_penalty", faults.KL_REWARD, "... + {size:g} {penalty}"),
     "value_loss": ("value_loss", faults.MAXIMIZED_ERROR, "+ the value loss"),
 }
+OTHER_SIGN = "loss_terms", faults.NEGATED_TERM, "+ {size:g} {name}"
 # What a bare parameter may be turned into a deviation by, and the derivative of that.
 TO_DEVIATION: list[tuple[Callable[[Array], Array], Callable[[Array], Array]]] = [
     (np.exp, np.exp),
@@ -31,54 +33,41 @@ TO_DEVIATION: list[tuple[Callable[[Array], Array], Callable[[Array], Array]]] = 
 
 
 def judge_weights(fit: Fit) -> Iterator[Finding]:
-    heads, paper, weights = fit.part.heads, fit.paper, dict(fit.weights)
-    is_policy, unit = fit.part.function == "policy_loss", _unit(fit)
-    layers = heads.policy.layers if is_policy else heads.roles.value_layers
-    if hasattr(paper, "penalty"):
+    heads, paper, weights, unit = fit.part.heads, fit.paper, dict(fit.weights), _unit(fit)
+    layers = heads.roles.value_layers if fit.part.function == "value_loss" else heads.policy.layers
+    if "penalty" in fit.model.used:
         weights.setdefault("kl", np.zeros(len(unit)))
         yield Setting("kl_term", bool(paper.penalty))
-    if (
-        "centre" in fit.numbers
-        or ("entropy" in paper.optional_terms
-        and is_policy
-        and "policy" in weights)
-    ):
+    if "centre" in fit.model.used:
         yield from _read_policy_gradient(fit, unit)
     if "entropy" in weights and heads.policy.family == "Normal" and not fit.part.recorded.all():
         weights["entropy"] = _entropy_of_bare_deviation(fit)
 
     silent = []
     for index, (name, weight) in enumerate(weights.items()):
-        rule, fault, formula = SIGNS.get(
-            name, ("loss_terms", faults.NEGATED_TERM, "+ {size:g} {name}")
-        )
+        rule, fault, formula = SIGNS.get(name, OTHER_SIGN)
         sizes = (weight / unit)[fit.fits & np.isfinite(weight / unit)]
-        site = heads.recording.site(layers, name, "mul")
         if not len(sizes) and name in paper.optional_terms:
             yield Check(rule).unread(obstacles.MIXED_DEVIATION)
             continue
-        setting = moving(f"{name}_coef", sizes if len(sizes) else np.zeros(1))
-        size = (
-            float(setting.value or 0)
-            if index
-            else float(np.median(np.sign(sizes)))
-            if len(sizes)
-            else 0
-        )
+        # The first term is the unit, so only its sign counts.
+        setting = moving(f"{name}_coef", np.append(sizes if index else np.sign(sizes), 0))
+        size = float(setting.value or 0)
         if abs(size) < NEGLIGIBLE or not fit.part.observed.any():
             size, setting = 0, Setting(setting.name, 0.0, hidden=(-NEGLIGIBLE, NEGLIGIBLE))
             silent += [] if name in paper.optional_terms else [name]
         if index and (name in paper.optional_terms or name not in SIGNS):
             yield setting
-        words = dict(
-            factor="ratio" if hasattr(paper, "ratio") else "log p", name=name, size=abs(size)
+        factor, penalty = (
+            "ratio" if "ratio" in fit.model.used else "log p",
+            vars(paper).get("penalty"),
         )
-        right = formula.format(**words, penalty=getattr(paper, "penalty", None) or "KL")
-        check, sign = Check(rule, f"loss = {right}", site), next(c for c in right if c in "+-")
-        found = right.replace(sign, "+-".replace(sign, ""), 1)
-        shown = f"in each update, its term `{name}` has {size:g} times the paper's gradient."
+        right = formula.format(factor=factor, name=name, size=abs(size), penalty=penalty or "KL")
+        found = re.sub("[+-]", lambda sign: "+" if sign[0] == "-" else "-", right, count=1)
+        check = Check(rule, f"loss = {right}", heads.recording.site(layers, name, "mul"))
+        shown = f"in each update, the term `{name}` has {size:g} times the paper's gradient."
         yield check.passed() if size >= 0 else check.failed(fault, f"loss = {found}", shown)
-    if is_policy or silent:
+    if fit.part.function == "policy_loss" or silent:
         yield judge_silence(silent, Check("loss_terms", site=heads.recording.site(layers)))
 
 
@@ -108,10 +97,8 @@ def _unit(fit: Fit) -> Array:
 
 def _normalization(fit: Fit) -> str | None:
     known = fit.fits & np.isfinite(next(iter(fit.weights.values())))
-    if (
-        "centre" not in fit.numbers
-        or np.median(np.abs(centre := fit.numbers["centre"][known])) < 1e-3
-    ):
+    centre = fit.numbers.get("centre", np.zeros(len(known)))[known]
+    if not np.median(np.abs(centre)) > 1e-3:
         return None
     round_centre = group_mean(centre, groups(fit.part.visits.round[known]))
     is_shared = np.median(np.abs(centre - round_centre)) < 1e-3
@@ -125,9 +112,8 @@ def _read_policy_gradient(fit: Fit, unit: Array) -> Iterator[Setting]:
     if not heads.roles.value:
         yield Setting("return_normalization", over and "rollout")
         return
-    yield Setting(
-        "advantage_normalization", over, hidden=ANYTHING if over and is_one_batch else None
-    )
+    hidden = ANYTHING if over and is_one_batch else None
+    yield Setting("advantage_normalization", over, hidden=hidden)
     # Only where one loss holds both: two optimizers have no common scale.
     shown = heads.errors[heads.errors.weight != 0]
     places = np.searchsorted(shown.time, times).clip(max=len(shown) - 1)

@@ -19,8 +19,6 @@ from minirl.audit.papers.reinforce import REINFORCE, REINFORCEWithBaseline
 from minirl.audit.papers.sac import SAC, DiscreteSAC
 from minirl.audit.papers.td3 import DDPG, TD3
 
-__all__ = [
-    *("A2C", "APPO", "C51", "DDPG", "DQN", "IMPALA", "PPO", "PQN", "QRDQN", "REINFORCE", "SAC"),
-    *("TD3", "DiscreteSAC", "Paper", "REINFORCEWithBaseline", "Step", "choice", "number"),
-    "threshold",
-]
+__all__ = ["A2C", "APPO", "C51", "DDPG", "DQN", "IMPALA", "PPO", "PQN", "QRDQN", "REINFORCE"]
+__all__ += ["SAC", "TD3", "DiscreteSAC", "Paper", "REINFORCEWithBaseline"]
+__all__ += ["Step", "choice", "number", "threshold"]

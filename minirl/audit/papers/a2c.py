@@ -18,4 +18,5 @@ class A2C(LambdaReturn, PolicyGradient):
         if self.gae_lambda is None:
             return step.seen_target - step.value
         errors = (torch.where(later.exists, self.td_error(later), 0) for later in step.onwards())
-        return sum((self.gamma * self.gae_lambda) ** k * error for k, error in enumerate(errors))
+        decay = self.gamma * self.gae_lambda
+        return torch.stack([decay**k * error for k, error in enumerate(errors)]).sum(0)

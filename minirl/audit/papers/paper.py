@@ -1,5 +1,7 @@
 """What all papers share: the reward, and the returns that are made of it."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -27,6 +29,11 @@ class Paper:
         extra = self.reward_shift + self.termination_reward * step.terminated
         return self.reward_scale * reward + extra
 
+    def discounted(self, steps: Iterable[Step]) -> Tensor:
+        """The sum of their rewards."""
+        terms = [later.exists * self.gamma**k * self.reward(later) for k, later in enumerate(steps)]
+        return torch.stack(terms).sum(0)
+
     def next_value(self, step: Step) -> Tensor:
         """What an observation is worth to the step that led to it."""
         return step.value
@@ -43,8 +50,7 @@ class NStepReturn(Paper):
     n_step = choice(*range(1, 11))
 
     def rewards(self, step: Step) -> Tensor:
-        window = enumerate(step.onwards(self.n_step))
-        return sum(later.exists * self.gamma**k * self.reward(later) for k, later in window)
+        return self.discounted(step.onwards(self.n_step))
 
     def discount(self, step: Step) -> Tensor:
         return self.gamma ** sum(later.exists.double() for later in step.onwards(self.n_step))
@@ -65,7 +71,7 @@ class LambdaReturn(Paper):
         return self.reward(step) + self.gamma * self.bootstrap(step) - step.value
 
     def later_errors(self, step: Step) -> Tensor:
-        """A(t+1) comes from the script's own target, so a fault shows only at the step that has it."""
+        """A(t+1), from the script's own target. So a fault shows only at the step that has it."""
         target = step.after.seen_target * self.return_std + self.return_mean
         return torch.where(step.goes_on, target - self.next_value(step.after), 0)
 

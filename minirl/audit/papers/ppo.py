@@ -1,5 +1,7 @@
 """PPO (Schulman et al., 2017), eq. 7 and 8, with the dual clip of Ye et al. (2020)."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.distributions import kl_divergence
@@ -8,7 +10,7 @@ from minirl.audit.engine.settings import choice, threshold
 from minirl.audit.engine.step import Step
 from minirl.audit.papers.a2c import A2C
 
-PENALTIES = {
+PENALTIES: dict[str, Callable[[Step, Tensor], Tensor]] = {
     "KL(old || new)": lambda step, log_ratio: kl_divergence(step.old_policy, step.policy),
     "KL(new || old)": lambda step, log_ratio: kl_divergence(step.policy, step.old_policy),
     "KL(target || new)": lambda step, log_ratio: kl_divergence(step.target_policy, step.policy),

@@ -1,4 +1,4 @@
-"""PQN (Gallici et al., 2025): Peng's Q(lambda) on rollouts, with no target network and no buffer."""
+"""PQN (Gallici et al., 2025): Peng's Q(lambda) on rollouts, with no target network."""
 
 import torch
 from torch import Tensor

@@ -38,8 +38,7 @@ class REINFORCE(PolicyGradient):
 
     def returns(self, step: Step) -> Tensor:
         """Without a critic, nothing can stand in for what a time limit cuts off."""
-        window = enumerate((step if self.rewards_to_go else step.first).onwards())
-        return sum(later.exists * self.gamma**k * self.reward(later) for k, later in window)
+        return self.discounted((step if self.rewards_to_go else step.first).onwards())
 
     def advantage(self, step: Step) -> Tensor:
         """advantage = the discounted rewards from this step to the end of its episode"""

@@ -19,9 +19,9 @@ SOFTMAXES = distributions.Categorical, distributions.OneHotCategorical
 def install() -> None:
     for kind in vars(distributions).values():
         is_family = isinstance(kind, type) and issubclass(kind, distributions.Distribution)
-        if is_family and isinstance(kind.arg_constraints, dict) and kind.arg_constraints:
-            if not issubclass(kind, SOFTMAXES):
-                _watch(kind)
+        names = kind.arg_constraints if is_family and not issubclass(kind, SOFTMAXES) else None
+        if names and isinstance(names, dict):
+            _watch(kind)
 
 
 def _watch(kind: Any) -> None:

@@ -27,8 +27,8 @@ def record_output(tensor: Tensor, trace: Trace, stage: str, path: str, tapped: b
     values = derivatives.as_array(tensor, len(trace.rows))
     made_of = trace.layers, trace.outputs, trace.rows[:, 0].copy(), trace.rows[:, 1].copy()
     answered = values, trace.version, trace.real, journal.caller()[0]
-    is_critique = trace.critique and stage == "head" and values.shape[1] == 1
-    action = critics.describe(trace.critique, tensor, len(values)) if is_critique else ()
+    critique = trace.critique if stage == "head" and values.shape[1] == 1 else None
+    action = critics.describe(critique, tensor, len(values)) if critique else (None, None, 0)
     output = Output(journal.numbers(), stage, path, *made_of, *answered, *action)
     journal.write(output)
     if tapped:

@@ -58,6 +58,12 @@ class Heads:
         has_value = np.isin(keys, trained.time * NEVER + trained.observation)
         return scores[scores.trained | (has_value & ~is_extra)] if has_value.any() else scores
 
+    @property
+    def visits(self) -> list[Errors | Scores]:
+        """Of each head that is trained."""
+        tables: list[Errors | Scores] = [self.errors] if self.roles.value else []
+        return [*tables, self.scores] if self.roles.trains_policy else tables
+
     @cached_property
     def played(self) -> Scores:
         """The policy's visits of real steps, in which there is something to judge."""

@@ -5,7 +5,7 @@ import numpy as np
 from minirl.audit.table import Array
 from minirl.audit.table.answers import Answer, Lookup
 from minirl.audit.table.errors import Errors
-from minirl.audit.table.roles import Roles
+from minirl.audit.table.roles import Network, Roles
 
 
 class Replayed:
@@ -25,7 +25,7 @@ class Replayed:
         asked = [a for a in self.answers if a.output.source or not roles.critiques]
         self.lookups = {
             name: [Lookup([a for a in asked if a.output.layers == n], roles.width) for n in some]
-            for name, some in dict(online=roles.critics, target=self.copies or [None]).items()
+            for name, some in dict(online=roles.critics, target=self.copies or [Network()]).items()
         }
         own = [a for a in self.answers if a.remote or a.output.layers not in self.copies]
         self.acting_answers = self.recording.acting(own)

@@ -42,7 +42,9 @@ class Roles:
         twins = [a for a, d in pairs if self.has_twins and d.gradient.any() and not a.output.source]
         twins = [a for a in twins if a.kind in counts and a.width == self.width]
         twins = list(filter(recording.is_optimized, twins))
-        self.critics = sorted({a.output.layers for a in twins or [self.value] if a}, key=min)
+        self.critics = sorted(
+            {a.output.layers for a in twins or filter(None, [self.value])}, key=min
+        )
 
     @property
     def value_layers(self) -> Network:

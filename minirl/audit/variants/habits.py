@@ -19,8 +19,8 @@ SATURATED = 4  # beyond this, float32 cannot undo a tanh
 
 def habits(part: Part) -> Iterator[Variant]:
     if not part.is_loss:
-        running = {"step.reward": lambda _, r: r.masked_fill(r != 0, torch.nan)}
-        running |= {"reward_scale": 1.0}
+        running: dict[str, Any] = {"step.reward": lambda _, r: r.masked_fill(r != 0, torch.nan)}
+        running |= {"reward_scale": 1.0}  # which is then unknown
         yield Variant("running", running, holds=partial(_scale_runs, part))
         moving = {"return_mean": number(0, per="round"), "return_std": number(1, 1e-3, per="round")}
         yield Variant("return_normalization", moving)
@@ -48,7 +48,7 @@ def habits(part: Part) -> Iterator[Variant]:
 
 
 def _is_near(n_step: int, fit: Fit) -> bool:
-    return fit.share_wrong < 0.85 and 0 <= n_step - fit.paper.n_step <= 2
+    return fit.share_wrong < 0.85 and 0 <= n_step - fit.n_step <= 2
 
 
 def _values_from(source: str) -> Variant:
@@ -95,8 +95,8 @@ def _scale_runs(part: Part, found: Fit) -> bool:
     rows = rows[np.unique(here[rows], return_index=True)[1]]
     if len(rows) < 10:
         return False
-    scales, n_step = paid[rows] / (full - bare)[rows], getattr(found.paper, "n_step", 1)
-    window = Step(part.heads, part.visits[rows]).onwards(n_step)
+    scales = paid[rows] / (full - bare)[rows]
+    window = Step(part.heads, part.visits[rows]).onwards(found.n_step)
     rewards = np.stack([step.reward for step in window], 1)
     is_fixed = share(consensus(paid[rows], np.c_[(full - bare)[rows], rewards])[1]) > 0.8
     drift = np.median(np.abs(np.diff(np.log(np.abs(scales) + 1e-9))))
