@@ -53,19 +53,7 @@ def test_the_audit_fails_no_choice(smoke, note):
     assert not failed
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "reference-ppo",
-        "reference-dqn",
-        "sb3-ppo",
-        "sb3-a2c",
-        "sb3-dqn",
-        "sb3-masked",
-        "sb3-recurrent",
-        "sb3-processes",
-    ],
-)
+@pytest.mark.parametrize("name", correct.LIBRARIES)
 def test_the_audit_raises_no_false_alarm(name, smoke, note):
     trainer, seeds = correct.LIBRARIES[name], SEEDS[: 1 if smoke else None]
     failed = failures({seed: lambda folder, s=seed: trainer.check(folder, s) for seed in seeds})

@@ -7,8 +7,7 @@ import pytest
 
 from minirl.audit import report as reports
 from minirl.audit.expectations import parse_expectation
-from minirl.audit.findings import ANYTHING, Result, Setting
-from minirl.audit.judges.algorithms import Judgement
+from minirl.audit.findings import ANYTHING, Judgement, Result, Setting
 from minirl.audit.session import Outcome
 from minirl.cli import main
 from minirl.rules import rules_of
@@ -96,6 +95,7 @@ print("paid", {{1.0}} & {{reward for _ in range(3) for reward in envs.step([0, 1
         ("--expect gamma -- python", "NAME=VALUE"),
         ("--expect gamma=nan -- python", "a number, none"),
         ("--expect loss=1 -- python", "squared, huber"),
+        ("--paper nothing.py -- python", "there is no file"),
         ("--json known.txt -- python known.txt", "is an input"),
     ],
 )

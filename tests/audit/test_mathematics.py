@@ -1,49 +1,68 @@
-"""The judges' own mathematics, against torch's autograd and numbers worked out by hand."""
+"""The engine's and the papers' mathematics, against torch and numbers worked out by hand."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch.distributions import Categorical, Normal, kl_divergence
+from torch.distributions import Independent, Normal, TanhTransform, TransformedDistribution
 
-from minirl.audit.judges import vtrace
-from minirl.audit.judges.critic import Returns
-from minirl.audit.judges.distributions import Categoricals, Gaussians
-from minirl.audit.judges.fitting import PRECISION, bracket, consensus, roundest
-from minirl.audit.judges.formulas import Term, explain, write
-from minirl.audit.judges.rewards import Rewards, read_rewards
-
-RANDOM = np.random.default_rng(0)
-FAMILIES = {
-    "categoricals": (
-        Categoricals((3, 1)),
-        lambda at: [Categorical(logits=part) for part in at.split((3, 1), 1)],
-        np.c_[RANDOM.integers(3, size=6), np.zeros(6)],
-    ),
-    "gaussians": (
-        Gaussians(),
-        lambda at: [Normal(at[:, 0], at[:, 2]), Normal(at[:, 1], at[:, 3])],
-        RANDOM.normal(size=(6, 2)),
-    ),
-}
+from minirl.audit.engine.regression import Rows, regress
+from minirl.audit.engine.step import tensor
+from minirl.audit.judges.formulas import explain, write
+from minirl.audit.papers import C51, DQN, QRDQN, SAC
+from minirl.audit.table.statistics import bracket, consensus, roundest
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_gradients_agree_with_autograd(name):
-    family, build, actions = FAMILIES[name]
-    now, old = np.random.default_rng(1).uniform(0.3, 2, (2, 6, 4))
-    leaf = torch.tensor(now, requires_grad=True)
-    news, olds = build(leaf), build(torch.tensor(old))
-    log_prob = sum(part.log_prob(a) for part, a in zip(news, torch.tensor(actions).T, strict=True))
-    assert family.log_prob(now, actions) == pytest.approx(log_prob.detach().numpy())
-    for term, found in [
-        (log_prob, family.score(now, actions)),
-        (sum(part.entropy() for part in news), family.entropy_gradient(now)),
-        (sum(map(kl_divergence, olds, news)), family.kl_gradient(now, old)),
-        (sum(map(kl_divergence, news, olds)), family.reverse_kl_gradient(now, old)),
-    ]:
-        assert found == pytest.approx(
-            torch.autograd.grad(term.sum(), leaf, retain_graph=True)[0].numpy()
-        )
+def with_settings(kind, **settings):
+    vars(paper := kind()).update(settings)
+    return paper
+
+
+def test_c51_shares_an_atom_between_its_neighbours_and_loses_none():
+    atoms, chances = tensor([[-0.25, 1, 7]]), tensor([[0.4, 0.5, 0.1]])
+    found = with_settings(C51, v_min=-1, v_max=1).projected(atoms, chances)
+    assert found[0].tolist() == pytest.approx([0.1, 0.3, 0.6])
+
+
+def test_the_quantile_loss_weighs_each_side_by_its_fraction():
+    errors = tensor([[[0.5, -3], [0.5, -3]]])  # their Huber losses are 0.125 and 2.5
+    found = with_settings(QRDQN, huber_delta=1).quantile_loss(errors)
+    assert found.ravel().tolist() == [0.125 / 4, 2.5 * 3 / 4, 0.125 * 3 / 4, 2.5 / 4]
+
+
+@pytest.mark.parametrize("epsilon", [0, 1e-6])
+def test_sacs_log_probability_is_that_of_torchs_squashed_gaussian(epsilon):
+    mean, std, draw = tensor(np.random.default_rng(0).uniform(0.3, 1.5, (3, 6, 2)))
+    policy = Independent(Normal(mean, std), 1)
+    step = SimpleNamespace(policy=policy, rsample=draw, action_scale=torch.ones(2))
+    found = with_settings(SAC, scaled_correction=False, correction_epsilon=epsilon).log_prob(step)
+    expected = TransformedDistribution(policy, TanhTransform()).log_prob(draw.tanh())
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_the_rescaling_is_undone_by_its_inverse():
+    paper, x = with_settings(DQN, value_rescaling=True, rescaling_epsilon=1e-3), tensor([-8, 0, 99])
+    assert paper.h(x).tolist() == pytest.approx([-2.008, 0, 9.099])
+    torch.testing.assert_close(paper.h_inverse(paper.h(x)), x)
+
+
+def test_a_regression_finds_each_groups_weight_and_each_rows_form_and_the_wrong_rows():
+    x, index = np.random.default_rng(1).normal(size=(2, 120, 3, 2)), np.arange(120)
+    group, form, is_wrong = index // 40, (index % 4 == 0).astype(int), index % 10 == 3
+    x[1, index % 4 > 1] = x[0, index % 4 > 1]
+    weights = np.c_[np.array([1, -2, 30])[group], np.full(120, 0.5)]  # the second is shared
+    y = np.einsum("nwc,nc->nw", x[form, index], weights) + is_wrong[:, None]
+    found = regress(x, np.stack([y, y]), 1, Rows(group, np.ones(120), np.full(120, 1e-4)))
+    assert found.coefficients == pytest.approx(weights)
+    assert (found.misses[form, index] > 1e-4).tolist() == is_wrong.tolist()
+
+
+def test_coefficients_that_cannot_be_told_apart_have_no_finite_error():
+    a, b = np.random.default_rng(2).normal(size=(2, 1, 50, 1))
+    rows = Rows(np.zeros(50, int), np.ones(50), np.full(50, 1e-4))
+    found = regress(np.stack([a, 2 * a, b], 3), a + b, 0, rows)
+    assert np.isfinite(found.errors).tolist() == [False, False, True]
 
 
 @pytest.mark.parametrize(
@@ -70,37 +89,12 @@ def test_a_consensus_ignores_a_wrong_minority():
 
 def test_a_formula_that_nobody_listed_is_found_and_noise_is_not():
     a, b, c, noise = np.random.default_rng(3).normal(size=(4, 60))
-    terms = {"a": Term(a, 1), "b": Term(b, 0.99), "c": Term(c, 1), "1": Term(np.ones(60), 0)}
-    assert write(explain(a - 0.37 * c + 2, terms, 1e-5)[0]) == "a - 0.37 c + 2"
-    assert explain(noise, terms, 1e-5) is None
-
-
-def test_a_reward_scale_is_fixed_only_if_it_fits_as_exactly_as_targets_must():
-    rewards = np.random.default_rng(4).uniform(-2, 2, 200) * (np.arange(200) % 2)
-
-    def read(scale):
-        return read_rewards(scale * rewards, rewards[:, None], np.ones(1), 0, PRECISION)
-
-    assert read(0.01) == Rewards(0.01)
-    assert read(2 / 3).scale == pytest.approx(2 / 3, abs=PRECISION / 4)
-    assert read(np.repeat([1.22, 1.2202], [120, 80])).transform == "running"
+    terms = {"a": a, "b": b, "c": c, "1": np.ones(60)}
+    assert write(explain(a - 0.37 * c + 2, terms)) == "a - 0.37 c + 2"
+    assert explain(noise, terms) is None
 
 
 def test_a_bracket_keeps_the_first_value_of_a_threshold_that_shrinks():
     times = np.array([0, 1, 2])
     found = bracket(np.array([0.18, 0.19, 0.05]), np.array([0.23, 0.21, 0.1]), (times, times))
     assert found == pytest.approx((0.19, 0.21), abs=2e-5)
-
-
-@pytest.mark.parametrize("levels", [(1.2, 1.0), (1.0, 0.9), (5.0, 1.05), (1.0, 1.0)])
-def test_vtraces_levels_are_found_when_neither_fits_a_row_alone(levels, monkeypatch):
-    w = np.array([0.5, 6.0])
-
-    def share_fitting(critic, returns):
-        rho, c = returns.weights
-        return np.mean((rho == w.clip(max=levels[0])) & (c == w.clip(max=levels[1])))
-
-    monkeypatch.setattr(vtrace, "share_fitting", share_fitting)
-    returns = Returns._make([None] * len(Returns._fields))
-    found = vtrace._with_levels(vtrace.VTrace(None, returns, "", w=w), returns, "behaviour")
-    assert found.levels == levels

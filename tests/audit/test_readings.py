@@ -11,6 +11,7 @@ from tests.helpers import skip_without_fork
 LIVE = [
     "dqn-2learners",
     "asynchronous",
+    "sb3-sac",
     "images-in-a-dict-and-several-choices",
 ]
 
@@ -22,9 +23,8 @@ def test_the_settings_read_are_those_given(name, tmp_path):
     correct.check(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["sac", "period-in-episodes"])
-def test_what_cannot_be_read_is_not_judged(name, tmp_path):
-    CHECKS[name](tmp_path)
+def test_what_cannot_be_read_is_not_judged(tmp_path):
+    CHECKS["period-in-episodes"](tmp_path)
 
 
 @pytest.mark.parametrize("name", [name for name in SAVED if name not in PLANTED])

@@ -101,6 +101,14 @@ def example(right: Fit, rows: Array) -> str:
     return f"{text}, and should be {numbers(should)}." if is_known else f"{text}."
 
 
+def nearest_settings(fit: Fit) -> str:
+    """Where many rows differ, no setting is reported. But an example cannot be checked without."""
+    chosen = {name: fit.model.settings.get(name) for name in fit.variants}
+    words = [f"{name} = {float(x):.4g}" for name, x in fit.numbers.items() if not np.shape(x)]
+    words += [f"{name} = {x}" for name, x in chosen.items() if isinstance(x, str | int | float)]
+    return f" That is at the nearest {', '.join(words)}." if words and fit.share_wrong > 0.2 else ""
+
+
 def numbers(values: Array) -> str:
     text = ", ".join(f"{number:.4g}" for number in values.round(9) + 0)
     return f"[{text}]" if len(values) > 1 else text

@@ -25,6 +25,7 @@ from minirl.audit.variants.steps import situations
 from minirl.rules import faults
 
 LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "sub")  # where a value meets its target
+LARGEST_C_MAX = 2  # the paper's is 1
 
 
 def judge_targets(held: Held) -> Iterator[Finding]:
@@ -102,7 +103,8 @@ def _explanations(
 
 def _unnamed(check: Check, right: Fit, wrong: Array, rows: Array) -> Result:
     part, heads, visits = right.part, right.part.heads, right.part.visits
-    found, shown = differences.counted(right, wrong, rows), example(right, wrong)
+    found = differences.counted(right, wrong, rows)
+    shown = example(right, wrong) + differences.nearest_settings(right)
     if not part.is_loss and check.rule == ORDINARY:
         same = close(visits.target, group_mean(visits.target, groups(visits.time)), 1e-4)
         if share(same[visits.size > 1]) > 0.9 and np.ptp(visits.target):
@@ -132,10 +134,21 @@ def _judge_functions(fit: Fit) -> Iterator[Result]:
         if applies:
             check = _check(fit, rule)._replace(right=statement(fit, function))
             own = fit.faults_of(rule)
-            if function == "w" and not own and not (fit.paper.w(fit.model.step) > 1.01).any():
-                yield check.too_few("steps that the policy had changed since")
+            if function == "w" and not own:
+                yield _judge_trace_limit(check, fit)
             else:
                 yield differences.judge_variants(check, fit, own)
+
+
+def _judge_trace_limit(check: Check, fit: Fit) -> Result:
+    """A limit shows only in a row beyond it."""
+    w = fit.paper.w(fit.model.step).nan_to_num().numpy()
+    if w.max() > fit.paper.c_max + 0.01:
+        return check.passed()
+    if w.max() < LARGEST_C_MAX:
+        return check.too_few("steps that the policy had changed since")
+    step = fit.part.heads.steps.describe(fit.part.visits.observation[w.argmax()])
+    return check.failed(faults.UNCLIPPED_VTRACE, "c = w", f"{step} had c = w = {w.max():.4g}.")
 
 
 def _judge_rewards(fit: Fit) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ class IMPALA(A2C):
     algorithm, data = "impala", "fragments"
     vtrace_policy = choice("learner", "target")
     rho_max = choice(1.0, math.inf, number(1.0, 0.5))
-    c_max = choice(1.0, number(1.0, 0.5, 5))
+    c_max = choice(1.0, math.inf, number(1.0, 0.5))
     advantage_rho_max = choice(None, 1.0, math.inf, number(1.0, 0.5))  # None is rho_max
     lookahead = choice("next target", "own target", "next value")
 

@@ -1,0 +1,104 @@
+"""A user's own paper: the manual's, others on saved recordings, and the mistakes in one."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from minirl.audit import recording
+from minirl.audit.report import results_of
+from minirl.audit.session import as_paper, judge
+from minirl.errors import SettingsError
+from nightly.audit.planted import assert_clean, audit
+from nightly.audit.recordings import FOLDER
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "papers.md").read_text("utf-8")
+BLOCKS = dict(re.findall(r'^```\w+ title="(.*?)"\n(.*?)^```', MANUAL, re.DOTALL | re.MULTILINE))
+IMPORTS = "from minirl.audit.papers import *\n"
+
+
+def audit_munchausen(folder, script, *options):
+    (folder / "train.py").write_text(script)
+    (folder / "munchausen.py").write_text(BLOCKS["munchausen.py"])
+    return audit(folder, options=["--paper=munchausen.py", *options])
+
+
+def test_the_manuals_paper_finds_the_bug(tmp_path):
+    report = audit_munchausen(tmp_path, BLOCKS["train.py"])
+    (cause,) = report["causes"]
+    assert f"FAIL {cause['rule']}: {cause['diagnosis']}" in BLOCKS["failure"]
+    assert f"right      {cause['expected']}" in BLOCKS["failure"]
+    assert cause["observed"].endswith("rows at the value's head differ from Munchausen")
+    assert not {"gamma", "tau", "alpha"} & report["settings"].keys()
+
+
+def test_the_manuals_fix_passes(tmp_path):
+    old, new = (line[1:] for line in BLOCKS["fix"].splitlines())
+    report = audit_munchausen(tmp_path, BLOCKS["train.py"].replace(old, new), "--expect=tau=0.05")
+    assert_clean(report, "dqn", gamma=0.98, tau=0.05, alpha=0.8)
+
+
+def load(folder, source, encoding="utf-8"):
+    (path := folder / "paper.py").write_text(IMPORTS + source, encoding)
+    return as_paper(path)
+
+
+def hold(name, paper):
+    """-> the rules that did not pass, and the settings."""
+    judgement = judge(recording.load(next(FOLDER.glob(f"{name}.*"))), None, paper)
+    problems = {r.rule: r.diagnosis for r in results_of(judgement) if r.verdict != "pass"}
+    return problems, {f.name: f.value for f in judgement.findings if hasattr(f, "value")}
+
+
+FROM_NOTHING = """
+class Mine(Paper):
+    def target(self, step):
+        return step.reward + self.gamma * ~step.terminated * step.next.target_q.amax(1)
+"""
+EXTRA_TERM = """
+class Mine(A2C):
+    def policy_loss(self, step):
+        return super().policy_loss(step) | {"logits": step.policy.logits.square().sum(1)}
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "problems"),
+    [
+        ("sb3-dqn", FROM_NOTHING.replace("self.gamma", "0.5"), ["ordinary_target"]),
+        ("sb3-a2c", "class Mine(A2C):\n    gamma = 0.5", ["ordinary_target"]),
+        ("sb3-a2c", EXTRA_TERM, ["loss_terms"]),
+        ("sb3-a2c", EXTRA_TERM + "    optional_terms = 'entropy', 'logits'", []),
+        ("sb3-a2c", "class Mine(DQN): ...", ["algorithm"]),
+    ],
+    ids=["wrong", "fixed setting", "silent term", "optional term", "another kind"],
+)
+def test_papers_of_other_forms(name, source, problems, tmp_path):
+    assert list(hold(name, load(tmp_path, source))[0]) == problems
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("class Mine(DQN)\n    pass", "SyntaxError"),
+        ("\nimport no_such_module", "paper.py:3: ModuleNotFoundError"),
+        ("def target(step): ...", "must define one paper"),
+        ("class A(DQN): ...\nclass B(DQN): ...", "and has 2"),
+        ("class Mine(Paper): ...", "needs one of the functions target, value_loss, policy_loss"),
+        ("class Mine(DQN):\n    def next_values(self, step): ...", "Did you mean `next_value`?"),
+        ("class Mine(DQN):\n    tau = number(1)", "defines `tau`, which nothing uses"),
+        ("class Mine(DQN):\n    gamma = number(2, 0, 1)", "paper.py:3: ValueError: write number("),
+        ("class Mine(DQN):\n    def target(self, s): s.rewards", "paper.py:3: `target` raised Att"),
+        ("class Mine(DQN):\n    def target(self, s): return s.q", "rows, not shape ["),
+        ("class Mine(DQN):\n    def target(self, s): ...", "rows, not None"),
+    ],
+)
+def test_a_mistake_in_a_paper_is_explained(source, words, tmp_path):
+    with pytest.raises(SettingsError, match=re.escape(words)):
+        hold("sb3-dqn", load(tmp_path, source))
+
+
+def test_a_paper_that_starts_from_nothing_fits_however_it_was_saved(tmp_path):
+    paper = load(tmp_path, FROM_NOTHING.replace("\n", "\r\n") + "# für mich", "utf-8-sig")
+    problems, settings = hold("sb3-dqn", paper)
+    assert (problems, settings["gamma"]) == ({}, 0.97)
