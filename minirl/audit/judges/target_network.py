@@ -68,7 +68,7 @@ def judge_refresh(
     else:
         yield check.passed(_formula(tau))
         yield Setting("target_tau", tau)
-        yield from _read_period(recording, times[refreshes + 1])
+        yield from _read_period(recording, layers, times[refreshes + 1])
 
 
 def _formula(tau: float) -> str:
@@ -88,12 +88,18 @@ def _read_tau(online: Array, target: Array, refreshes: Array) -> float | None:
     return rounded(tau, 5e-3) if tau < 0.5 else round(tau, 5)
 
 
-def _read_period(recording: Recording, refreshed: Array) -> Iterator[Setting]:
+def _read_period(
+    recording: Recording, layers: Collection[int], refreshed: Array
+) -> Iterator[Setting]:
     if len(refreshed) < 2:
         yield Setting("target_period", NOT_READ, "only one refresh was seen", wants_more=True)
         return
     steps, trained = recording.steps, np.flatnonzero(recording.seen)
-    update_times = recording.update_times
+    # Other networks' updates do not count. Once only weights are recorded, they look alike.
+    is_own = np.array([not update.applied.isdisjoint(layers) for update in recording.updates])
+    is_blank = np.array([not update.backward.carried for update in recording.updates])
+    is_countable = not is_blank.any() or is_own[~is_blank].mean() > 0.8
+    update_times = recording.update_times[is_own | is_blank]
     # A refresh may wait for a round, so where rounds are uneven, each gap is a little off.
     strides = np.diff(np.unique(steps.taken_before(update_times, trained)))
     slack = strides.max() if np.ptp(strides) else 0
@@ -101,7 +107,7 @@ def _read_period(recording: Recording, refreshed: Array) -> Iterator[Setting]:
     for setting in (
         _period("target_period", steps.taken_before(refreshed, trained), slack, "env steps"),
         _period("target_period_updates", np.searchsorted(update_times, refreshed)),
-    ):
+    )[: 1 + is_countable]:
         unread = Setting(setting.name, NOT_READ, "it depends on the length of the episodes")
         yield unread if by_episode and setting.bounds else setting
 

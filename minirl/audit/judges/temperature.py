@@ -29,7 +29,7 @@ def judge_temperature(critic: Fit, actor: Fit) -> Iterator[Finding]:
     yield _judge_use(critic, actor, table[:, 1] if learned else np.zeros(1))
     check = Check("temperature_loss", LOSS, learned[0][0].backward.site if learned else None)
     if len(learned) >= 8:
-        yield from _judge_loss(check, actor, *table.T)
+        yield from _judge_loss(check, critic, *table.T)  # only its targets show log p whole
     else:
         yield (
             check.too_few("updates of the temperature") if learned else check.passed("it is fixed")
@@ -56,14 +56,14 @@ def _judge_use(critic: Fit, actor: Fit, parameter: Array) -> Result:
 
 
 def _judge_loss(
-    check: Check, actor: Fit, times: Array, value: Array, gradient: Array
+    check: Check, fit: Fit, times: Array, value: Array, gradient: Array
 ) -> Iterator[Finding]:
     """Its gradient is a line of the batch's entropy, which crosses 0 at the target."""
-    heads, lines = actor.part.heads, []
+    heads, lines = fit.part.heads, []
     answers = [a for a in heads.roles.policies if a.output.path == heads.policy.paths[0]]
     latest = np.searchsorted([answer.time for answer in answers], times)
     for back in 1, 2, 3:  # other rows may have gone through the policy since
-        entropy = np.array([_entropy(actor, answers[max(index - back, 0)]) for index in latest])
+        entropy = np.array([_entropy(fit, answers[max(index - back, 0)]) for index in latest])
         known = np.isfinite(entropy)
         for y in (gradient[known], (gradient / np.exp(value))[known]) if known.sum() >= 8 else ():
             line = np.polyfit(entropy[known], y, 1)
@@ -73,7 +73,7 @@ def _judge_loss(
     target, precision = -offset / slope, max(1e-3, miss)
     least, most = 0.0, np.log(heads.roles.choices)  # the second is a uniform policy's
     if not heads.roles.choices:
-        widths = np.log(2) + actor.paper.correction(actor.model.step, tensor([[0.0]]))
+        widths = np.log(2) + fit.paper.correction(fit.model.step, tensor([[0.0]]))
         least, most = -np.inf, float(widths.sum())
     shown = f"at an entropy of {last:.4g}, its gradient was {gradient[-1]:.4g}."
     if miss > 0.1:
@@ -89,14 +89,14 @@ def _judge_loss(
         yield check.passed()
 
 
-def _entropy(actor: Fit, answer: Answer) -> float:
+def _entropy(fit: Fit, answer: Answer) -> float:
     """Of the policy in that batch, as the paper estimates it."""
-    heads, values = actor.part.heads, answer.output.values
-    step = Step(heads, actor.part.visits)
+    heads, values = fit.part.heads, answer.output.values
+    step = Step(heads, fit.part.visits)
     if not heads.policy.is_categorical:
         draw = heads.recording.answers.get(answer.output.number + 2)  # after the mean and the std
         is_drawn = draw and draw.output.stage == "draw"
         step.rsample = tensor(draw.output.values if draw and is_drawn else values * np.nan)
         values = heads.policy.parameters(answer)
     step.policy = step.distribution(tensor(values.clip(min=-1e4)))
-    return -float(actor.paper.log_prob(step).mean())
+    return -float(fit.paper.log_prob(step).mean())

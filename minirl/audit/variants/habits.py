@@ -91,7 +91,8 @@ def _scale_runs(part: Part, found: Fit) -> bool:
         for scale in (0.0, 1.0)
     )
     here, paid = part.visits.observation, part.observed[:, 0] - bare
-    rows = np.flatnonzero(np.abs(full - bare) > 0.05)
+    last = Step(part.heads, part.visits).last(found.n_step)  # an ending may have a fault
+    rows = np.flatnonzero((np.abs(full - bare) > 0.05) & ~part.heads.steps.ended[last.here])
     rows = rows[np.unique(here[rows], return_index=True)[1]]
     if len(rows) < 10:
         return False
