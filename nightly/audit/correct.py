@@ -407,6 +407,12 @@ CHOICES = {
             ),
         ],
     ),
+    "lag-without-a-target-network": Small(
+        "async_ppo",
+        "appo",
+        VTRACE | dict(vtrace_policy="learner"),
+        FAULTS["no-target-policy"].edits,
+    ),
     "actor-in-a-thread": Small(
         "async_ppo",
         "appo",

@@ -52,6 +52,7 @@ GROUPS = [
     "exploration-repaired burn-in-outputs-trained",
     "weights-upside-down",
     "advantage-past-termination",
+    "actor-keeps-its-first-weights",
     "mean-of-means seeds-overlap",
     "bias-not-reduced",
     "no-correction larger-twin temperature-runs-away envs-action-stored",

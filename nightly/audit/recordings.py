@@ -77,7 +77,7 @@ def record(name, folder):
         path = path_of(name, listen.call_args.args[0])
     whole = judging.call_args.args[0]
     # The start of a run will do if it shows the faults. That nothing shows takes all of it.
-    lengths = [len(whole.in_order) // part for part in (4, 2) if name in PLANTED]
+    lengths = [len(whole.in_order) // part for part in (16, 4, 2) if name in PLANTED]
     for world in [*(World(whole.in_order[:length]) for length in lengths), whole]:
         recording.save(world, path)
         if passes(name, folder):

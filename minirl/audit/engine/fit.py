@@ -114,7 +114,9 @@ class Fit:
         sizes = np.nan_to_num(np.abs(self.terms[-1]).sum(1))
         sizes = np.stack([np.bincount(self.rows.group, size) for size in sizes.T], 1)
         shows = (sizes > 1e-4 * sizes.max(1, keepdims=True))[self.rows.group]
-        weights = np.where(shows, self.solution.coefficients, np.nan)
+        shares = np.abs(self.solution.coefficients) * sizes[self.rows.group]
+        is_silent = shares < 1e-6 * shares.sum(1, keepdims=True)
+        weights = np.where(shows, self.solution.coefficients * ~is_silent, np.nan)
         return dict(zip(self.model.names, weights.T, strict=True))
 
     @property
@@ -163,14 +165,14 @@ def evaluate(part: Part, variants: Variants, numbers: Values) -> Fit:
     rows, observed = _rows(model), np.nan_to_num(part.observed, nan=1e3, posinf=1e3, neginf=1e3)
     if part.is_loss:
         solution = regress(terms, observed + 0 * terms[..., 0], terms.shape[3], rows)
-        # A group with no more equations than unknowns fits anything.
-        known = np.bincount(rows.group, ~np.isnan(solution.misses).all(0))[rows.group]
-        unknowns = terms.shape[3] + sum(map(np.ndim, numbers.values()))
-        equations = known * (terms.shape[2] if part.function == "value_loss" else 1)
-        solution.misses[:, equations <= unknowns + 1] = np.nan
     else:
         misses = np.abs(observed - terms[..., 0])[..., 0]
         solution = Solution(np.ones((len(observed), 1)), misses, np.zeros(0))
+    if unknowns := terms.shape[3] * part.is_loss + sum(map(np.ndim, numbers.values())):
+        # A group with no more equations than unknowns fits anything.
+        known = np.bincount(rows.group, ~np.isnan(solution.misses).all(0))[rows.group]
+        equations = known * (terms.shape[2] if part.function == "value_loss" else 1)
+        solution.misses[:, equations <= unknowns + 1] = np.nan
     if "rounding" in model.used:
         shift = _predict(model, {**numbers, "rounding": ROUNDING}) - terms
         doubt = np.linalg.norm(_weighed(shift, solution.coefficients), axis=(2, 3))

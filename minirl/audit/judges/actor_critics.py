@@ -45,7 +45,7 @@ def judge_actor_critic(roles: Roles, claim: Claim) -> Judgement:
         actor = hold([policy_part(paper, heads, critic) for paper in family], critic)
         findings += _judge_actor(actor, findings)
     algorithm = (actor.fit.part.paper if actor else family[0]).algorithm or "a2c"
-    return Judgement(algorithm, [*findings, *_judge_updates(algorithm, heads, findings)])
+    return Judgement(algorithm, [*findings, *_judge_updates(algorithm, stated, heads, findings)])
 
 
 def _papers(heads: Heads, stated: str | None, lags: bool) -> list[Sequence[type[Paper]]]:
@@ -57,6 +57,7 @@ def _papers(heads: Heads, stated: str | None, lags: bool) -> list[Sequence[type[
     on_policy: Sequence[type[Paper]] = [A2C, PPO][:: order if ratios_move else 1]
     if stated == "ppo" or (has_epochs and stated != "a2c"):
         on_policy = [PPO]
+    order = order if "target policy" in heads.features else 1
     corrected: Sequence[type[Paper]] = [APPO] if stated == "appo" else [IMPALA, APPO][::order]
     if lags or stated == "reinforce":
         return [corrected] if lags else [[REINFORCEWithBaseline]]
@@ -91,13 +92,17 @@ def _judge_actor(actor: Held | None, before: Sequence[Finding]) -> Iterator[Find
         )
 
 
-def _judge_updates(algorithm: str, heads: Heads, before: Sequence[Finding]) -> Iterator[Finding]:
+def _judge_updates(
+    algorithm: str, stated: str | None, heads: Heads, before: Sequence[Finding]
+) -> Iterator[Finding]:
     recording = heads.recording
     if algorithm in VTRACE:
-        yield from ratios.read_lag(heads)
+        yield from ratios.judge_lag(heads)
     else:
         yield from judge_row_use(recording, heads.scores)
-    if algorithm == "appo":
+    if algorithm == "appo" and not (stated or heads.policy.target_layers):
+        yield Check("target_refresh").passed("there is no target network, and none was claimed")
+    elif algorithm == "appo":
         layers = heads.policy.trained_layers, heads.policy.target_layers
         yield from judge_refresh(recording, *layers, faults.NO_TARGET_POLICY)
     if algorithm != "ppo":

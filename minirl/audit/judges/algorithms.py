@@ -13,6 +13,8 @@ from minirl.audit.judges.holding import Claim
 from minirl.audit.judges.off_policy import judge_off_policy
 from minirl.audit.judges.own_paper import mistake
 from minirl.audit.judges.q_learners import judge_q_learner
+from minirl.audit.judges.real_rows import find_stuck_observation
+from minirl.audit.judges.weights import judge_silence
 from minirl.audit.recorder.records import Remark
 from minirl.audit.table.heads import Heads
 from minirl.audit.table.recording import Recording
@@ -52,8 +54,8 @@ def _unknown(obstacle: Fault) -> Judgement:
 
 
 def _judge_learner(roles: Roles, stated: str | None, paper: Any) -> Judgement:
-    if obstacle := _find_obstacle(roles):
-        return _unknown(obstacle)
+    if stop := _find_obstacle(roles):
+        return _unknown(stop) if isinstance(stop, Fault) else Judgement(UNKNOWN, [stop])
     world, has_masks = roles.recording.world, roles.recording.steps.has_masks
     judge_kind, trains, family = judge_q_learner, "Q-values and no policy", "Q_LEARNERS"
     if roles.has_twins:
@@ -92,12 +94,19 @@ def _severity(finding: Finding) -> int:
     return SEVERITY[finding.verdict] if isinstance(finding, Result) else 0
 
 
-def _find_obstacle(roles: Roles) -> Fault | None:
+def _find_obstacle(roles: Roles) -> Fault | Result | None:
+    """What keeps the script from being read, or a failure that leaves nothing to read."""
     if not roles.trained:
         return obstacles.NO_HEAD
     trained = np.concatenate([answer.observations[~answer.padding] for answer in roles.trained])
     if share(trained >= 0) < 0.3:
         return obstacles.UNNAMED_ROWS
+    if stuck := find_stuck_observation(roles.recording, trained):
+        return stuck
+    pairs = (pair for update in roles.recording.updates for pair in update.derivatives)
+    own = (d for a, d in pairs if a.kind not in roles.policy_sources and not a.output.source)
+    if roles.value and not any(derivative.gradient.any() for derivative in own):
+        return judge_silence(["value_loss"], Check("loss_terms", site=roles.recording.site(())))
     steps = roles.recording.steps
     here = np.unique(trained[steps.real[trained] & ~steps.ended[trained]])
     repeated = (steps.action[steps.next[here]] == steps.action[here]).all(1)

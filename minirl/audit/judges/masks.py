@@ -92,7 +92,9 @@ def judge_even_exploration(replayed: Replayed) -> Result:
     """Among the legal actions that are not the best, none is taken more often than chance says."""
     right = "a random action is any legal one, with equal chances"
     check, steps = Check("even_exploration", right, replayed.answers[0].output.site), replayed.steps
-    here = np.flatnonzero(replayed.recording.playing & ~steps.forbidden(replayed.recording.actions))
+    is_legal = replayed.recording.playing & ~steps.forbidden(replayed.recording.actions)
+    # Later on, only weights may have been recorded.
+    here = np.flatnonzero(is_legal & (steps.stepped_at < replayed.answers[-1].time))
     q, others = replayed.acting.latest(here, steps.stepped_at[here]), replayed.legal[here].copy()
     asked = np.flatnonzero(~np.isnan(q[:, 0]))
     others[asked, np.where(others, q, -np.inf)[asked].argmax(1)] = False

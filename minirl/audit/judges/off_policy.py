@@ -1,6 +1,7 @@
 """SAC, TD3 and DDPG: which it is, their twins, and their judges in the order they need."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -23,19 +24,21 @@ from minirl.rules import faults
 def judge_off_policy(roles: Roles, claim: Claim) -> Judgement:
     heads = Heads(roles, "replay")
     has_twins = max(len(roles.critics), len(heads.replayed.copies)) > 1 or claim.algorithm == "td3"
-    nearest: type[Paper] = TD3 if has_twins else DDPG
+    nearest: type[Paper] = TD3 if has_twins or _asks_twice(heads) else DDPG
     if heads.policy.family:
         nearest = SAC if roles.critiques else DiscreteSAC
     paper = claim.paper or nearest
     findings = list(_judge_networks(heads, paper.algorithm or nearest.algorithm))
-    if not failed(findings) & {"twins", "own_loss", "next_action"}:
+    if not failed(findings) & {"twins", "own_loss", "next_action", "parameters_move"}:
         findings += _judge_losses(heads, paper)
     return Judgement(paper.algorithm or nearest.algorithm, findings)
 
 
 def _judge_networks(heads: Heads, algorithm: str) -> Iterator[Finding]:
     roles, recording, replayed, policy = heads.roles, heads.recording, heads.replayed, heads.policy
-    yield from judge_optimizer(recording, roles.value_layers | policy.trained_layers)
+    yield from (found := [*judge_optimizer(recording, roles.value_layers | policy.trained_layers)])
+    if "parameters_move" in failed(found):  # a network that stands still passes for a target
+        return
     yield from judge_buffer(replayed)
     yield from judge_memory(heads, policy.acting_answers)
     if heads.steps.has_masks:
@@ -76,6 +79,13 @@ def _judge_losses(heads: Heads, paper: type[Paper]) -> Iterator[Finding]:
     is_read = passed(found) - failed(found) >= {"policy_loss", "ordinary_target", "loss_terms"}
     if actor and critic and is_read and "temperature" in critic.fit.numbers:
         yield from judge_temperature(critic.fit, actor.fit)
+
+
+def _asks_twice(heads: Heads) -> bool:
+    """As a script does whose twins are one network."""
+    asked = [a.output for a in heads.roles.critiques if a.output.layers in heads.replayed.copies]
+    repeats = [np.array_equal(one.action, other.action) for one, other in pairwise(asked)]
+    return sum(repeats) > len(repeats) / 3
 
 
 def _paired(heads: Heads) -> list[tuple[frozenset[int], frozenset[int]]]:

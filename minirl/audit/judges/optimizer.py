@@ -36,11 +36,17 @@ def _judge_movement(recording: Recording, heads: Collection[int]) -> Result:
     _, sketches = recording.sketches(learners)
     if len(recording.updates) < 8 or len(sketches) < 8:
         return check.too_few("updates")
+    if not (is_finite := np.isfinite(sketches).all(0)).all():
+        first = learners[is_finite.argmin()]
+        example = f"{first.name} was no longer finite after {len(recording.updates)} updates."
+        found = f"{(~is_finite).sum()} of {len(learners)} are not finite"
+        return check._replace(site=recording.site(())).failed(faults.NAN_WEIGHTS, found, example)
     still = [learners[column] for column in np.flatnonzero(np.ptp(sketches, axis=0) == 0)]
     if not still:
         return check.passed(f"all {len(learners)} parameters moved")
     fault = faults.NO_STEP if len(still) == len(learners) else faults.NOT_OPTIMIZED
-    fault = fault if still[0].number in reached else faults.NO_GRADIENT
+    norms = [step.norms.get(still[0].number, 1) for step in recording.all(Applied)] or [1]
+    fault = fault if still[0].number in reached and any(norms) else faults.NO_GRADIENT
     names = ", ".join(parameter.name for parameter in still[:4]) + ", ..." * (len(still) > 4)
     example = (
         f"{still[0].name} is what it was at the start, after {len(recording.updates)} updates."

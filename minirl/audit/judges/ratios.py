@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.engine.step import Step
-from minirl.audit.findings import Check, Result, Setting
+from minirl.audit.findings import Check, Finding, Result, Setting
 from minirl.audit.judges import obstacles
 from minirl.audit.recorder.records import Applied, Remark
 from minirl.audit.table import Array
@@ -17,6 +17,7 @@ from minirl.audit.table.statistics import share
 from minirl.rules import faults
 
 TF32_ROUNDING = 2**-10  # it keeps ten bits of each factor
+LONGEST_LAG = 100  # in updates
 
 
 def true_log_ratios(heads: Heads) -> Array:
@@ -33,7 +34,7 @@ def is_lagging(heads: Heads) -> bool:
     return share(first.round_began > began[next_round.clip(max=len(began) - 1)]) > 0.5
 
 
-def read_lag(heads: Heads) -> Iterator[Setting]:
+def judge_lag(heads: Heads) -> Iterator[Finding]:
     """From the checksum of the weights that each step was played with."""
     held_at = {
         answer.output.version: index
@@ -55,6 +56,16 @@ def read_lag(heads: Heads) -> Iterator[Setting]:
         note = "updates between a step's weights and its first use"
         bounds = (lags.min(), lags.max()) if np.ptp(lags) else None
         yield Setting("policy_lag", int(np.median(lags)), note, bounds)
+    acting, steps = heads.policy.acting_answers, heads.steps
+    check = Check("actor_weights", "actors load the learner's weights", acting[0].output.site)
+    played = [a for a in acting if (steps.stepped_at[a.observations] > a.time).all()]
+    if len({(a.process, a.output.version) for a in played}) > len({a.process for a in played}):
+        yield check.passed()
+    elif len(held_at) < LONGEST_LAG:
+        yield check.too_few("updates for the actors to get new weights")
+    else:
+        example = f"the learner's weights had changed {len(held_at) - 1} times."
+        yield check.failed(faults.STALE_ACTOR, "they act with their first weights", example)
 
 
 def _first_visits(heads: Heads) -> Scores:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from minirl.audit.findings import Check, Result
+from minirl.audit.table import Array
 from minirl.audit.table.errors import Errors
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.scores import Scores
+from minirl.audit.table.statistics import share
 from minirl.rules import faults
 
 
@@ -32,3 +34,16 @@ def judge_real_rows(recording: Recording, tables: Sequence[Errors | Scores]) -> 
         "led to got a gradient, though no action can be taken there."
     )
     return check.failed(fault, found, example)
+
+
+def find_stuck_observation(recording: Recording, trained: Array) -> Result | None:
+    """`trained` has each row's observation. Nothing else can be read of a script that is stuck."""
+    steps, trained = recording.steps, trained[trained >= 0]
+    is_first = steps.previous < 0
+    played = np.isin(steps.env, steps.env[trained]) & (steps.next >= 0)
+    if len(trained) < 100 or share(is_first[trained]) < 0.9 or share(is_first[played]) > 0.5:
+        return None
+    check = Check("real_rows", "each row starts where the step before it ended", recording.site(()))
+    found = f"{is_first[trained].sum()} of {len(trained)} rows start at an episode's first"
+    example = f"the observation of {steps.describe(trained[-1])} stood in for the later ones."
+    return check.failed(faults.STUCK_OBSERVATION, found, example)

@@ -80,10 +80,13 @@ def _judge(held: Held, rule: str, rows: Array, own: list[Variant]) -> Result:
         explained = suspects & tried.fits
         # It must give a third of them exactly. The others may have a second fault.
         is_clear = 3 * explained.sum() > (suspects & (tried.known | right.known)).sum()
+        is_partial = (rows & tried.fits).sum() < 0.9 * (rows & tried.known).sum()
+        # A variant may shrink to less than its name says: in a few rows, or without any reward.
+        if rule == ORDINARY and (is_partial or abs(tried.paper.reward_scale) < 1e-5):
+            continue
         if variant.fault and is_clear and count_steps(right, explained) >= EARNED:
             found = written(held.fit, rule, variant.found)
-            if (rows & tried.fits).sum() < 0.9 * (rows & tried.known).sum():
-                found += f", in {explained.sum()} of {rows.sum()} rows"
+            found += f", in {explained.sum()} of {rows.sum()} rows" * bool(is_partial)
             return check.failed(variant.fault, found, example(right, explained))
     if wrong.any():
         return _unnamed(check, right, wrong, rows)
@@ -106,12 +109,15 @@ def _unnamed(check: Check, right: Fit, wrong: Array, rows: Array) -> Result:
     found = differences.counted(right, wrong, rows)
     shown = example(right, wrong) + differences.nearest_settings(right)
     if not part.is_loss and check.rule == ORDINARY:
-        same = close(visits.target, group_mean(visits.target, groups(visits.time)), 1e-4)
+        updates = groups(visits.time)
+        same = close(visits.target, group_mean(visits.target, updates), 1e-4)
         if share(same[visits.size > 1]) > 0.9 and np.ptp(visits.target):
             shown = f"every row of the last update had the target {visits.target[-1]:.4g}."
             found = "target = the mean of the minibatch's targets"
             return check.failed(faults.BROADCAST_TARGETS, found, shown)
-        if heads.data == "rollouts" and heads.critic.targets_move and not heads.critic.reevaluates:
+        has_one_weight = share(close(visits.weight / group_mean(visits.weight, updates), 1)) > 0.9
+        are_made_once = heads.data == "rollouts" and not heads.critic.reevaluates
+        if has_one_weight and are_made_once and heads.critic.targets_move:
             found = "a step gets another target at each visit, though no value was computed anew"
             return check.failed(faults.MISPLACED_TARGETS, found, shown)
     if not part.is_loss and (formula := recover_formula(right, wrong)):

@@ -9,7 +9,7 @@ from minirl.audit.engine.fit import Fit, evaluate, refit
 from minirl.audit.engine.settings import Variant
 from minirl.audit.engine.step import Step, tensor
 from minirl.audit.table import Array
-from minirl.audit.table.statistics import consensus
+from minirl.audit.table.statistics import consensus, share
 from minirl.audit.table.visits import groups
 from minirl.audit.variants import ADVANTAGE, faults_of
 from minirl.rules import faults
@@ -132,6 +132,11 @@ def _of_pushed_action(paper: Any, step: Step, _: Any) -> Any:
     return step.policy.log_prob(pushed).masked_fill(sizes < sizes.median(), torch.nan)
 
 
+def _pushes_others(fit: Fit) -> bool:
+    is_other = fit.paper.log_prob(fit.model.step) != fit.model.step.log_prob
+    return fit.is_clean and share(is_other.numpy()[fit.fits]) > 0.2
+
+
 add = faults_of(FAULTS, "clip_above clip_below", "objective", "clipped")
 add(faults.CLIPPED_LOSSES, "max(ratio x A, clamp(ratio) x A)", _larger)
 add(faults.CLIPPED_LOSSES, "clamp(ratio) x A", _clipped)
@@ -141,4 +146,4 @@ add = faults_of(FAULTS, "policy_loss", "climbed")
 add(faults.NOT_THE_LEAST, "loss = ... - max of the critics", lambda p, q, _: q.amax(1))
 # This one is last, since with two actions a flipped sign looks like it too.
 add = faults_of(FAULTS, "scored_action", "log_prob", "centre", "discrete")
-add(faults.OTHER_ACTION, "log p(another action)", _of_pushed_action, holds=lambda fit: fit.is_clean)
+add(faults.OTHER_ACTION, "log p(another action)", _of_pushed_action, holds=_pushes_others)
