@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from nightly.audit import correct, planted, recordings, unread
+from nightly.audit import correct, planted, recordings, unread, unseen
+from nightly.suite.measuring import measure
 
 SEEDS = range(300, 320)
 
@@ -37,6 +38,16 @@ def test_the_audit_names_faults_that_are_planted_together(smoke, note):
     failed = failures(groups)
     note(groups=len(groups), missed_or_misnamed=list(failed))
     assert not failed
+
+
+@pytest.mark.profile("weekly")
+def test_the_audit_on_unseen_bugs(tmp_path, smoke, note):
+    """None may pass, unless nightly/audit/survivors.toml says why it does."""
+    bugs = [*unseen.blind_faults(), *unseen.mutants(0 if smoke else 100)][: 1 if smoke else None]
+    reports = measure(unseen.Bug.audit, bugs, tmp_path)
+    passed = [name for name, report in reports.items() if report["exit_code"] == 0]
+    note(bugs=len(bugs), caught=sum(r["exit_code"] == 1 for r in reports.values()), passed=passed)
+    assert set(passed) <= set(unseen.SURVIVORS)
 
 
 def test_the_audit_says_what_it_cannot_read(smoke, note):

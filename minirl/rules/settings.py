@@ -60,6 +60,7 @@ SETTINGS: dict[str, type | tuple[str, ...]] = {
     "gradient_reach": float,
     "reward_scale": float,
     "reward_shift": float,
+    "termination_reward": float,
     "reward_transform": ("clip", "sign", "running"),
     "time_limits": ("obeyed", "ignored"),
     "learners": float,

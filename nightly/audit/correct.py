@@ -280,6 +280,16 @@ CHOICES = {
             ("            own.data", "        own.data"),
         ],
     ),
+    "actions-stored-as-tensors": Small(
+        "td3",
+        "td3",
+        dict(gamma=0.95, target_noise=0.25),
+        [
+            ("HIGH).numpy()", "HIGH)"),
+            ("env.step(action)", "env.step(action.numpy())"),
+            ("zip(*rows))\n", "zip(*rows))\n    action = torch.stack([row[1] for row in rows])\n"),
+        ],
+    ),
     "deterministic": Small("td3", "ddpg", dict(gamma=0.95, target_noise=0), (), ("--ddpg",)),
     "monte-carlo": Small(
         "reinforce",

@@ -23,6 +23,7 @@ SEED = 0
 SUBJECTS = ["vector", "one-step-actor-critic", "asynchronous", "impala", "recurrent", "monte-carlo"]
 SUBJECTS += ["baseline", "rainbow", "sequences", "categorical", "quantiles", "q-lambda", "soft"]
 SUBJECTS += ["soft-and-discrete", "twin-delayed", "deterministic"]
+SURVIVORS = tomllib.loads((HERE / "survivors.toml").read_text())
 
 
 class Bug(NamedTuple):
@@ -30,6 +31,9 @@ class Bug(NamedTuple):
     source: str
     arguments: tuple
     settings: dict  # that the audit is told to expect, since a mutant may only change a constant
+
+    def __str__(self):
+        return self.name
 
     def audit(self, folder):
         (folder / "train.py").write_text(self.source)

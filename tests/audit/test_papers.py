@@ -9,7 +9,8 @@ from minirl.audit import recording
 from minirl.audit.report import results_of
 from minirl.audit.session import as_paper, judge
 from minirl.errors import SettingsError
-from nightly.audit.planted import assert_clean, audit
+from nightly.audit.correct import CHOICES
+from nightly.audit.planted import assert_clean, audit, write_trainer
 from nightly.audit.recordings import FOLDER
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "papers.md").read_text("utf-8")
@@ -38,6 +39,18 @@ def test_the_manuals_fix_passes(tmp_path):
     assert_clean(report, "dqn", gamma=0.98, tau=0.05, alpha=0.8)
 
 
+def test_a_term_on_the_stored_action_is_read_in_the_policys_units(tmp_path):
+    cloning = "(0.3 * ((actor(obs) - action) / HALF).square().sum(1) - critics[0]("
+    trainer = CHOICES["actions-stored-as-tensors"]
+    edits = [
+        *trainer.edits,
+        ("(-critics[0](obs, actor(obs)).mean())", cloning + "obs, actor(obs))).mean()"),
+    ]
+    write_trainer(tmp_path, trainer.trainer, edits)
+    (tmp_path / "paper.py").write_text(IMPORTS + CLONING)
+    assert_clean(audit(tmp_path, options=["--paper=paper.py"]), "td3", bc_coef=0.3, paper="Mine")
+
+
 def load(folder, source, encoding="utf-8"):
     (path := folder / "paper.py").write_text(IMPORTS + source, encoding)
     return as_paper(path)
@@ -55,10 +68,21 @@ class Mine(Paper):
     def target(self, step):
         return step.reward + self.gamma * ~step.terminated * step.next.target_q.amax(1)
 """
+# With a shift of the rewards, and its opposite at a termination, this would fit.
+CONSTANT_TOO_MANY = """
+class Mine(DQN):
+    def next_value(self, step):
+        return super().next_value(step) + 0.2
+"""
+CLONING = """
+class Mine(TD3):
+    def policy_loss(self, step):
+        return super().policy_loss(step) | {"bc": (step.policy - step.action).square().sum(1)}
+"""
 EXTRA_TERM = """
 class Mine(A2C):
     def policy_loss(self, step):
-        return super().policy_loss(step) | {"logits": step.policy.logits.square().sum(1)}
+        return super().policy_loss(step) | {"size": step.policy.mean.square().sum(1)}
 """
 
 
@@ -66,12 +90,13 @@ class Mine(A2C):
     ("name", "source", "problems"),
     [
         ("sb3-dqn", FROM_NOTHING.replace("self.gamma", "0.5"), ["ordinary_target"]),
+        ("sb3-dqn", CONSTANT_TOO_MANY, ["ordinary_target"]),
         ("sb3-a2c", "class Mine(A2C):\n    gamma = 0.5", ["ordinary_target"]),
         ("sb3-a2c", EXTRA_TERM, ["loss_terms"]),
-        ("sb3-a2c", EXTRA_TERM + "    optional_terms = 'entropy', 'logits'", []),
+        ("sb3-a2c", EXTRA_TERM + "    optional_terms = 'entropy', 'size'", []),
         ("sb3-a2c", "class Mine(DQN): ...", ["algorithm"]),
     ],
-    ids=["wrong", "fixed setting", "silent term", "optional term", "another kind"],
+    ids=["wrong", "constant", "fixed setting", "silent term", "optional term", "another kind"],
 )
 def test_papers_of_other_forms(name, source, problems, tmp_path):
     assert list(hold(name, load(tmp_path, source))[0]) == problems
@@ -87,6 +112,7 @@ def test_papers_of_other_forms(name, source, problems, tmp_path):
         ("class Mine(Paper): ...", "needs one of the functions target, value_loss, policy_loss"),
         ("class Mine(DQN):\n    def next_values(self, step): ...", "Did you mean `next_value`?"),
         ("class Mine(DQN):\n    tau = number(1)", "defines `tau`, which nothing uses"),
+        ("class Mine(DQN):\n    epsilon = number(1)", "has a setting `epsilon` of its own"),
         ("class Mine(DQN):\n    gamma = number(2, 0, 1)", "paper.py:3: ValueError: write number("),
         ("class Mine(DQN):\n    def target(self, s): s.rewards", "paper.py:3: `target` raised Att"),
         ("class Mine(DQN):\n    def target(self, s): return s.q", "rows, not shape ["),

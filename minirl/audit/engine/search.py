@@ -34,7 +34,7 @@ def search(part: Part, options: Sequence[Variant], variants: Variants) -> tuple[
         if not sample.is_clean and taken:  # the first change may only have come near
             detour = _descend(start, [one for one in options if one is not taken[0]])
             detour = sample if detour is start else _descend(detour, options)
-            sample = detour if detour.beats(sample) else sample
+            sample = detour if detour.beats(sample, 1 - ENOUGH) else sample
         if found and sample.variants == variants and not sample.is_clean:
             break
         found.append((whole := refit(evaluate(part, sample.variants, sample.numbers)), sample))

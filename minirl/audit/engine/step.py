@@ -53,7 +53,9 @@ class Step:
 
     @cached_property
     def action(self) -> Tensor:
-        """[N] for a Discrete one, from 0. Otherwise [N, dimensions], as it was sampled."""
+        """[N] for a Discrete one, from 0. Otherwise [N, dimensions], in the policy's own units."""
+        if self.heads.roles.critiques:
+            return tensor(self.heads.proposals.stored.latest(self.here, self.visits.time))
         if self.heads.roles.trains_policy:
             return self.as_action(self.heads.policy.drawn(self.here))
         return torch.from_numpy(self.heads.replayed.action[self.here].clip(min=0))

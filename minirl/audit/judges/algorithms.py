@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from minirl.audit.engine.model import PaperError
-from minirl.audit.findings import UNKNOWN, Check, Finding, Judgement, Result
+from minirl.audit.findings import UNKNOWN, Check, Finding, Judgement, Result, Setting
 from minirl.audit.judges import learners, obstacles
 from minirl.audit.judges.actor_critics import judge_actor_critic
 from minirl.audit.judges.holding import Claim
 from minirl.audit.judges.off_policy import judge_off_policy
-from minirl.audit.judges.own_paper import mistake
+from minirl.audit.judges.own_paper import mistake, own_functions
 from minirl.audit.judges.q_learners import judge_q_learner
 from minirl.audit.judges.real_rows import find_stuck_observation
 from minirl.audit.judges.weights import judge_silence
@@ -39,7 +39,9 @@ def judge(world: World, stated: str | None = None, paper: Any = None) -> Judgeme
         except PaperError as error:
             if paper is None:
                 raise
-            raise mistake(paper.__module__, str(error), error.__cause__) from None
+            own = ", ".join(f"`{name}`" for name in own_functions(paper))
+            hint = "" if error.__cause__ else f". Check the shapes in {own}"
+            raise mistake(paper.__module__, f"{error}{hint}", error.__cause__) from None
         if found.algorithm != UNKNOWN and learners.are_one_group(roles):
             findings = [*found.findings, *learners.judge_learners(roles)]
             found = Judgement(found.algorithm, findings, found.features | {"learners"})
@@ -61,15 +63,20 @@ def _judge_learner(roles: Roles, stated: str | None, paper: Any) -> Judgement:
     if roles.has_twins:
         judge_kind, trains, family = judge_off_policy, "a policy by its critic", "CLIMBERS"
     elif roles.trains_policy:
-        judge_kind, trains, family = judge_actor_critic, "a policy by its log p", "POLICY_GRADIENTS"
-        if len(Heads(roles, "rollouts").played) < 20:
-            what = "steps that the policy both played and learned from"
-            return Judgement(UNKNOWN, [Check("algorithm").too_few(what)])
+        judge_kind, trains, family = (
+            judge_actor_critic,
+            "a distribution over actions",
+            "POLICY_GRADIENTS",
+        )
     lacks_head = hasattr(paper, "policy_loss") and judge_kind is judge_q_learner
     if paper and (lacks_head or paper.algorithm not in ("", *group(family))):
         text = f"the script trains {trains}, and {paper.__name__} is a paper of another kind"
-        return _unknown(Fault(text, "Start the paper from the one of minirl's that is nearest."))
+        return _unknown(Fault(text, obstacles.OTHER_KIND))
+    if judge_kind is judge_actor_critic and len(Heads(roles, "rollouts").played) < 20:
+        what = "steps that the policy both played and learned from"
+        return Judgement(UNKNOWN, [Check("algorithm").too_few(what)])
     algorithm, findings, _ = judge_kind(roles, Claim(stated, paper))
+    findings += [Setting("paper", paper.__name__, "that it was held against")] if paper else []
     has_masks |= any(finding.name == "loss_mask" for finding in findings)
     present = dict(masks=has_masks, memory=world.has_memory, own_paper=paper is not None)
     return Judgement(algorithm, findings, frozenset(name for name in present if present[name]))

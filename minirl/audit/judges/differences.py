@@ -11,6 +11,7 @@ from minirl.audit.engine.fit import Fit
 from minirl.audit.engine.settings import Variant
 from minirl.audit.engine.step import Step, tensor
 from minirl.audit.findings import Check, Result
+from minirl.audit.judges.own_paper import own_functions
 from minirl.audit.table import Array
 from minirl.audit.variants import ADVANTAGE, ORDINARY
 
@@ -32,9 +33,11 @@ def judge_variants(check: Check, fit: Fit, own: list[Variant]) -> Result:
 
 
 def statement(fit: Fit, function: str) -> str:
-    """The formula that a paper's function has as its docstring."""
-    member = getattr(fit.part.paper, function)
-    return inspect.cleandoc(member.__doc__ or f"as in {member.__qualname__}").splitlines()[0]
+    """The formula that a paper's function has as its docstring, or those of a user's own."""
+    own = [name for name in own_functions(fit.part.paper) if name in fit.model.used]
+    members = [getattr(fit.part.paper, name) for name in own or [function]]
+    formulas = [inspect.cleandoc(one.__doc__).partition("\n")[0] for one in members if one.__doc__]
+    return "; ".join(formulas) or f"as in {members[0].__qualname__}"
 
 
 def written(fit: Fit, rule: str, text: str) -> str:
@@ -124,6 +127,8 @@ def _quantities(fit: Fit, row: int) -> Iterator[str]:
     if fit.part.function == "policy_loss":
         quantities = {"log p": lambda: paper.log_prob(step), "ratio": lambda: paper.ratio(step)}
         quantities["advantage"] = lambda: paper.advantage(step)
+    if fit.part.function == "policy_loss" and fit.part.heads.roles.critiques:
+        quantities |= {"action": lambda: step.action[:, 0], "policy": lambda: step.outputs[:, 0]}
     for name, compute in quantities.items():
         with suppress(Exception):  # this paper has no such number
             value = compute()[row].item()

@@ -9,7 +9,7 @@ from minirl.audit.engine.fit import Fit
 from minirl.audit.engine.model import Part, choices_of
 from minirl.audit.engine.search import search
 from minirl.audit.engine.settings import Variant
-from minirl.audit.judges.own_paper import own_names
+from minirl.audit.judges.own_paper import own_functions, own_names
 from minirl.audit.papers import Paper
 from minirl.audit.table.heads import Heads
 from minirl.audit.variants import policies, soft, steps, values
@@ -18,6 +18,7 @@ from minirl.rules import Fault
 
 MIN_ROWS = 50
 MAX_PAIRS = 12_000_000  # of quantiles, in all the rows that are judged
+SHAPING = {"reward_shift", "termination_reward"}
 
 
 class Claim(NamedTuple):
@@ -66,6 +67,8 @@ def hold(parts: Sequence[Part], after: Held | None = None, no: Fault | None = No
         own = (policies if part.function == "policy_loss" else values).FAULTS
         faults = [one for one in _for(part, steps.FAULTS + soft.FAULTS + own) if one.fault != no]
         sound = [*choices_of(part.paper), *_for(part, list(habits(part)))]
+        if own_functions(part.paper):  # these would take in any constant that its formula lacks
+            sound = [one for one in sound if one.slot not in SHAPING - {*own_names(part.paper)}]
         held.append(Held(*search(part, sound + faults, start), faults))
         # A loss without a ratio may be another paper's.
         if held[-1].fit.is_clean and not held[-1].fit.faults_of("ratio"):

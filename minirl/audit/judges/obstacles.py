@@ -73,6 +73,10 @@ WEIGHTED_ROWS = Fault(
     "To have it read, switch off importance weights and gradient accumulation.",
 )
 
-# The diagnoses that go with these fixes name a layer.
+# The diagnoses that go with these fixes name a layer or a paper.
+OTHER_KIND = (
+    "Start the paper from the nearest of minirl's. A Q-learner's loss may hold only the value of "
+    "the action that was taken."
+)
 OWN_MEMORY = "Use torch's LSTM or GRU, or their cells. For other memories, use `minirl check`."
 CHANGED_STATE = "Store states in float32, and change them only by setting them to zero."

@@ -11,6 +11,7 @@ from minirl.audit.engine.model import settings_of
 from minirl.audit.engine.settings import Choice, Number, Threshold
 from minirl.audit.papers import Paper
 from minirl.errors import SettingsError
+from minirl.rules.settings import SETTINGS
 from minirl.system.paths import user_path
 
 FUNCTIONS = "target", "value_loss", "policy_loss"
@@ -55,10 +56,16 @@ def own_names(paper: type) -> list[str]:
     return [name for kind in own for name in vars(kind) if not name.startswith("_")]
 
 
+def own_functions(paper: type) -> list[str]:
+    return [name for name in own_names(paper) if callable(getattr(paper, name))]
+
+
 def _require_used(paper: type) -> None:
     """A function whose name is misspelt replaces none, and would be ignored without a word."""
     ours = (vars(kind) for kind in paper.__mro__ if kind.__module__.startswith("minirl."))
     known = {*FUNCTIONS, *(name for names in ours for name in names)}
+    for name in sorted({*own_names(paper)} & {*SETTINGS} - known):
+        raise SettingsError(f"the audit has a setting `{name}` of its own. Give yours another name")
     codes = [getattr(getattr(paper, name), "__code__", None) for name in own_names(paper)]
     for code in filter(None, codes):  # which grows by the lambdas and comprehensions in each
         codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]

@@ -8,7 +8,14 @@ from minirl.audit.engine.fit import Fit
 from minirl.audit.findings import Check, Finding, Result, failed
 from minirl.audit.judges import obstacles
 from minirl.audit.judges.clips import SIDES, judge_thresholds
-from minirl.audit.judges.differences import AT, counted, example, judge_variants, statement
+from minirl.audit.judges.differences import (
+    AT,
+    counted,
+    example,
+    judge_variants,
+    nearest_settings,
+    statement,
+)
 from minirl.audit.judges.holding import MIN_ROWS, Held
 from minirl.audit.judges.readings import read_settings
 from minirl.audit.judges.weights import judge_weights
@@ -44,7 +51,8 @@ def judge_policy(held: Held | None) -> Iterator[Finding]:
         right = fit.without([variant for variant in fit.faults if variant.rules not in AT])
         check = _check(fit, "policy_loss", statement(fit, "policy_loss"), "mul")
         found = counted(right, right.wrong, right.known)
-        yield check.failed(faults.OTHER_LOSS, found, example(right, right.wrong))
+        shown = example(right, right.wrong) + nearest_settings(right)
+        yield check.failed(faults.OTHER_LOSS, found, shown)
         return
     yield from (results := list(_judge_functions(fit)))
     if failed(results).isdisjoint({"ratio", "scored_action"}):

@@ -17,6 +17,7 @@ from minirl.rules.settings import SETTINGS
 
 # With these values a setting is not in force, or is only assumed.
 UNREMARKABLE = {"reward_scale": 1, "reward_shift": 0, "gae_lambda": None, "target_ratio_max": None}
+UNREMARKABLE |= {"termination_reward": 0}
 
 
 def read_settings(held: Held) -> Iterator[Setting]:

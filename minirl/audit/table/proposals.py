@@ -47,6 +47,14 @@ class Proposals:
                 line[:, column] = found
         return line
 
+    @cached_property
+    def stored(self) -> Lookup:
+        """The actions that came from the buffer, in the policy's own units."""
+        (scale, shift), critiques = self.line, self.policy.roles.critiques
+        stored = (answer for answer in critiques if not answer.output.source)
+        in_own_units = [a.with_values((a.output.action - shift) / scale) for a in stored]
+        return Lookup(in_own_units, self.dimensions)
+
     def latest(self, critic: Network, observations: Array, before: Array, place: Array) -> Proposal:
         if critic not in self.lookups:
             own = [a for a in self.answers if a.output.layers == critic and a.output.source]

@@ -34,6 +34,10 @@ class World:
         self.lost_memories = [r for *_, r in self.entries(records.Remark) if r.topic == "memory"]
         self.has_memory = bool(self.entries(records.Recurrence) or self.lost_memories)
         self.answers = [self._answer(*entry) for entry in self.entries(records.Output)]
+        by_number = {answer.output.number: answer for answer in self.answers}
+        self.answers = [
+            self._unless_played(a, by_number.get(a.output.source)) for a in self.answers
+        ]
 
     def entries(self, kind: type[Record]) -> list[tuple[int, int, Record]]:
         """(time, process, record)."""
@@ -43,6 +47,15 @@ class World:
     def histories(self) -> Histories:
         calls = [(time, call) for time, _, call in self.entries(records.Recurrence)]
         return Histories(calls, self.names, self.steps)
+
+    def _unless_played(self, critique: Answer, source: Answer | None) -> Answer:
+        """A tensor that was played and then stored still looks like the policy's own action."""
+        if source is None:
+            return critique
+        played_at = self.steps.stepped_at[source.observations]
+        if ((source.time < played_at) & (played_at < critique.time)).mean() > 0.5:
+            return critique._replace(output=critique.output._replace(source=0))
+        return critique
 
     def _answer(self, time: int, process: int, output: records.Output) -> Answer:
         observations, padding = self.names(output.rows), np.zeros(len(output.rows), bool)
