@@ -25,7 +25,7 @@ PLANTED = {
 }
 CHECKS = PLANTED | unread.CHECKS
 CHECKS |= {name: trainer.check for name, trainer in (correct.LIBRARIES | correct.CHOICES).items()}
-TOO_LARGE = ["exploration-repaired"]  # its recording has 2 MB, so CI runs it live
+TOO_LARGE = ["exploration-repaired", "mass-lost"]  # each has over 1 MB, so CI runs it live
 SAVED = [
     *(name for name in PLANTED if name not in TOO_LARGE),
     "limits-too-wide-to-reach",

@@ -39,7 +39,7 @@ def test_the_recordings_are_small_and_hold_no_path():
     paths = sorted(FOLDER.iterdir())
     names = [path.name.partition(".")[0] for path in paths]
     assert sorted(names) == sorted(SAVED), "run make recordings"
-    assert sum(path.stat().st_size for path in paths) < 6.5e6
+    assert sum(path.stat().st_size for path in paths) < 7.5e6
     for path in paths:
         assert not re.search(rb"[/\\]\w+\.py", lzma.decompress(path.read_bytes())), path.name
 

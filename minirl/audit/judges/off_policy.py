@@ -83,8 +83,8 @@ def _judge_losses(heads: Heads, paper: type[Paper]) -> Iterator[Finding]:
 
 def _asks_twice(heads: Heads) -> bool:
     """As a script does whose twins are one network."""
-    asked = [a.output for a in heads.roles.critiques if a.output.layers in heads.replayed.copies]
-    repeats = [np.array_equal(one.action, other.action) for one, other in pairwise(asked)]
+    asked = [a for a in heads.roles.critiques if a.output.layers in heads.replayed.copies]
+    repeats = [np.array_equal(*two) for two in pairwise(np.array(a.output.action) for a in asked)]
     return sum(repeats) > len(repeats) / 3
 
 

@@ -89,8 +89,7 @@ def _judge_limits(fit: Fit) -> Iterator[Finding]:
         return
     own, limits = fit.faults_of("clip_above"), list(judge_thresholds(fit))
     # With its sign flipped, the larger of two objectives is the smaller of their opposites.
-    is_negated = np.nanmedian(next(iter(fit.weights.values()))) < 0
-    if not own or is_negated:
+    if not own or np.nanmedian(next(iter(fit.weights.values()))) < 0:
         yield from limits
         return
     # That fault is named only if one width sorts the rows.

@@ -52,12 +52,8 @@ def _judge(heads: Heads, held: Held | None) -> Iterator[Finding]:
     yield from judge_buffer(replayed)
     if (atoms := heads.errors.outputs.shape[1]) > 1:
         yield Setting("atoms" if heads.roles.is_categorical else "quantiles", atoms)
-    # Without the targets, there are no errors to hold the priorities against.
-    named = {
-        name for f in found if f.name == "ordinary_target" for name in getattr(f, "faults", ())
-    }
-    is_lost = named & {faults.BROADCAST_TARGETS.name, faults.OTHER_TARGET.name}
-    if held and "scored_action" in passed(found) and not is_lost:
+    is_broadcast = any(faults.BROADCAST_TARGETS.name in getattr(f, "faults", ()) for f in found)
+    if held and "scored_action" in passed(found) and not is_broadcast:
         yield from _judge_priorities(held.fit, "ordinary_target" in passed(found))
 
 
