@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from minirl.audit.findings import UNKNOWN, Judgement
+from minirl.audit.findings import UNKNOWN, Judgement, Result
 from minirl.audit.recorder import records
 from minirl.audit.script import Message, Request, Script, tail
 from minirl.audit.table.world import World
@@ -104,6 +104,7 @@ class Session:
         self.due_round, self.judgements = 2, 0
         self.wanted: set[str] = set()
         self.switched_off: set[str] = set()
+        self.failures: dict[str, Result] = {}
 
     def run(self, show: Callable[[Progress], None]) -> Outcome:
         began = time.monotonic()
@@ -176,12 +177,21 @@ class Session:
         try:
             heard = [(process, record) for process, time, record in in_order if time <= until]
             world = World(heard, self.script.exit_code == 0)
-            return outcome._replace(judgement=judge(world, self.algorithm, self.paper))
+            judgement = self._kept(judge(world, self.algorithm, self.paper))
+            return outcome._replace(judgement=judgement)
         except SettingsError:  # in the user's paper
             raise
         except Exception:  # a plain crash would exit with 1, which says that a rule failed
             trouble = "The audit itself failed on this script. Please report that to minirl."
             return outcome._replace(trouble=f"{trouble}\n{traceback.format_exc()}")
+
+    def _kept(self, judgement: Judgement) -> Judgement:
+        """A failure stands if its rule turns unread, as early rows do once a normaliser drifts."""
+        results = [finding for finding in judgement.findings if isinstance(finding, Result)]
+        self.failures |= {r.rule: r for r in results if r.verdict == "fail" and not r.wants_more}
+        lost = {r.rule for r in results if r.verdict == "unread"} & self.failures.keys()
+        findings = [self.failures[f.name] if f.name in lost else f for f in judgement.findings]
+        return judgement._replace(findings=findings)
 
     def _conclude(self) -> Outcome:
         """For a script that ended, or was ended, before the audit had all that it wanted."""

@@ -40,7 +40,7 @@ def test_a_function_that_crashes_never_passes():
         (dict(train="train.py"), "must be a function"),
         (dict(action_space=4), "a gymnasium space"),
         (dict(action_space=gym.spaces.Box(0, 1), masked=True), "masks need Discrete"),
-        (dict(algorithm="sac"), "one of ppo"),
+        (dict(algorithm="dreamer"), "one of ppo"),
         (dict(expect={"gama": 1}), "Did you mean gamma?"),
         (dict(train=lambda make_env, lock=threading.Lock(): None), "cannot be sent"),  # noqa: B008
     ],

@@ -241,7 +241,8 @@ def test_the_kit_and_the_checks_import_no_torch(tmp_path):
         ("missing.py", "does not exist"),
         ("--seed -1", "--seed must be from 0"),
         ("--workers 0", "--workers must be 1 or more"),
-        ("--algorithm a2c", "select no cell"),
+        ("--algorithm a2c", "run `minirl audit`"),
+        ("-k nothing_at_all", "select no cell"),
     ],
 )
 def test_bad_arguments_are_explained(tmp_path, arguments, words):

@@ -81,8 +81,9 @@ def _judge(held: Held, rule: str, rows: Array, own: list[Variant]) -> Result:
         # It must give a third of them exactly. The others may have a second fault.
         is_clear = 3 * explained.sum() > (suspects & (tried.known | right.known)).sum()
         is_partial = (rows & tried.fits).sum() < 0.9 * (rows & tried.known).sum()
-        # A variant may shrink to less than its name says: in a few rows, or without any reward.
-        if rule == ORDINARY and (is_partial or abs(tried.paper.reward_scale) < 1e-5):
+        # A variant may come to less than its name says: a sum of one step, or one without rewards.
+        is_short = is_partial and "step.after" in variant.changes
+        if is_short or abs(tried.paper.reward_scale) < 1e-5:
             continue
         if variant.fault and is_clear and count_steps(right, explained) >= EARNED:
             found = written(held.fit, rule, variant.found)
