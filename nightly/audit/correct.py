@@ -268,6 +268,12 @@ CHOICES = {
             ("(1 - action**2 + 1e-6)", "(tensor(HIGH - LOW) / 2 * (1 - action**2) + 1e-6)"),
         ],
     ),
+    "attached-temperature-and-saturated-actions": Small(
+        "sac",
+        "sac",
+        SOFT,
+        [("log_alpha.detach().exp()", "log_alpha.exp()"), ("2).exp())", "2).exp() * 2.5)")],
+    ),
     "twin-delayed": Small(
         "td3", "td3", dict(gamma=0.95, policy_delay=2, target_noise=0.25, target_noise_clip=0.4)
     ),

@@ -176,7 +176,8 @@ def evaluate(part: Part, variants: Variants, numbers: Values) -> Fit:
     if "rounding" in model.used:
         shift = _predict(model, {**numbers, "rounding": ROUNDING}) - terms
         doubt = np.linalg.norm(_weighed(shift, solution.coefficients), axis=(2, 3))
-        rows = rows._replace(tolerance=rows.tolerance + np.nan_to_num(doubt).max(0))
+        looser = 1 + np.nan_to_num(doubt).max(0) / rows.tolerance  # such a row leads a fit less
+        rows = Rows(rows.group, rows.size * looser, rows.tolerance * looser)
     return Fit(model, numbers, rows, terms, solution)
 
 

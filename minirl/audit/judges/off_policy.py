@@ -115,6 +115,7 @@ def _judge_twins(heads: Heads) -> Result:
 
 def _judge_own_loss(heads: Heads) -> Result:
     roles, errors = heads.roles, heads.errors
+    critiques = {answer.output.number for answer in roles.critiques}
     right = "the actor's loss moves only the actor, and the critics' only the critics"
     shown = "the gradient from this `backward` was still there at that network's next step."
     for update in heads.recording.updates:
@@ -132,7 +133,8 @@ def _judge_own_loss(heads: Heads) -> Result:
         ]
         in_target = any(np.array_equal(answer.observations, ahead) for answer in policies)
         has_temperature = any(len(value) == 1 for value, _ in update.backward.bare.values())
-        has_critic = not roles.critiques or any(a.output.source for a, _ in update.derivatives)
+        in_loss = {derivative.output for derivative in update.backward.derivatives}
+        has_critic = not roles.critiques or not in_loss.isdisjoint(critiques)
         if in_target or (policies and has_temperature and not has_critic):
             found = "another loss reaches the actor's optimizer"
             return check.failed(faults.OTHERS_MOVE_ACTOR, found, shown)

@@ -22,7 +22,8 @@ UNREMARKABLE |= {"termination_reward": 0}
 
 def read_settings(held: Held) -> Iterator[Setting]:
     whole, model = held.fit, held.fit.model
-    sample = evaluate(held.sample.part, whole.variants, whole.numbers)
+    of_its_rows = {name: value for name, value in held.sample.numbers.items() if np.shape(value)}
+    sample = evaluate(held.sample.part, whole.variants, {**whole.numbers, **of_its_rows})
     numbers, errors = sample.step() if model.of_kind(Number) else ({}, {})
     reported = {*SETTINGS, *own_settings(model.part.paper)} - {*model.part.fixed}
     for name in model.used & reported & {*model.settings}:

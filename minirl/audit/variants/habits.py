@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from minirl.audit.engine.fit import Fit, evaluate
+from minirl.audit.engine.fit import Fit, evaluate, refit
 from minirl.audit.engine.model import Part
 from minirl.audit.engine.settings import Either, Variant, number
 from minirl.audit.engine.step import Step, tensor
@@ -84,10 +84,11 @@ def _scale_runs(part: Part, found: Fit) -> bool:
     if found.wrong.sum() > found.fits.sum() / 3:
         return False
     others = {k: v for k, v in found.variants.items() if k not in ("running", "reward_transform")}
+    numbers = found.numbers
+    if any(map(np.shape, numbers.values())):  # they were fitted to other rows
+        numbers = refit(evaluate(part, found.variants, numbers)).numbers
     bare, full = (
-        evaluate(replace(part, fixed={"reward_scale": scale}), others, found.numbers).terms[
-            0, :, 0, 0
-        ]
+        evaluate(replace(part, fixed={"reward_scale": scale}), others, numbers).terms[0, :, 0, 0]
         for scale in (0.0, 1.0)
     )
     here, paid = part.visits.observation, part.observed[:, 0] - bare
