@@ -135,7 +135,7 @@ LIBRARIES = {
     ),
     "reference-dqn": Reference(
         "dqn",
-        dict(gamma=0.98, n_step=4, target_every_steps=400),
+        dict(gamma=0.98, n_step=4, target_every_steps=400, loss="huber"),
         dict(gamma=0.98, n_step=4, target_period=400, target_tau=1, double_q=True, dueling="mean")
         | dict(loss="huber", prioritized=True, importance_exponent=0.24),
     ),

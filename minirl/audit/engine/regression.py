@@ -54,20 +54,23 @@ def regress(x: Array, y: Array, own: int, rows: Rows, widely: bool = False) -> S
         )
 
     # At first, the rows lead whose form makes no difference.
-    wrong, found = anneal(
-        known.argmax(0),
-        np.where((both == both[0]).all((0, 2, 3)), 1, 1e-3),
-        WIDTHS[:3] if widely else WIDTHS,
-    )
+    leading = np.where((both == both[0]).all((0, 2, 3)), 1, 1e-3)
+    wrong, found = anneal(known.argmax(0), leading, WIDTHS[:3] if widely else WIDTHS)
     is_lost = np.isin(rows.group, rows.group[wrong])
-    if (
-        len(both) > 1 and not widely and 0 < is_lost.mean() < 0.5
-    ):  # those groups start again, from the others
-        start = np.where(
-            is_lost[:, None], np.median(found.coefficients[~is_lost], 0), found.coefficients
-        )
-        still_wrong, again = anneal(misses_of(start).argmin(0), np.ones(len(each)), WIDTHS)
-        return again if still_wrong.sum() < wrong.sum() else found
+    if len(both) == 1 or widely or is_lost.mean() >= 0.5:
+        return found
+    # A term that shows in few rows can lead those to the wrong form. So a group that is lost starts
+    # again from the last form, and from the others' weights. Any tries theirs for its later terms.
+    usual, misses = np.median(found.coefficients[~is_lost], 0), misses_of(found.coefficients)
+    starts_again = [(np.where(is_lost, len(both) - 1, misses.argmin(0)), leading**is_lost)]
+    for replaced in is_lost[:, None], np.arange(len(usual)) > 0:
+        form = misses_of(np.where(replaced, usual, found.coefficients)).argmin(0)
+        starts_again.append((form, np.ones(len(each))))
+    for form, trust in starts_again:
+        if (misses[form, each] > rows.tolerance)[known.any(0)].any():
+            still_wrong, again = anneal(form, trust, WIDTHS)
+            if still_wrong.sum() <= wrong.sum():
+                wrong, found = still_wrong, again
     return found
 
 
