@@ -1,8 +1,10 @@
 """`minirl audit`."""
 
 import argparse
+import sys
 from collections.abc import Callable
 
+from minirl.audit import notebook
 from minirl.audit.expectations import parse_expectation
 from minirl.audit.report import report_of, require_guard
 from minirl.audit.script import Request
@@ -16,6 +18,7 @@ EXAMPLES = """\
   minirl audit -- python ppo.py --env-id CartPole-v1
   minirl audit --expect gamma=0.99 -- ~/old-project/.venv/bin/python train.py
   minirl audit --paper my_paper.py -- python train.py
+  minirl audit train.ipynb
   minirl audit --env MyEnv -- python train.py"""
 
 
@@ -28,6 +31,8 @@ def main(argv: list[str]) -> int:
         list_rules(rules, given)
         terminal.print_settings()
         return 0
+    if not command and len(stray) == 1 and stray[0].endswith(".ipynb"):
+        command, stray = [sys.executable, stray[0]], []
     if stray and command:
         raise SettingsError(
             f"`{stray[0]}` is no option of the audit. The script's own go after `--`"
@@ -45,17 +50,33 @@ def main(argv: list[str]) -> int:
     options.selected(rules)
     require_guard(options.guard)
 
+    request = Request(_runnable(command), env, options.seed, gpu, options.guard)
+
     def run(show: Callable[[str], None]) -> Report:
         def show_progress(progress: Progress) -> None:
             show("{:,} env steps, {:,} updates; waiting for {}".format(*progress))
 
-        request = Request(command, env, options.seed, gpu, options.guard)
         outcome = listen(
             request, options.algorithm, options.max_seconds, show=show_progress, paper=paper
         )
         return report_of(command, outcome, options, expectations)
 
     return run_and_report(run, outputs)
+
+
+def _runnable(command: list[str]) -> list[str]:
+    """A notebook may follow its Python, or stand alone."""
+    place = next((i for i, word in enumerate(command[:2]) if word.endswith(".ipynb")), None)
+    if place is None:
+        return command
+    try:
+        notebook.read_cells(command[place])
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise SettingsError(
+            f"{command[place]} cannot be read as a notebook ({error!r}). Check its path, or save "
+            "it again from Jupyter"
+        ) from None
+    return [command[0] if place else sys.executable, notebook.__file__, *command[place:]]
 
 
 def _parser() -> argparse.ArgumentParser:

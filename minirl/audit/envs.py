@@ -39,6 +39,8 @@ class EnvFactory:
 class Env(gym.Env[Any, Any]):
     """Only spaces. The recorder gives it the rest."""
 
+    has_only_spaces = True
+
     def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
         self.observation_space, self.action_space = deepcopy((observation_space, action_space))
         takeover = sys.modules.get("_minirl_recorder.takeover")

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 from minirl import rules
 from minirl.audit.recorder.records import Site
+from minirl.audit.sites import text_of, where
 from minirl.rules import Fault
 from minirl.rules.settings import Value
 
@@ -19,6 +19,7 @@ UNKNOWN = "unknown"  # in place of an algorithm
 @dataclass(frozen=True)
 class Result(rules.Result):
     wants_more: bool = False  # whether a longer run could decide it
+    wants_whole_episodes: bool = False  # that last until the env's real time limit
 
     @property
     def name(self) -> str:
@@ -61,7 +62,7 @@ class Check(NamedTuple):
         result = Result(
             self.rule, "fail", self.right, found, fault.name, fault.fix, example=example
         )
-        return replace(result, faults=[fault.name], where=self.site and _where(self.site))
+        return located(replace(result, faults=[fault.name]), self.site)
 
     def unread(self, obstacle: Fault, found: str = "", example: str = "") -> Result:
         right = self.right if found else ""
@@ -74,9 +75,8 @@ class Check(NamedTuple):
         return replace(self.unread(Fault(f"too few {what} were seen", fix)), wants_more=True)
 
 
-def _where(site: Site) -> str:
-    file, here = Path(site.file), Path.cwd()
-    return f"{file.relative_to(here) if file.is_relative_to(here) else file}:{site.line}"
+def located(result: Result, site: Site | None, trail: str = "") -> Result:
+    return replace(result, where=where(site), line=text_of(site), trail=trail) if site else result
 
 
 def passed(findings: Iterable[Finding]) -> set[str]:

@@ -29,9 +29,6 @@ JUDGED_FIRST += [
     "critic_action",
     "parameters_move",
 ]
-# What these rules judge is made outside the autograd graph, which shows only where it is used.
-MADE_ELSEWHERE = {"ordinary_target", "termination", "time_limit", "rollout_end", "bootstrap", "gae"}
-MADE_ELSEWHERE |= {"bootstrap_mask", "vtrace_weights", "vtrace_advantage", "returns"}
 CASE_WORDS = {"masks": "masked", "memory": "recurrent", "learners": "2learners"}
 
 
@@ -41,11 +38,7 @@ def results_of(judgement: Judgement, expectations: Sequence[Expectation] = ()) -
     due = rules_of(algorithm, features) if "own_paper" not in features else ()
     names = [name for name in RULES if name in judged or name in due]
     results = [
-        replace(
-            judged.get(name) or _blocked(name, judged),
-            core=RULES[name].audit == "core",
-            method="read where it enters the loss" if name in MADE_ELSEWHERE else "",
-        )
+        replace(judged.get(name) or _blocked(name, judged), core=RULES[name].audit == "core")
         for name in names
     ]
     read = _settings(judgement)
@@ -120,4 +113,4 @@ def _heading(outcome: Outcome) -> list[str]:
         lines.append(f"Your files were guarded by {GUARDS[outcome.guard]}.")
     if outcome.switched_off:
         lines.append(f"It was read in float32, without {' or '.join(outcome.switched_off)}.")
-    return lines
+    return [*lines, *outcome.notes]

@@ -49,6 +49,8 @@ class Request(NamedTuple):
     gpu: bool = False
     guard: str | None = None  # by default, the best that works
     attachment: bytes = b""  # the command finds it in $TMPDIR/attachment
+    plays: bool = False  # as in `records.Orders`
+    whole_episodes: bool = False  # whether they have their real length until the first update
 
 
 class Message(NamedTuple):
@@ -128,9 +130,12 @@ class Script:
         while messages := list(self.receive(0, until)):
             yield from messages
 
-    def record_only_weights(self) -> None:
-        """For the rest of the run, which then goes at nearly its own speed."""
-        (self.scratch / records.ONLY_WEIGHTS_FILE).touch()
+    def tell(self, file: str, holds: bool = True) -> None:
+        """One of the files of `records`."""
+        if holds:
+            (self.scratch / file).touch()
+        else:
+            (self.scratch / file).unlink(missing_ok=True)
 
     def runs_python(self) -> bool:
         for process in psutil.Process(self.supervisor.pid).children(recursive=True):
@@ -150,11 +155,18 @@ class Script:
         request, temporary = self.request, self.scratch / "tmp"
         temporary.mkdir()
         (temporary / "attachment").write_bytes(request.attachment)
+        self.tell(records.WHOLE_EPISODES_FILE, request.whole_episodes)
         launch = guarded(request.command, self.scratch, request.guard)
         self.guard = launch.guard
         address, scratch = str(self.listener.address), str(self.scratch)
         orders = records.Orders(
-            address, scratch, request.seed, request.env, launch.guard, launch.read_only
+            address,
+            scratch,
+            request.seed,
+            request.env,
+            launch.guard,
+            launch.read_only,
+            request.plays,
         )
         paths = [str(STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {"OMP_NUM_THREADS": "1", **os.environ, **ENVIRONMENT}

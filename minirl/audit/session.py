@@ -8,19 +8,22 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from minirl.audit.deadline import DEADLINE, OutOfTime
 from minirl.audit.findings import UNKNOWN, Judgement, Result
 from minirl.audit.recorder import records
 from minirl.audit.script import Message, Request, Script, tail
 from minirl.audit.table.world import World
+from minirl.audit.troubles import Run, never_trains, trouble_of
 from minirl.errors import SettingsError
 from minirl.rules import RULES
 
 # The first judgement waits for two rounds, and for this many trained rows or else rounds.
 FIRST_ROWS, FIRST_ROUNDS = 8000, 150
 MAX_DOUBLINGS = 4
-ONLY_WEIGHTS = {"target_refresh", "target_period"}  # what is worth waiting for beyond that
+ONLY_WEIGHTS = {"target_refresh", "target_period", "exploration_falls"}  # worth more waiting
 PYTHON_START_SECONDS = 5
-UPDATES_WITHOUT_ENV = 100
+UPDATES_WITHOUT_ENV, STEPS_WITHOUT_TORCH = 100, 5000
+LISTENING_SHARE = 0.85  # of --max-seconds. The rest is for the last judgement.
 GPU_WORDS = re.compile(r"cuda|gpu|nccl|nvidia", re.IGNORECASE)
 JUDGES = "minirl.audit.judges"  # they import torch, and so are imported late
 NOTHING = Judgement(UNKNOWN, [])
@@ -42,6 +45,7 @@ class Outcome(NamedTuple):
     devices: tuple[str, ...] = ()  # where its networks were
     guard: str | None = None  # of the user's files
     switched_off: tuple[str, ...] = ()  # such as autocast
+    notes: tuple[str, ...] = ()  # on how the run went
 
 
 def listen(
@@ -52,16 +56,33 @@ def listen(
     show: Callable[[Progress], None] = lambda _: None,
     paper: Any = None,
 ) -> Outcome:
-    """Runs a script. One that gives up for want of a GPU is run again, and then sees them."""
-    deadline = time.monotonic() + max_seconds
-    with Script(request) as script:
-        session = Session(script, algorithm, max_seconds, warm_up, paper)
-        outcome = session.run(show)
-        gave_up = outcome.exit_code is not None and not outcome.updates
-        insists = gave_up and not request.gpu and GPU_WORDS.search(script.output())
-    if insists and (left := deadline - time.monotonic()) > 0:
-        return listen(request._replace(gpu=True), algorithm, left, warm_up, show, paper)
-    return outcome._replace(guard=script.guard, switched_off=tuple(sorted(session.switched_off)))
+    """Runs a script, and runs it again if the audit itself may have been in its way."""
+    began = time.monotonic()
+    while True:
+        with Script(request) as script:
+            session = Session(script, algorithm, max_seconds, began, warm_up, paper)
+            outcome = session.run(show)
+            again = _adapted(request, session.heard, script.output()) if outcome.trouble else None
+        if again is None or not session.has_time:
+            break
+        request = again
+    played = [f"To show its form, {text}." for text in session.heard.said("played")]
+    switched_off = tuple(sorted(session.heard.said("precision")))
+    notes = *played, *outcome.notes
+    return outcome._replace(guard=script.guard, switched_off=switched_off, notes=notes)
+
+
+def _adapted(request: Request, run: Run, output: str) -> Request | None:
+    gave_up = run.exit_code is not None and not run.updates
+    if gave_up and not request.gpu and GPU_WORDS.search(output):
+        return request._replace(gpu=True)
+    if not (run.has_env and run.said("real env")):
+        return None
+    if run.exit_code and not (request.plays or run.said("played")):
+        return request._replace(plays=True)  # it may read what only the real env has
+    if gave_up and not run.exit_code and run.said("network") and not request.whole_episodes:
+        return request._replace(whole_episodes=True)  # it may count episodes
+    return None
 
 
 def as_paper(given: Any) -> Any:
@@ -90,12 +111,13 @@ class Session:
         script: Script,
         algorithm: str | None,
         max_seconds: float,
+        began: float,
         warm_up: float = math.inf,
         paper: Any = None,
     ) -> None:
         """A script that has not trained after `warm_up` env steps is given up."""
         self.script, self.algorithm, self.max_seconds = script, algorithm, max_seconds
-        self.warm_up, self.paper = warm_up, paper
+        self.began, self.warm_up, self.paper = began, warm_up, paper
         self.messages: list[Message] = []
         self.steps = self.updates = self.rounds = self.rows = 0
         self.has_env = self.learning = self.obstructed = False
@@ -103,8 +125,18 @@ class Session:
         self.learner: int | None = None  # the first to update, whose rounds are counted
         self.due_round, self.judgements = 2, 0
         self.wanted: set[str] = set()
-        self.switched_off: set[str] = set()
+        self.remarks: list[records.Remark] = []
+        self.latest = Outcome(NOTHING, 0, 0)
         self.failures: dict[str, Result] = {}
+
+    @property
+    def heard(self) -> Run:
+        counts = self.steps, self.updates, self.script.exit_code
+        return Run(bool(self.messages), self.has_env, *counts, self.remarks)
+
+    @property
+    def has_time(self) -> bool:
+        return time.monotonic() - self.began < LISTENING_SHARE * self.max_seconds
 
     def run(self, show: Callable[[Progress], None]) -> Outcome:
         began = time.monotonic()
@@ -119,7 +151,7 @@ class Session:
                 return self._conclude()
             if self._is_due():
                 outcome = self._judge()
-                if not self._wait_for_more(outcome.judgement):
+                if outcome.trouble or not self._wait_for_more(outcome.judgement):
                     return outcome
         return self._judge()
 
@@ -134,6 +166,9 @@ class Session:
                     self.rounds += self.learning
                     self.learning = False
             elif isinstance(record, records.Backward) and self.learner in (None, process):
+                if self.learner is None:
+                    self.script.tell(records.TRAINING_FILE)
+                    self.script.tell(records.WHOLE_EPISODES_FILE, False)
                 self.learner, self.learning = process, True
                 self.updates += 1
                 self.rows += max(
@@ -141,16 +176,16 @@ class Session:
                 )
             elif isinstance(record, records.Remark):
                 self.obstructed |= record.topic == "obstacle"
-                self.switched_off.update([record.text] if record.topic == "precision" else [])
+                self.remarks.append(record)
 
     def _is_hopeless(self, seconds: float) -> bool:
         if not self.messages and seconds > PYTHON_START_SECONDS and self.script.runs_python():
             return True  # it has not loaded the recorder
-        if self.steps > self.warm_up and not self.updates:
+        if not self.updates and self.steps > self.warm_up:
             return True
-        return seconds > self.max_seconds or (
-            self.updates > UPDATES_WITHOUT_ENV and not self.has_env
-        )
+        if not self.updates and self.steps > STEPS_WITHOUT_TORCH and self.heard.lacks_torch:
+            return True
+        return not self.has_time or (self.updates > UPDATES_WITHOUT_ENV and not self.has_env)
 
     def _is_due(self) -> bool:
         has_enough = self.rows >= FIRST_ROWS or self.rounds >= FIRST_ROUNDS
@@ -158,14 +193,18 @@ class Session:
 
     def _wait_for_more(self, judgement: Judgement) -> bool:
         self.wanted = {finding.name for finding in judgement.findings if finding.wants_more}
+        if any(getattr(finding, "wants_whole_episodes", False) for finding in judgement.findings):
+            self.script.tell(records.WHOLE_EPISODES_FILE)
         self.judgements += 1
         self.due_round = 2 * self.rounds
         wants_a_rule = (self.wanted - ONLY_WEIGHTS) & set(RULES)
-        patience = MAX_DOUBLINGS if wants_a_rule else 1
+        patience = MAX_DOUBLINGS // (1 + bool(self.failures)) if wants_a_rule else 1
         if self.wanted <= ONLY_WEIGHTS or self.judgements > patience:
             self.wanted &= ONLY_WEIGHTS
-            self.due_round = self.rounds * 5 // 4 + 1
-            self.script.record_only_weights()
+            self.due_round = (
+                self.rounds * (8 if self.wanted == {"exploration_falls"} else 5) // 4 + 1
+            )
+            self.script.tell(records.ONLY_WEIGHTS_FILE)
         return bool(self.wanted)
 
     def _judge(self) -> Outcome:
@@ -174,16 +213,23 @@ class Session:
         in_order = sorted(self.messages, key=lambda message: message.nanoseconds)
         devices = {m.record.device for m in in_order if isinstance(m.record, records.Parameter)}
         outcome = Outcome(NOTHING, self.steps, self.updates, devices=tuple(sorted(devices)))
+        limit = DEADLINE.set(self.began + self.max_seconds)
         try:
             heard = [(process, record) for process, time, record in in_order if time <= until]
             world = World(heard, self.script.exit_code == 0)
             judgement = self._kept(judge(world, self.algorithm, self.paper))
-            return outcome._replace(judgement=judgement)
+            self.latest = outcome._replace(judgement=judgement)
+            return self.latest
+        except OutOfTime:
+            trouble = f"--max-seconds {self.max_seconds:g} ended the judging. Raise it."
+            return outcome._replace(judgement=self.latest.judgement, trouble=trouble)
         except SettingsError:  # in the user's paper
             raise
         except Exception:  # a plain crash would exit with 1, which says that a rule failed
             trouble = "The audit itself failed on this script. Please report that to minirl."
             return outcome._replace(trouble=f"{trouble}\n{traceback.format_exc()}")
+        finally:
+            DEADLINE.reset(limit)
 
     def _kept(self, judgement: Judgement) -> Judgement:
         """A failure stands if its rule turns unread, as early rows do once a normaliser drifts."""
@@ -195,34 +241,20 @@ class Session:
 
     def _conclude(self) -> Outcome:
         """For a script that ended, or was ended, before the audit had all that it wanted."""
-        can_judge = self.steps and self.updates
-        outcome = self._judge() if can_judge else Outcome(NOTHING, self.steps, self.updates)
-        trouble = self._trouble()
+        run, request = self.heard, self.script.request
+        outcome = self._judge() if run.steps and run.updates else self.latest
+        if run.exit_code is None and run.updates:
+            note = f"--max-seconds {self.max_seconds:g} ended the run before all had been read."
+            outcome = outcome._replace(notes=(note,))
+        trouble = trouble_of(run, request.env, self.max_seconds)
         if trouble is None:
             return outcome
+        if run.exit_code == 0 and request.whole_episodes and not run.updates:
+            outcome, trouble = (
+                outcome._replace(judgement=Judgement(UNKNOWN, [never_trains(run)])),
+                None,
+            )
+        output = tail(self.script.output()) if trouble else ""
         return outcome._replace(
-            trouble=trouble, output=tail(self.script.output()), exit_code=self.script.exit_code
+            steps=run.steps, trouble=trouble, output=output, exit_code=run.exit_code
         )
-
-    def _trouble(self) -> str | None:
-        code, named = self.script.exit_code, self.script.request.env
-        if not self.messages:
-            return (
-                "The command started no Python that loaded the audit's recorder. It must run a "
-                "Python script, and must pass PYTHONPATH on to it."
-            )
-        if code:
-            return (
-                f"The script crashed with exit code {code}, after {self.steps} env steps and "
-                f"{self.updates} updates."
-            )
-        if not self.has_env:
-            hint = "Check that name." if named else "Name its own class or factory with --env."
-            return f"The script never played in an env made by `{named or 'gym.make'}`. {hint}"
-        if not self.updates:
-            ending = "ended" if code == 0 else f"reached --max-seconds {self.max_seconds:g}"
-            return (
-                f"The script {ending} after {self.steps} env steps, and never trained. Shorten its "
-                "warm-up, or let it run for longer."
-            )
-        return None

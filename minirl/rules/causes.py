@@ -38,6 +38,8 @@ class Cause:
             "also in": " ".join(result.cell for result in self.alike),
             "explains": " ".join(result.cell for result in self.consequences),
             "where": first.where,
+            "line": first.line,
+            "trail": first.trail,
             "rerun": first.rerun,
             "details": first.details.rstrip(),
         }

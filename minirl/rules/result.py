@@ -38,6 +38,8 @@ class Result:
     # From the audit
     example: str = ""  # one concrete step, with its numbers
     where: str | None = None  # file:line
+    line: str = ""  # its text
+    trail: str = ""  # what lies outside torch, if the wrong number may have been made there
 
     # From a probe
     tolerance: float | None = None

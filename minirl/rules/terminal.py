@@ -28,6 +28,7 @@ MARKS: dict[Verdict, tuple[str, str]] = {  # in the table, and its colour
 # A column's heading stacks these under the algorithm's name.
 SHORT = {"masked": "mask", "recurrent": "rnn", "prioritized": "prio"}
 SHORT |= {"2learners": "x2", "2actors": "async"}
+UNBROKEN = "where", "line", "rerun"  # each stays on one line, so that it can be followed or copied
 COLUMN_WIDTH, LABEL_WIDTH = 6, 9
 
 
@@ -105,8 +106,7 @@ def _print_cause(out: Console, cause: Cause) -> None:
     out.print(f"\n{cause.title}", style=MARKS[cause.first.verdict][1], soft_wrap=True)
     lines = cause.lines()
     details = lines.pop("details", None)
-    # Each on one line, however long, so that it can be followed or copied.
-    unbroken = {label: lines.pop(label) for label in ("where", "rerun") if label in lines}
+    unbroken = {label: lines.pop(label) for label in UNBROKEN if label in lines}
     _print_grid(out, lines.items())
     for label, text in unbroken.items():
         out.print(Text.assemble((f"  {label:{LABEL_WIDTH}}  ", "dim"), text), soft_wrap=True)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from minirl.audit.deadline import require_time
 from minirl.audit.engine.model import Model, Part, Values, Variants
 from minirl.audit.engine.regression import Rows, Solution, regress
 from minirl.audit.engine.settings import Number, Variant
@@ -157,6 +158,7 @@ class Fit:
 
 def evaluate(part: Part, variants: Variants, numbers: Values) -> Fit:
     """Only the terms' weights are fitted."""
+    require_time()
     model = Model(part, variants)
     first = model.predict(numbers := _suited(model, numbers))
     model.used = set(model.used)  # what a judge reads later does not count

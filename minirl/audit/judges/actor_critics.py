@@ -27,14 +27,13 @@ VTRACE = "appo", "impala"
 def judge_actor_critic(roles: Roles, claim: Claim) -> Judgement:
     tables = {data: Heads(roles, data) for data in ("rollouts", "fragments")}
     heads, stated = tables["rollouts"], claim.algorithm
-    lags = stated in VTRACE or (stated is None and ratios.is_lagging(heads))
+    lags = stated in VTRACE or (stated is None and ratios.is_lagging(heads.recording, heads.played))
     families = [[claim.paper]] if claim.paper else _papers(heads, stated, lags)
     critic = actor = None
     if roles.value and values.judge_detached(roles, heads.errors).verdict == "pass":
         parts = [value_parts(one, tables.get(one.data, heads)) for one, *_ in families]
-        critic = hold(
-            [part for some in parts for part in some], no=None if lags else faults.NO_VTRACE
-        )
+        no = None if lags and len(families) == 1 else faults.NO_VTRACE
+        critic = hold([part for some in parts for part in some], no=no)
     family = next(some for some in families if not critic or some[0] is critic.fit.part.paper)
     heads = tables.get(family[0].data, heads)
 
@@ -59,6 +58,8 @@ def _papers(heads: Heads, stated: str | None, lags: bool) -> list[Sequence[type[
         on_policy = [PPO]
     order = order if "target policy" in heads.features else 1
     corrected: Sequence[type[Paper]] = [APPO] if stated == "appo" else [IMPALA, APPO][::order]
+    if lags and not stated and heads.features & {"divides", "target policy"} == {"divides"}:
+        return [[PPO], corrected]  # its ratio is all the correction that a lagging PPO needs
     if lags or stated == "reinforce":
         return [corrected] if lags else [[REINFORCEWithBaseline]]
     if stated or ratios_move or situations(Step(heads, heads.played))["rollout_end"].any():
@@ -108,9 +109,11 @@ def _judge_updates(
     if algorithm != "ppo":
         return
     yield read_kl_stop(heads)
+    if lags := ratios.is_lagging(heads.recording, heads.played):
+        yield from (one for one in ratios.judge_lag(heads) if isinstance(one, Setting))
     # A wrong mask or memory changes every ratio, which is then no fault of its own.
     is_spoilt = failed(before) & {"loss_mask", "memory_history", "acting_memory"}
     if not (is_spoilt or recording.world.lost_memories):
-        yield ratios.judge_first_ratio(heads)
+        yield ratios.judge_first_ratio(heads, lags)
     if "detached_targets" in passed(before) and heads.errors.weight.any():
         yield from values.judge_value_clipping(heads)

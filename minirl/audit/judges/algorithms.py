@@ -1,17 +1,21 @@
 """Hands each learner to the judges of its kind of algorithm, and puts their findings together."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from minirl.audit.engine.model import PaperError
-from minirl.audit.findings import UNKNOWN, Check, Finding, Judgement, Result, Setting
+from minirl.audit.findings import UNKNOWN, Check, Finding, Judgement, Result, Setting, failed
 from minirl.audit.judges import learners, obstacles
 from minirl.audit.judges.actor_critics import judge_actor_critic
 from minirl.audit.judges.holding import Claim
+from minirl.audit.judges.lines import point_at_line
+from minirl.audit.judges.networks import find_softmax_of_values, judge_networks
 from minirl.audit.judges.off_policy import judge_off_policy
 from minirl.audit.judges.own_paper import mistake, own_functions
+from minirl.audit.judges.progress import judge_episodes
 from minirl.audit.judges.q_learners import judge_q_learner
 from minirl.audit.judges.real_rows import find_stuck_observation
 from minirl.audit.judges.weights import judge_silence
@@ -21,7 +25,7 @@ from minirl.audit.table.recording import Recording
 from minirl.audit.table.roles import Roles
 from minirl.audit.table.statistics import share
 from minirl.audit.table.world import World
-from minirl.rules import Fault
+from minirl.rules import Fault, faults
 from minirl.rules.catalogue import group
 
 SEVERITY = {"pass": 0, "unread": 1, "fail": 2}
@@ -32,6 +36,34 @@ def judge(world: World, stated: str | None = None, paper: Any = None) -> Judgeme
     for *_, remark in world.entries(Remark):
         if remark.topic == "obstacle":
             return _unknown(Fault(remark.text, remark.fix))
+    found = _judge_world(world, stated, paper)
+    if "limit" not in world.remarks or not _cuts_future(found):
+        return found
+    # A script that counts its own steps rightly takes a short episode for a terminated one.
+    limit = world.remarks["limit"].text
+    counting = _judge_world(World(world.in_order, world.finished, int(limit)), stated, paper)
+    if (
+        failed(counting.findings)
+        & {"time_limit", "gae", "vtrace_advantage"}
+        & failed(found.findings)
+    ):
+        return found
+    return counting._replace(findings=[_at_limit(one, limit) for one in counting.findings])
+
+
+def _cuts_future(judgement: Judgement) -> bool:
+    names = (name for finding in judgement.findings for name in getattr(finding, "faults", ()))
+    return faults.TRUNCATION_AS_TERMINATION.name in names
+
+
+def _at_limit(finding: Finding, limit: str) -> Finding:
+    if finding.name != "time_limit" or not finding.wants_more:
+        return finding
+    obstacle = obstacles.COUNTED_LIMIT._replace(name=obstacles.COUNTED_LIMIT.name.format(limit))
+    return replace(Check("time_limit").unread(obstacle), wants_more=True, wants_whole_episodes=True)
+
+
+def _judge_world(world: World, stated: str | None, paper: Any) -> Judgement:
     with np.errstate(all="ignore"):  # NaN stands for what is unknown
         roles = [Roles(Recording(world, learner)) for learner in world.learners]
         try:
@@ -57,7 +89,8 @@ def _unknown(obstacle: Fault) -> Judgement:
 
 def _judge_learner(roles: Roles, stated: str | None, paper: Any) -> Judgement:
     if stop := _find_obstacle(roles):
-        return _unknown(stop) if isinstance(stop, Fault) else Judgement(UNKNOWN, [stop])
+        found = Check("algorithm").unread(stop) if isinstance(stop, Fault) else stop
+        return Judgement(UNKNOWN, [found])
     world, has_masks = roles.recording.world, roles.recording.steps.has_masks
     judge_kind, trains, family = judge_q_learner, "Q-values and no policy", "Q_LEARNERS"
     if roles.has_twins:
@@ -76,6 +109,8 @@ def _judge_learner(roles: Roles, stated: str | None, paper: Any) -> Judgement:
         what = "steps that the policy both played and learned from"
         return Judgement(UNKNOWN, [Check("algorithm").too_few(what)])
     algorithm, findings, _ = judge_kind(roles, Claim(stated, paper))
+    findings += [*judge_networks(roles), judge_episodes(roles.recording)]
+    findings = [point_at_line(roles, finding) for finding in findings]
     findings += [Setting("paper", paper.__name__, "that it was held against")] if paper else []
     has_masks |= any(finding.name == "loss_mask" for finding in findings)
     present = dict(masks=has_masks, memory=world.has_memory, own_paper=paper is not None)
@@ -106,10 +141,18 @@ def _find_obstacle(roles: Roles) -> Fault | Result | None:
     if not roles.trained:
         return obstacles.NO_HEAD
     trained = np.concatenate([answer.observations[~answer.padding] for answer in roles.trained])
+    world = roles.recording.world
+    if world.recurs and not world.looks.are_all_known:
+        return Check("algorithm").too_few("greedy actions to tell the observations apart")
+    needs_steps = roles.trains_policy or world.has_memory  # and not only their looks
+    if needs_steps and not all(answer.is_certain for answer in roles.trained):
+        return obstacles.RECURRING_STEPS
     if share(trained >= 0) < 0.3:
         return obstacles.UNNAMED_ROWS
     if stuck := find_stuck_observation(roles.recording, trained):
         return stuck
+    if roles.trains_policy and (bounded := find_softmax_of_values(roles)):
+        return bounded
     pairs = (pair for update in roles.recording.updates for pair in update.derivatives)
     own = (d for a, d in pairs if a.kind not in roles.policy_sources and not a.output.source)
     if roles.value and not any(derivative.gradient.any() for derivative in own):

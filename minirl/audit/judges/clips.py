@@ -37,7 +37,7 @@ def judge_thresholds(fit: Fit) -> Iterator[Finding]:
             site, found = fit.part.heads.recording.site(()), f"no one {name} sorts the rows"
             check = Check("policy_loss", statement(fit, "policy_loss"), site)
             yield check.failed(faults.OTHER_LOSS, found, _tell(fit, limit, beyond))
-        elif limit.stopped.any():
+        elif limit.bounds[1] < math.inf:
             yield Setting(name, roundest(*limit.bounds), bounds=limit.bounds)
     if SIDES.keys() <= limits.keys():
         yield from _read_widths(*(limits[name].bounds for name in SIDES))

@@ -13,7 +13,7 @@ from minirl.audit.judges.own_paper import own_functions, own_names
 from minirl.audit.papers import Paper
 from minirl.audit.table.heads import Heads
 from minirl.audit.variants import policies, soft, steps, values
-from minirl.audit.variants.habits import habits
+from minirl.audit.variants.habits import habits, in_units_of
 from minirl.rules import Fault
 
 MIN_ROWS = 50
@@ -60,6 +60,8 @@ def hold(parts: Sequence[Part], after: Held | None = None, no: Fault | None = No
     held: list[Held] = []
     start = dict(after.fit.variants if after else {})
     start.pop("return_normalization", None)
+    if after and "value_std" in after.fit.numbers:
+        start["units"] = in_units_of(after.fit)
     if after and "vtrace_policy" in after.fit.model.used:  # the papers differ in their first choice
         found = {"vtrace_policy": after.fit.paper.vtrace_policy}
         start["vtrace_policy"] = Variant("vtrace_policy", found)

@@ -72,7 +72,7 @@ def _judge_agreement(roles: Sequence[Roles]) -> Result:
 def _judge_data(recordings: Sequence[Recording]) -> Result:
     check = Check("own_data", "each learner trains on steps of its own", recordings[0].site(()))
     steps = recordings[0].steps
-    seed_of = dict(record for *_, record in recordings[0].world.entries(Seeded)[::-1])  # the first
+    seed_of = dict(one[:2] for *_, one in recordings[0].world.entries(Seeded)[::-1])  # the first
     for (rank, one), (other_rank, other) in combinations(enumerate(recordings), 2):
         who = f"learners {rank} and {other_rank}"
         batches = zip(_batches(one), _batches(other), strict=False)

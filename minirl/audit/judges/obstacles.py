@@ -20,15 +20,26 @@ NO_HEAD = Fault(
 )
 UNNAMED_ROWS = Fault(
     "the rows that the network learns from could not be matched to the env's observations",
-    "This may be a bug: check that the observation moves on after each step, and that it and the "
-    "next one are prepared alike. Otherwise, switch off whatever changes an "
-    "observation's numbers other than by a scale and a shift.",
+    "Switch off whatever changes an observation's numbers other than by a scale and a shift. If "
+    "nothing does, check that each observation and the next one are prepared alike.",
 )
 SKIPPED_FRAMES = Fault(
     "the script repeats each action, so its steps are not the env's",
     "Skip frames in a gym wrapper, or not at all.",
 )
+RECURRING_STEPS = Fault(
+    "the env has so few observations that the rows of a shuffled batch cannot be told apart",
+    "Run the script on an env whose observation is a Box, or on one unshuffled batch a rollout.",
+)
 
+STILL_RANDOM = Fault(
+    "no more actions were greedy than chance would give, in all the steps that were read",
+    "Unless its exploration is meant to fall later, that is a bug. Start it lower for the audit.",
+)
+COUNTED_LIMIT = Fault(
+    "the script may count its steps up to the env's limit of {}, and no episode that long was read",
+    "Let it train for a few such episodes more, and raise --max-seconds if that ended it.",
+)
 FLAT_LOSS = Fault(
     "the value loss has no second derivative, so it shows no target",
     "Use a squared or a Huber loss, or state yours as the `value_loss` of a --paper.",

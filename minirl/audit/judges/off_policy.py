@@ -49,8 +49,10 @@ def _judge_networks(heads: Heads, algorithm: str) -> Iterator[Finding]:
         for critic, copy in _paired(heads):
             yield from judge_refresh(recording, critic, copy, faults.NO_TARGET_NETWORK)
     if not policy.family and policy.trained_layers:
+        yield Setting("target_actor", bool(policy.target_layers))  # DrQ-v2 has none
+    if not policy.family and policy.trained_layers and policy.target_layers:
         layers = policy.trained_layers, policy.target_layers
-        yield from judge_refresh(recording, *layers, faults.NO_TARGET_ACTOR)
+        yield from judge_refresh(recording, *layers, faults.NO_TARGET_NETWORK)
     yield _judge_own_loss(heads)
     if algorithm == "sac":
         yield judge_softmax(recording)

@@ -19,19 +19,19 @@ from minirl.audit.judges.differences import (
 from minirl.audit.judges.holding import MIN_ROWS, Held
 from minirl.audit.judges.readings import read_settings
 from minirl.audit.judges.weights import judge_weights
-from minirl.audit.recorder.records import Remark
 from minirl.audit.table.recording import Recording
 from minirl.audit.table.statistics import share
 from minirl.audit.variants import ADVANTAGE
 from minirl.rules import faults
 
 ADVANTAGE_RULES = {"rollouts": "gae", "fragments": "vtrace_advantage"}
+ENTROPY = "entropy = -sum over all actions of p log p"
 DRAWN = "log p(the action that was drawn)"
 
 
 def judge_softmax(recording: Recording) -> Result:
     check = Check("softmax", "p = softmax(logits), over the actions")
-    remark = next((r for r in recording.all(Remark) if r.topic == "softmax"), None)
+    remark = recording.world.remarks.get("softmax")
     if remark is None:
         return check.passed()
     shown = (
@@ -55,10 +55,13 @@ def judge_policy(held: Held | None) -> Iterator[Finding]:
         yield check.failed(faults.OTHER_LOSS, found, shown)
         return
     yield from (results := list(_judge_functions(fit)))
-    if failed(results).isdisjoint({"ratio", "scored_action"}):
+    is_broadcast = any(variant.fault == faults.BROADCAST_ADVANTAGES for variant in fit.faults)
+    weights = [] if is_broadcast else list(judge_weights(fit))
+    if failed(results).isdisjoint({"ratio", "scored_action"}) and "loss_terms" not in failed(
+        weights
+    ):
         yield from _judge_limits(fit)
-    if all(variant.fault != faults.BROADCAST_ADVANTAGES for variant in fit.faults):
-        yield from judge_weights(fit)
+    yield from weights
     yield from read_settings(held)
 
 
@@ -74,6 +77,8 @@ def _judge_functions(fit: Fit) -> Iterator[Result]:
         rule = "returns" if is_episodic else ADVANTAGE_RULES[fit.part.heads.data]
         own = [variant for variant in fit.faults if variant.rules in (ADVANTAGE, *AT)]
         yield judge_variants(_check(fit, rule, statement(fit, "advantage"), "mul"), fit, own)
+    if own := fit.faults_of("loss_terms"):
+        yield judge_variants(_check(fit, "loss_terms", ENTROPY, "exp", "mul"), fit, own)
     if "ratio" in fit.model.used and _ratios_move(fit):
         yield judge("ratio", statement(fit, "ratio"), "exp", "div", "mul")
     if "correction" in fit.model.used:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.findings import Check, Finding, Result, Setting
+from minirl.audit.judges.progress import judge_greed
 from minirl.audit.table.replayed import Replayed
 from minirl.audit.table.statistics import SIGMAS, share
 from minirl.rules import faults
@@ -74,14 +75,16 @@ def judge_exploration(replayed: Replayed) -> Iterator[Finding]:
     playing = replayed.recording.playing & (replayed.legal.sum(1) > 1)
     between = (steps.shown_at > visits.time[0]) & (steps.stepped_at < visits.time[-1])
     here = np.flatnonzero(playing & between)
-    if len(here) < 200:
-        yield check.too_few("steps between updates")
-        return
     q, taken = replayed.acting.latest(here, steps.stepped_at[here]), replayed.action[here]
     asked = ~np.isnan(q[:, 0])  # a script may not even ask its network when it explores
     legal = replayed.legal[here]
     best = asked & (np.where(legal, q, -np.inf).argmax(1) == taken)
     worst = asked & (np.where(legal, q, np.inf).argmin(1) == taken)
+
+    yield (greed := judge_greed(replayed, 1 / legal[asked].sum(1), best[asked]))
+    if len(here) < 200:
+        yield check.too_few("steps between updates")
+        return
 
     per_miss = legal.sum(1) / (legal.sum(1) - 1)  # a random action is sometimes the best one
     epsilon = min(1.0, float(np.where(asked, ~best * per_miss, 1).mean()))
@@ -97,6 +100,8 @@ def judge_exploration(replayed: Replayed) -> Iterator[Finding]:
             f"{worst.sum()} of {asked.sum()} actions were the worst, and {best.sum()} the best."
         )
         yield check.failed(faults.WORST_ACTION, "action = argmin Q", example)
+    elif greed.wants_more and (asked.any() or len(here) < 400):
+        yield check.too_few("greedy actions")
     elif is_noisy or not best.all():
         yield check.passed(f"{share(best):.0%} of the actions were the network's best")
     elif len(here) < 1000:

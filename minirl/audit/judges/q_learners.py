@@ -12,7 +12,7 @@ from minirl.audit.judges.critics import judge_critic, judge_memory
 from minirl.audit.judges.holding import Claim, Held, hold, value_parts
 from minirl.audit.judges.optimizer import judge_optimizer
 from minirl.audit.judges.priorities import judge_loss_weights, judge_priorities
-from minirl.audit.judges.replay import judge_buffer
+from minirl.audit.judges.replay import judge_buffer, judge_even_draws
 from minirl.audit.judges.row_use import judge_row_use
 from minirl.audit.judges.target_network import judge_refresh
 from minirl.audit.papers import C51, DQN, PQN, QRDQN, Paper
@@ -53,7 +53,9 @@ def _judge(heads: Heads, held: Held | None) -> Iterator[Finding]:
     if (atoms := heads.errors.outputs.shape[1]) > 1:
         yield Setting("atoms" if heads.roles.is_categorical else "quantiles", atoms)
     is_broadcast = any(faults.BROADCAST_TARGETS.name in getattr(f, "faults", ()) for f in found)
-    if held and "scored_action" in passed(found) and not is_broadcast:
+    if recording.world.recurs:
+        yield from judge_even_draws(replayed)
+    elif held and "scored_action" in passed(found) and not is_broadcast:
         yield from _judge_priorities(held.fit, "ordinary_target" in passed(found))
 
 

@@ -12,8 +12,10 @@ from minirl.audit.recorder.records import Applied, Remark
 from minirl.audit.table import Array
 from minirl.audit.table.answers import Lookup
 from minirl.audit.table.heads import Heads
+from minirl.audit.table.recording import Recording
 from minirl.audit.table.scores import Scores
 from minirl.audit.table.statistics import share
+from minirl.audit.table.visits import Visits
 from minirl.rules import faults
 
 TF32_ROUNDING = 2**-10  # it keeps ten bits of each factor
@@ -26,11 +28,11 @@ def true_log_ratios(heads: Heads) -> Array:
     return (step.log_prob - step.old_log_prob).detach().numpy()
 
 
-def is_lagging(heads: Heads) -> bool:
+def is_lagging(recording: Recording, visits: Visits) -> bool:
     """Whether a round of updates usually comes between a step and its own first update."""
-    first = _first_visits(heads)
-    began = np.unique([update.round_began for update in heads.recording.updates])
-    next_round = np.searchsorted(began, heads.steps.stepped_at[first.observation])
+    first = visits[np.unique(visits.observation, return_index=True)[1]]
+    began = np.unique([update.round_began for update in recording.updates])
+    next_round = np.searchsorted(began, recording.steps.stepped_at[first.observation])
     return share(first.round_began > began[next_round.clip(max=len(began) - 1)]) > 0.5
 
 
@@ -72,7 +74,7 @@ def _first_visits(heads: Heads) -> Scores:
     return heads.played[np.unique(heads.played.observation, return_index=True)[1]]
 
 
-def judge_first_ratio(heads: Heads) -> Result:
+def judge_first_ratio(heads: Heads, lags: bool) -> Result:
     """A head's first weights give its real answers, which dropout or a normaliser would change."""
     check, scores = (
         Check("first_ratio", "ratio = 1", heads.recording.site(heads.policy.layers, "exp")),
@@ -81,7 +83,7 @@ def judge_first_ratio(heads: Heads) -> Result:
     rows = np.flatnonzero((scores.time == heads.scores.time[0]) & scores.real)
     ratios = np.exp(true_log_ratios(heads)[rows])
     if share(np.abs(ratios - 1) < 2e-5) > 0.8:
-        return _judge_later_rounds(check, heads)
+        return check.passed() if lags else _judge_later_rounds(check, heads)
     first_step = min((time for time, _ in heads.recording.timed(Applied)), default=math.inf)
     if not len(rows) or first_step < scores.time[0]:
         return check.unread(obstacles.MOVED_BEFORE)

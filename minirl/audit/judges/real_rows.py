@@ -21,7 +21,7 @@ def judge_real_rows(recording: Recording, tables: Sequence[Errors | Scores]) -> 
     misnamed = 0 if recording.names.exact else 2 + 0.005 * len(trained)
     if len(finals) <= misnamed:
         endings = np.count_nonzero(steps.final & (steps.shown_at < tables[0].time[-1]))
-        return check.passed() if endings >= 20 else check.too_few("endings")
+        return check.passed() if endings >= 10 else check.too_few("endings")
     if steps.next[finals[0]] >= 0:
         fault = faults.NO_RESET
     elif np.isin(steps.start[steps.ended], trained).any():
@@ -41,9 +41,17 @@ def find_stuck_observation(recording: Recording, trained: Array) -> Result | Non
     steps, trained = recording.steps, trained[trained >= 0]
     is_first = steps.previous < 0
     played = np.isin(steps.env, steps.env[trained]) & (steps.next >= 0)
+    right = "each row starts where the step before it ended"
+    check = Check("real_rows", right, recording.world.step_site)
+    batches = [a.observations for update in recording.updates for a, _ in update.derivatives]
+    alike = [
+        np.bincount(rows + 1)[1:].max(initial=0) / len(rows) for rows in batches if len(rows) >= 16
+    ]
+    if len(alike) >= 3 and np.median(alike) > 0.9 and np.count_nonzero(played) > 50:
+        example = f"the last batch held only the observation of {steps.describe(trained[-1])}."
+        return check.failed(faults.REUSED_ARRAY, "all rows of a batch are one observation", example)
     if len(trained) < 100 or share(is_first[trained]) < 0.9 or share(is_first[played]) > 0.5:
         return None
-    check = Check("real_rows", "each row starts where the step before it ended", recording.site(()))
     found = f"{is_first[trained].sum()} of {len(trained)} rows start at an episode's first"
     example = f"the observation of {steps.describe(trained[-1])} stood in for the later ones."
     return check.failed(faults.STUCK_OBSERVATION, found, example)

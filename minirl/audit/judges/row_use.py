@@ -8,7 +8,7 @@ import numpy as np
 
 from minirl.audit.findings import ANYTHING, NOT_READ, Check, Finding, Setting
 from minirl.audit.judges import obstacles
-from minirl.audit.judges.ratios import true_log_ratios
+from minirl.audit.judges.ratios import is_lagging, true_log_ratios
 from minirl.audit.table import Array
 from minirl.audit.table.heads import Heads
 from minirl.audit.table.recording import Recording
@@ -115,9 +115,13 @@ def _finished(recording: Recording, rounds: list[Round]) -> list[Round]:
 def _rounds(recording: Recording, everyone: Visits) -> Iterator[Round]:
     taken, steps, since = _taken(recording, everyone), recording.steps, -1
     playing = recording.playing & ~recording.seen_elsewhere
+    lags = is_lagging(recording, taken)
     for visits in taken.split(taken.round):
         began = visits.round_began[0]
-        fresh = np.flatnonzero(playing & (steps.stepped_at > since) & (steps.stepped_at < began))
+        if lags:  # the newest steps are for the rounds to come
+            real = visits.observation[steps.real[visits.observation]]
+            began = steps.stepped_at[real].max(initial=since) + 1
+        fresh = np.flatnonzero(playing & (steps.stepped_at >= since) & (steps.stepped_at < began))
         unused, since = np.setdiff1d(fresh, taken.observation), began
         if not np.isin(steps.episode[unused], steps.episode[visits.observation]).any():
             fresh = np.setdiff1d(fresh, unused)  # whole episodes, which the script may evaluate on

@@ -10,7 +10,7 @@ from minirl.audit.engine.fit import Fit
 from minirl.audit.engine.model import PaperError
 from minirl.audit.engine.settings import Variant
 from minirl.audit.engine.step import Step
-from minirl.audit.findings import Check, Finding, Result, Setting
+from minirl.audit.findings import NOT_READ, Check, Finding, Result, Setting
 from minirl.audit.judges import differences
 from minirl.audit.judges.differences import EARNED, count_steps, example, statement, written
 from minirl.audit.judges.formulas import recover_formula
@@ -57,6 +57,8 @@ def _judge_endings(held: Held, rows: dict[str, Array]) -> Iterator[Finding]:
         check = _check(fit, rule)
         if occurs[rule] or (rule == "rollout_end" and trained.round[-1] < 3):
             yield _judge(held, rule, rows[rule], fit.faults_of(rule))
+        elif rule == "time_limit" and "endless" in heads.recording.world.remarks:
+            yield Check(rule).passed("the env has no time limit")
         elif rule == "rollout_end":
             yield Check(rule).passed("every rollout ends with an episode")
         elif (
@@ -161,12 +163,21 @@ def _judge_trace_limit(check: Check, fit: Fit) -> Result:
 def _judge_rewards(fit: Fit) -> Iterator[Finding]:
     scale = round(rounded(float(fit.paper.reward_scale), 1e-4), 5)
     check = _check(fit, "reward_scaling")._replace(right=f"{abs(scale) or 1:g} r")
-    if "return_std" in fit.model.used:
+    if "value_std" in fit.numbers:
+        yield Setting("return_normalization", "running", "values are in its units too")
+        first = {name: fit.numbers[name][0] for name in ("value_mean", "value_std")}
+        is_unit = abs(first["value_mean"]) < 1e-3 < first["value_std"]  # as a normaliser starts
+        yield Setting(
+            "reward_scale", rounded(1 / first["value_std"], 1e-3) if is_unit else NOT_READ
+        )
+    elif "return_std" in fit.model.used:
         yield Setting("return_normalization", "rollout" if "return_std" in fit.numbers else None)
     if "running" in fit.variants:
         yield Setting("reward_transform", "running", "so targets are read where the reward is 0")
         yield check.passed("r times a running scale")
     elif scale > 0:
+        if shaped := fit.variants.get("shaped"):
+            yield Setting("reward_transform", "shaped", f"as in the variable `{shaped.found}`")
         yield check.passed()
     else:
         fault = faults.NEGATED_REWARD if scale else faults.LOST_REWARD

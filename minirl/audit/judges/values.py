@@ -6,7 +6,6 @@ import numpy as np
 
 from minirl.audit.findings import ANYTHING, Check, Finding, Result, Setting
 from minirl.audit.judges.targets import LOSSES
-from minirl.audit.recorder.records import Use
 from minirl.audit.table.errors import Errors
 from minirl.audit.table.heads import Heads
 from minirl.audit.table.roles import Roles
@@ -59,7 +58,7 @@ def judge_value_loss(roles: Roles, errors: Errors) -> Iterator[Finding]:
     recording, curved = roles.recording, errors.weight != 0
     sizes = np.abs(errors.target - errors.value)
     straight = ~curved & (errors.gradient != 0)
-    uses = {use.operation for use in recording.all(Use) if use.layers & roles.value_layers}
+    uses = {operation.name for operation in recording.operations_on(roles.value_layers)}
     hidden = (
         ANYTHING if uses & HUBER_OPERATIONS and not straight.any() else None
     )  # no error got that large

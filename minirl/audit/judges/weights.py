@@ -98,7 +98,7 @@ def _unit(fit: Fit) -> Array:
 def _normalization(fit: Fit) -> str | None:
     known = fit.fits & np.isfinite(next(iter(fit.weights.values())))
     centre = fit.numbers.get("centre", np.zeros(len(known)))[known]
-    if not np.median(np.abs(centre)) > 1e-3:
+    if not len(centre) or np.quantile(np.abs(centre), 0.75) < 1e-4:
         return None
     round_centre = group_mean(centre, groups(fit.part.visits.round[known]))
     is_shared = np.median(np.abs(centre - round_centre)) < 1e-3

@@ -6,7 +6,6 @@ shape does, also where the action comes from a buffer.
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ def is_action(tensor: Tensor, trace: Trace | None) -> bool:
     """Whether it comes from a head, and is as wide as the Box of an env in any process."""
     if trace is None or not (trace.outputs or trace.draw) or not tensor.dim():
         return False
-    return os.access(os.path.join(journal.ORDERS.scratch, f"{BOX_FILE}{tensor.shape[-1]}"), os.F_OK)
+    return journal.is_told(f"{BOX_FILE}{tensor.shape[-1]}")
 
 
 def find_joint(pieces: list[Tensor], result: Tensor) -> Joint | None:

@@ -50,8 +50,7 @@ def _compile_only_to_save(name: str) -> None:
 
 def _refuse_graphs(cls: Any, *args: Any, **kwargs: Any) -> None:
     text = "it uses CUDA graphs, whose operations cannot be watched"
-    journal.obstacle(text, "Switch them off for the audit.")
-    raise RuntimeError(f"minirl audit cannot read this script: {text}")
+    journal.refuse(text, "Switch them off for the audit.")
 
 
 def install() -> None:

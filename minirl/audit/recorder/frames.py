@@ -14,16 +14,18 @@ class Calls:
         self.env = env
         self.outermost: FrameType | None = None
         self.is_repeat = self.in_reset = False
+        self.wrappers: list[Any] = []
 
     def notice(self) -> None:
         """Looks at the calls that led here."""
         before, self.outermost, self.in_reset = self.outermost, None, False
         frame: FrameType | None = sys._getframe(2)
+        self.wrappers = []
         while frame:
-            if frame.f_code.co_name in ("step", "reset") and self._wraps(
-                frame.f_locals.get("self")
-            ):
+            owner = frame.f_code.co_name in ("step", "reset") and frame.f_locals.get("self")
+            if self._wraps(owner):
                 self.outermost = frame
+                self.wrappers.append(owner)
                 self.in_reset |= frame.f_code.co_name == "reset"
             frame = frame.f_back
         self.is_repeat = before is not None and self.outermost is before

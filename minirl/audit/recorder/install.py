@@ -18,6 +18,8 @@ def install() -> None:
     trackers.install()
     takeover.install(journal.ORDERS.env)
     imports.after_import("torch", _watch_torch)
+    for name in "jax", "tensorflow":
+        imports.after_import(name, lambda module: journal.remark("framework", module.__name__))
     journal.write(records.Started())
     if sys.platform == "win32" and sys.version_info < (3, 10):
         text = "before Python 3.10, processes on Windows share no fine clock"
@@ -25,6 +27,7 @@ def install() -> None:
 
 
 def _watch_torch(torch: Any) -> None:
+    journal.remark("framework", "torch")
     gc.freeze()  # torch's own objects stay for good, and need not be searched again and again
     for name in "eager", "precision", "distributions", "watcher":
         import_module(f"{__package__}.{name}").install()

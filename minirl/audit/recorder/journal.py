@@ -10,13 +10,15 @@ import threading
 import time
 from functools import cache
 from multiprocessing.connection import Client
-from typing import Any
+from types import FrameType
+from typing import Any, NoReturn
 
 from .guard.shadows import Shadows
-from .records import ONLY_WEIGHTS_FILE, VARIABLE, Orders, Remark, Site
+from .records import VARIABLE, Orders, Remark, Site
 
 ORDERS = Orders(**json.loads(os.environ[VARIABLE]))
 SHADOWS = Shadows(ORDERS.scratch, ORDERS.read_only)
+_original = cache(SHADOWS.original)
 _HERE = os.path.dirname(__file__)
 _handed_out, _numbering = [0], threading.Lock()
 
@@ -62,6 +64,12 @@ def obstacle(text: str, fix: str) -> None:
     remark("obstacle", text, fix=fix)
 
 
+def refuse(text: str, fix: str) -> NoReturn:
+    """For an obstacle that the script cannot go on from."""
+    obstacle(text, fix)
+    raise RuntimeError(f"minirl audit cannot read this script: {text}")
+
+
 def caller() -> tuple[Site, str | None]:
     """The script's line that is running, and the function of torch's that it called, if any."""
     frame, called = sys._getframe(1), None
@@ -71,9 +79,13 @@ def caller() -> tuple[Site, str | None]:
         elif not frame.f_code.co_filename.startswith(_HERE):
             break
         frame = frame.f_back
-    return Site(SHADOWS.original(frame.f_code.co_filename), frame.f_lineno), called
+    return site_of(frame), called
 
 
-def wants_only_weights() -> bool:
-    """Whether the audit has read the losses, and only waits to see the weights change."""
-    return os.access(os.path.join(ORDERS.scratch, ONLY_WEIGHTS_FILE), os.F_OK)
+def site_of(frame: FrameType) -> Site:
+    return Site(_original(frame.f_code.co_filename), frame.f_lineno)
+
+
+def is_told(file: str) -> bool:
+    """The audit tells all processes something by making a file."""
+    return os.access(os.path.join(ORDERS.scratch, file), os.F_OK)

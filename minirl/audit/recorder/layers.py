@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import journal, memory, puppet, tags
 from .critics import Critics
-from .records import LayerInput
+from .records import LayerInput, Site
 from .stages import record_output
 from .traces import Trace, fitted, mark, tensors_in, trace_of
 from .weights import Parameters
@@ -31,6 +31,9 @@ class Layers:
         self.seen: set[int] = set()
         self.first_weights: set[int] = set()  # by id
         self.has_loop = self.has_memory = False
+        self.first_features: Tensor | None = None  # the latest result of a first layer
+        self.pooled_at: Site | None = None  # the latest line that may have mixed rows
+        self.tried: set[frozenset[int]] = set()  # the heads whose rows were tried for that
 
     def follow(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         inputs, *others = tensors_in([*args, *kwargs.values()])
@@ -41,9 +44,14 @@ class Layers:
         if trace is None or not (trace.layers or trace.rows is not None):
             trace = self._record_input(seen, ROW_AXES.get(name, inputs.dim() - 1))
             self.first_weights.update(map(id, others[:1] if name == "linear" else ()))
+            self.first_features, self.pooled_at = next(tensors_in([result])), None
         elif trace.has_raw and name == "linear" and id(others[0]) in self.first_weights:
             # A hand-written memory, which is given the observation beside its own last result.
             trace = self._record_input(seen, 1)._replace(layers=trace.layers)
+        if name == "batch_norm":
+            self.pooled_at = journal.caller()[0]
+            if not kwargs.get("training", args[5:6] == (True,)):
+                journal.remark("running statistics", "a batch norm is also used in `eval` mode")
         if name in memory.MEMORIES:
             others = memory.weights(name, args)
         origins = (self.parameters.origin(t, name not in NORMS | ATTENTION) for t in others)
@@ -63,6 +71,21 @@ class Layers:
             mark(tensor, self._of_state(trace, name, args) if index else trace)
         if name == "linear" and own and self.parameters.is_head(*layers):
             self._answer(result, trace, own[0])
+            self._try_rows(result, layers)
+
+    def _try_rows(self, result: Tensor, head: frozenset[int]) -> None:
+        """Whether the first row's answer depends on the features of any other."""
+        features = self.first_features
+        if head in self.tried or self.has_memory or features is None or not features.requires_grad:
+            return
+        if result.requires_grad and result.dim() > 1 and len(result) == len(features) > 1:
+            self.tried.add(head)
+            first = result[0].sum()
+            (slopes,) = torch.autograd.grad(first, features, retain_graph=True, allow_unused=True)
+            if slopes is not None and (slopes[1:].abs() > 0).any():
+                journal.remark(
+                    "mixed rows", str(len(result)), self.pooled_at or journal.caller()[0]
+                )
 
     def _notice_memory(self, name: str, layers: frozenset[int], rows: NDArray[Any] | None) -> None:
         is_recurrent = name in memory.MEMORIES

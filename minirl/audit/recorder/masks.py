@@ -23,12 +23,12 @@ def methods(env: Any) -> list[str]:
 
 
 @cache
-def is_in_info(env_class: type) -> bool:
-    """The real env never runs, so only its source can tell."""
+def is_in_source(env_class: type, key: str) -> bool:
+    """Whether the env may put that key into its info. Without running it, only that can tell."""
     for kind in env_class.__mro__:
         with suppress(OSError, TypeError):
-            is_own = kind.__module__.partition(".")[0] not in ("builtins", "typing")
-            if is_own and re.search(f"[\"']{INFO_KEY}[\"']|{INFO_KEY}=", inspect.getsource(kind)):
+            is_own = kind.__module__ not in ("builtins", "typing", "gym.core", "gymnasium.core")
+            if is_own and re.search(f"[\"']{key}[\"']|{key}=", inspect.getsource(kind)):
                 return True
     return False
 

@@ -15,10 +15,17 @@ if TYPE_CHECKING:
     Array = NDArray[Any]
 
 VARIABLE = "MINIRL_AUDIT"  # of the environment: it holds the `Orders`, as JSON
-ONLY_WEIGHTS_FILE = "only-weights"  # made in the scratch folder, once the losses have been read
-BOX_FILE = "box-"  # made there too, followed by the width of an env's Box of actions
+# Files in the scratch folder, by which all processes are told something
+ONLY_WEIGHTS_FILE = "only-weights"  # the losses have been read
+TRAINING_FILE = "training"  # there has been an update
+WHOLE_EPISODES_FILE = "whole-episodes"  # episodes are to last until the env's real time limit
+BOX_FILE = "box-"  # followed by the width of an env's Box of actions
 TIME_LIMIT = 15  # steps in a scripted episode
+TERMINAL = 0  # the look after every termination, where observations recur
+EXITS = {"numpy", "item", "tolist", "array"}  # operations by which numbers leave torch
 HIDDEN = -1e3  # a logit below this is a masked one
+
+Kind = tuple[frozenset[int], str]  # of an output: its layers and its path
 
 
 class Orders(NamedTuple):
@@ -28,6 +35,7 @@ class Orders(NamedTuple):
     env: str | None  # the class or factory to take over, in place of `gym.make`
     guard: str  # of the user's files
     read_only: list[str]  # folders that the copy only links to
+    plays: bool  # whether each real env plays a reset and a step, to show its form
 
 
 class Site(NamedTuple):
@@ -45,7 +53,9 @@ class Started(NamedTuple):
 class Actions(NamedTuple):
     """An env's action space."""
 
-    sizes: tuple[int, ...]  # of each discrete choice; empty for a Box or a MultiBinary
+    sizes: tuple[
+        int, ...
+    ]  # of each discrete choice; 0 if unknown; empty for a Box or a MultiBinary
     low: Array  # [dimensions]; for discrete choices, the number of the first action
     high: Array
 
@@ -67,6 +77,14 @@ class Seeded(NamedTuple):
 
     env: int
     seed: int
+    site: Site | None = None
+
+
+class Rewards(NamedTuple):
+    """After the env's latest step, these variables of the script differed from its reward."""
+
+    env: int
+    variables: dict[str, float]
 
 
 class LayerInput(NamedTuple):
@@ -167,18 +185,23 @@ class Parameter(NamedTuple):
     address: int = 0  # of its numbers in memory
 
 
-class Use(NamedTuple):
-    """A line of the script applied an operation to something that a head's gradient flows from."""
+class Operation(NamedTuple):
+    """A line of the script applied one to numbers that come from the heads' answers."""
 
-    operation: str
-    layers: frozenset[int]
+    number: int  # in the order in which they first ran
+    in_loss: bool  # whether its result reached a loss, and did not merely leave torch
+    name: str
+    sources: frozenset[Kind]
+    has_gradient: bool
+    after_sum: bool  # whether something had been added to those answers already
     site: Site
+    entry: Site | None  # where an operand that comes from no answer entered torch
 
 
 class Remark(NamedTuple):
     """Something that the recorder met. The judges know what each topic means."""
 
-    topic: str  # "obstacle", "softmax", "memory", "lag" or "precision"
+    topic: str
     text: str
     site: Site | None = None
     fix: str = ""

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import critics, derivatives, journal
+from . import critics, derivatives, journal, trails
 from .records import HIDDEN, Output
 from .traces import Trace, mark, trace_of
 
@@ -33,6 +33,7 @@ def record_output(tensor: Tensor, trace: Trace, stage: str, path: str, tapped: b
     journal.write(output)
     if tapped:
         derivatives.tap(tensor, output)
+        trails.start(tensor, (trace.layers, path))
         trace = trace._replace(outputs=(output.number,), width=values.shape[1])
         mark(tensor, trace._replace(path=path, stage=stage, exact=True))
     return output.number

@@ -6,6 +6,7 @@ apart, and a running normaliser settles on them within a few steps.
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
@@ -32,15 +33,22 @@ class Painter:
         self.parts: dict[Any, Painter] = {}
         self.size = 0  # how many numbers carry the tag
         self.is_mask = bool(MASK_KEY.fullmatch(str(key))) and space.shape == (actions,)
-        self.has_mask = self.is_mask
+        self.has_mask, self.looks = self.is_mask, 1  # how many it has, if it carries no tag
         if hasattr(space, "spaces"):
             items = space.spaces.items() if self.kind == "Dict" else enumerate(space.spaces)
             for key, part in items:
                 self.parts[key] = Painter(part, actions, first + self.size, key)
                 self.size += self.parts[key].size
                 self.has_mask |= self.parts[key].has_mask
+                self.looks *= self.parts[key].looks
         elif hasattr(space, "low") and not self.is_mask:
             self._lay_out_box(first)
+        elif self.kind in ("Discrete", "MultiDiscrete", "MultiBinary") and not self.is_mask:
+            each = space.n if self.kind == "Discrete" else getattr(space, "nvec", 2)
+            self.choices = np.broadcast_to(each, space.shape)
+            self.looks = math.prod(self.choices.ravel()[:MAX_COLUMNS].tolist())
+        elif not self.is_mask:  # such as a text
+            self.constant = space.sample()
 
     def _lay_out_box(self, first: int) -> None:
         shape, whole = self.space.shape, not np.issubdtype(self.space.dtype, np.floating)
@@ -63,20 +71,34 @@ class Painter:
         self.size = len(self.subsampled)
         self.dimensions = (first + self.dimensions) % len(STRIDES)
 
-    def paint(self, tag: NDArray[Any], legal: Any) -> tuple[Any, list[NDArray[Any]]]:
+    def paint(self, tag: NDArray[Any], legal: Any, look: int) -> tuple[Any, list[Any]]:
         """-> the observation, and a subsample of each of its arrays."""
         if self.parts:
-            painted = {key: part.paint(tag, legal) for key, part in self.parts.items()}
+            painted = {}
+            for key, part in self.parts.items():
+                look, own = divmod(look, part.looks)
+                painted[key] = part.paint(tag, legal, own)
             values = {key: value for key, (value, _) in painted.items()}
             subsamples = [subsample for _, some in painted.values() for subsample in some]
             return (values if self.kind == "Dict" else tuple(values.values())), subsamples
         if self.size:
             value = np.asarray(self.low + self.span * tag.take(self.dimensions), self.space.dtype)
             return value, [value.ravel()[self.subsampled]]
+        if self.is_mask:
+            return np.full(self.space.shape, legal, self.space.dtype), []
+        return self._whole_numbers(look) if hasattr(self, "choices") else self.constant, []
+
+    def _whole_numbers(self, look: int) -> Any:
+        """The digits of the look, in places that a subsample of their one-hot vector keeps."""
+        digits = []
+        for choices in self.choices.ravel().tolist():
+            look, digit = divmod(look, choices)
+            digits.append(columns(choices)[digit])
+        value = np.reshape(digits, self.choices.shape) + getattr(self.space, "start", 0)
         if self.kind == "Discrete":
-            return int(getattr(self.space, "start", 0)), []
-        ones = self.kind == "MultiBinary"  # it may be a mask by another name
-        return np.full(self.space.shape, legal if self.is_mask else ones, self.space.dtype), []
+            return int(value)
+        # A MultiBinary starts from ones, since it may be a mask by another name.
+        return (1 - value if self.kind == "MultiBinary" else value).astype(self.space.dtype)
 
 
 def columns(width: int) -> NDArray[Any]:

@@ -45,12 +45,6 @@ def _take_over_made_envs(registration: Any) -> None:
         registration.make_vec = scripted_make_vec
 
 
-def _refuse_old_gym(gym: Any) -> None:
-    if tuple(map(int, gym.__version__.split(".")[:2])) < (0, 26):
-        text = f"gym {gym.__version__} does not tell a time limit from a termination"
-        journal.obstacle(text, "Run the script on gym 0.26 or on gymnasium.")
-
-
 def _taken_over(env: Any) -> Any:
     take_over(env)
     return env
@@ -89,16 +83,27 @@ class _Named:
 
 
 def _new_scripted_env(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    from .env import ScriptedEnv
+    from .env import INTERFACE, ScriptedEnv
 
+    if lacks := [name for name in ("reset", "step") if not hasattr(cls, name)]:
+        journal.refuse(f"`{cls.__name__}` has no `{'` and no `'.join(lacks)}`", INTERFACE)
     env = object.__new__(cls)
     ScriptedEnv(env)
     return env
 
 
+def _note_games(build_class: Any, body: Any, name: str, /, *bases: Any, **kwargs: Any) -> Any:
+    """Classes of the script's own that `--env` could name."""
+    built = build_class(body, name, *bases, **kwargs)
+    is_own = not body.__code__.co_filename.startswith((sys.prefix, sys.base_prefix, "<frozen"))
+    if is_own and {"reset", "step"} <= getattr(built, "__dict__", {}).keys():
+        journal.remark("game", name)
+    return built
+
+
 def install(named: str | None) -> None:
-    after_import("gym", _refuse_old_gym)
     if named is None:
+        builtins.__build_class__ = functools.partial(_note_games, builtins.__build_class__)
         for gym in ("gym", "gymnasium"):
             after_import(f"{gym}.envs.registration", _take_over_made_envs)
         return

@@ -42,7 +42,7 @@ def _keep_mlflow_local(mlflow: Any) -> None:
 
 def _record_no_video(wrappers: Any) -> None:
     """The encoder is another program, which not every guard lets start."""
-    wrappers.RecordVideo = lambda env, *args, **kwargs: env
+    wrappers.RecordVideo = wrappers.Monitor = lambda env, *args, **kwargs: env
 
 
 def install() -> None:

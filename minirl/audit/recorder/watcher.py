@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from . import critics, derivatives, env, journal, moves, precision, stages, traces
+from . import critics, derivatives, env, journal, moves, precision, stages, traces, trails
 from .layers import LAYERS, Layers
-from .records import Backward, Use
+from .records import EXITS, ONLY_WEIGHTS_FILE, Backward
 from .traces import Trace, mark, tensors_in, trace_of
 from .weights import Parameters
 
@@ -26,6 +27,7 @@ TO_STD = {"exp", "expand", "expand_as", "softplus"}  # what scripts do to a bare
 BLENDS = {"add", "sub", "mul", "lerp", "addcmul", "maximum", "max"}
 MASKING = {"where", "masked_fill"}
 LIMITS = {"clamp", "clip", "clamp_max", "min", "minimum"}
+POOLS = {"mean", "std", "var", "sum", "softmax", "normalize", "max", "norm"}  # may be over rows
 WEIGHT_ARITHMETIC = {"add", "mul", "div", "addcmul", "weight_norm"}
 
 
@@ -45,7 +47,6 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.parameters = Parameters()
         self.layers = Layers(self.parameters)
-        self.uses: set[Use] = set()
         self.only_weights = self.has_optimizer = self.plays = False
         self.learner: int | None = None  # the thread that calls `backward`
         self.limits: set[bool] = set()  # of each limit on a ratio: whether it has a gradient
@@ -53,6 +54,8 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.only_weights:
+            if func is F.linear and (args[0].dim() == 1 or len(args[0]) == 1):
+                journal.remark("asked", "the script asked its network about one observation")
             return func(*args, **kwargs)
         name = _name(func)
         if name in OPTIMIZER_KERNELS and not self.has_optimizer:
@@ -62,16 +65,24 @@ class Watcher(TorchFunctionMode):
         result = func(*args, **kwargs)
         if name in LAYERS:
             self.layers.follow(name, args, kwargs, result)
-        elif name in moves.WRITES:
-            _follow_write(func, args, kwargs, args[0] if result is None else result)
-        elif isinstance(result, (Tensor, tuple, list)) and name not in BLANKS:
-            self._follow(func, name, args, kwargs, result)
-        return result
-
-    def _follow(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        inputs = list(tensors_in([*args, *kwargs.values()]))
+            return result
+        made = args[0] if name in moves.WRITES and result is None else result
+        if name in BLANKS or not (isinstance(made, (Tensor, tuple, list)) or name in EXITS):
+            return result
+        given = [*args, *kwargs.values()]
+        inputs = list(tensors_in(given))
         if name in ("to", "type_as", "view_as", "expand_as", "reshape_as"):
             inputs = inputs[:1]  # the other tensor lends only its shape or type
+        if name in moves.WRITES:
+            _follow_write(func, args, kwargs, made)
+        elif isinstance(made, (Tensor, tuple, list)):
+            self._follow(func, name, args, kwargs, inputs, made)
+        trails.follow(name, inputs, list(tensors_in([made])), given)
+        return result
+
+    def _follow(
+        self, func: Any, name: str, args: Any, kwargs: Any, inputs: list[Tensor], result: Any
+    ) -> None:
         found = list(map(trace_of, inputs))
         if not any(trace and trace.layers for trace in found):
             self._follow_parameters(name, inputs, result)
@@ -93,7 +104,11 @@ class Watcher(TorchFunctionMode):
         if trace.outputs:
             for tensor in results:
                 precision.refuse_half(tensor)
-            self._note_use(name, trace, any(tensor.requires_grad for tensor in results))
+            is_ratio = name in LIMITS and trace.stage in ("scored", "probabilities")
+            if is_ratio and not journal.caller()[1]:
+                self.limits.add(any(tensor.requires_grad for tensor in results))
+        elif name in POOLS:
+            self.layers.pooled_at = journal.caller()[0]
         if name in stages.SOFTMAXES and found[0] and found[0].outputs:
             axis = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
             mark(result, stages.follow_softmax(name, inputs[0], found[0], axis))
@@ -127,23 +142,13 @@ class Watcher(TorchFunctionMode):
                 if isinstance(tensor, nn.Parameter) and tensor.shape == result.shape:
                     self.parameters.origins[result] = tensor
 
-    def _note_use(self, name: str, trace: Trace, has_gradient: bool) -> None:
-        if not has_gradient and name not in LIMITS:
-            return
-        site, called = journal.caller()
-        if name in LIMITS and not called and trace.stage in ("scored", "probabilities"):
-            self.limits.add(has_gradient)
-        use = Use(called if called in ("entropy", "log_prob") else name, trace.layers, site)
-        if has_gradient and use not in self.uses:
-            self.uses.add(use)
-            journal.write(use)
-
     def before_backward(
         self, tensors: Any, grad_tensors: Any = None, *_: Any, **given: Any
     ) -> None:
         if torch._C._len_torch_function_stack():  # torch calls it once more, through this mode
             return
-        self.only_weights, self.learner = journal.wants_only_weights(), threading.get_native_id()
+        self.only_weights = journal.is_told(ONLY_WEIGHTS_FILE)
+        self.learner = threading.get_native_id()
         # V-trace limits ratios that carry no gradient. PPO, which has no need of a lag, does not.
         self.layers.puppet.lagging = self.plays and self.limits == {False}
         if self.layers.puppet.lagging:
@@ -153,6 +158,7 @@ class Watcher(TorchFunctionMode):
             journal.write(Backward([], {}, {}, {}, {}, journal.caller()[0]))
         else:
             losses, only = list(tensors_in([tensors])), list(tensors_in([given.get("inputs")]))
+            trails.end(losses)
             derivatives.record_backward(losses, grad_tensors, only, self.parameters)
 
     def before_env_step(self) -> None:
@@ -222,6 +228,9 @@ def install() -> None:
     clip = _watch_clipping(watcher.parameters, nn.utils.clip_grad_norm_)
     nn.utils.clip_grad_norm_ = nn.utils.clip_grad.clip_grad_norm_ = clip
     register_optimizer_step_pre_hook(watcher.before_step)
+    nn.modules.module.register_module_parameter_registration_hook(
+        lambda *_: journal.remark("network", "the script has made one with torch")
+    )
     env.before_step.append(watcher.before_env_step)
     _watch_threads(watcher)
     watcher.__enter__()  # type: ignore[no-untyped-call]  # for the rest of the process

@@ -17,6 +17,8 @@ class Answer(NamedTuple):
     padding: Array  # [N]
     process: int
     remote: bool  # whether it is an actor's, in a process or thread that does not learn
+    looks: Array | None = None  # of all observations, if they recur
+    is_certain: bool = True  # whether those are its very steps, and not others that look the same
 
     @property
     def kind(self) -> tuple[frozenset[int], str]:
@@ -34,7 +36,9 @@ class Answer(NamedTuple):
 class Lookup:
     def __init__(self, answers: Sequence[Answer], width: int) -> None:
         answers = [answer for answer in answers if answer.width == width]
-        keys = [np.array([-2 * NEVER]), *(a.observations * NEVER + a.time for a in answers)]
+        self.looks = answers[0].looks if answers else None
+        keys = [self._alike(answer.observations) * NEVER + answer.time for answer in answers]
+        keys.insert(0, np.array([-2 * NEVER]))
         values = [np.full((1, width), np.nan), *(answer.output.values for answer in answers)]
         order = np.argsort(np.concatenate(keys), kind="stable")
         self.keys, self.values = np.concatenate(keys)[order], np.concatenate(values)[order]
@@ -60,7 +64,11 @@ class Lookup:
     def time_of_latest(self, observations: Array, before: Array) -> Array:
         return np.asarray(self.keys[self._places(observations, before)] % NEVER)
 
+    def _alike(self, observations: Array) -> Array:
+        return observations if self.looks is None else self.looks[observations]
+
     def _places(self, observations: Array, before: Array) -> Array:
+        observations = self._alike(observations)
         places = np.searchsorted(self.keys, observations * NEVER + before) - 1
         found = (observations >= 0) & (self.keys[places] // NEVER == observations)
         return np.where(found, places, 0)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from minirl.audit.recorder.records import HIDDEN, Use
+from minirl.audit.recorder.records import HIDDEN
 from minirl.audit.table import Array
 from minirl.audit.table.critic import Critic, UpdateCritic
 from minirl.audit.table.errors import Errors, read_errors
@@ -81,7 +81,7 @@ class Heads:
     def features(self) -> set[str]:
         """What a variant of a paper may need."""
         roles = self.roles
-        uses = {use.operation for use in self.recording.all(Use)} & {"exp", "div"}
+        uses = {operation.name for operation in self.recording.operations} & {"exp", "div"}
         present = {
             "masks": self.steps.has_masks,
             "discrete": len(self.recording.actions.sizes) == 1,

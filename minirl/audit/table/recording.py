@@ -60,9 +60,25 @@ class Recording:
     def merged(self, *kinds: type) -> list[tuple[int, Any]]:
         return sorted(chain.from_iterable(map(self.timed, kinds)))
 
-    @property
+    @cached_property
     def actions(self) -> records.Actions:
-        return self.world.entries(records.Actions)[0][2]
+        given = self.world.entries(records.Actions)[0][2]
+        highest = self.steps.action.max(0)  # of a game that declares no space
+        return (
+            given._replace(sizes=(int(highest[0]) + 1,), high=highest)
+            if 0 in given.sizes
+            else given
+        )
+
+    @cached_property
+    def operations(self) -> list[records.Operation]:
+        """Those by which a loss's gradient reaches an answer, in the order in which they ran."""
+        return sorted(
+            one for one in self.all(records.Operation) if one.in_loss and one.has_gradient
+        )
+
+    def operations_on(self, layers: Collection[int]) -> list[records.Operation]:
+        return [one for one in self.operations if any(own & {*layers} for own, _ in one.sources)]
 
     @cached_property
     def update_times(self) -> Array:
@@ -96,11 +112,13 @@ class Recording:
 
     def site(self, layers: Collection[int], *operations: str) -> Site:
         """The line that first applies one of the operations to those heads, or else `backward`."""
-        for operation in operations:
-            for use in self.all(records.Use):
-                if use.operation == operation and not use.layers.isdisjoint(layers):
-                    return use.site
-        return self.updates[0].backward.site
+        sites = (
+            one.site
+            for name in operations
+            for one in self.operations_on(layers)
+            if one.name == name
+        )
+        return next(sites, self.updates[0].backward.site)
 
     def _seen(self, by: Callable[[int], bool]) -> Array:
         """Whether each observation was in a loss of those learners."""

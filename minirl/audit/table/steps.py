@@ -13,7 +13,8 @@ NEVER = 2**31  # a time after all others
 class Steps:
     """Each attribute is [observations + 1]. The last entry is blank, so that -1 can index it."""
 
-    def __init__(self, records: Sequence[tuple[int, Step]]) -> None:
+    def __init__(self, records: Sequence[tuple[int, Step]], limit: float = 0) -> None:
+        """A script that counts its steps to a `limit` takes an earlier cut for a termination."""
         size = len(records) + 1
         self.subsamples = [step.subsample for _, step in records]
         self.env = np.array([*(step.env for _, step in records), -1])
@@ -46,6 +47,7 @@ class Steps:
                 self.stepped_at[before], self.reward[before] = time, step.reward
                 self.terminated[before], self.signalled[before] = step.terminated, step.truncated
         self.start[-1] = -1
+        self.terminated |= self.signalled & (self.index + 1 < limit)
         # A script may play on after the env's time limit, and may reset at a limit of its own.
         self.played_on = self.signalled & ~self.terminated & (self.next[self.next] >= 0)
         was_cut = (self.start >= 0) | (self.signalled & ~self.played_on)

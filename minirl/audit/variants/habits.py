@@ -1,6 +1,6 @@
 """Sound variants that would only clutter the papers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from minirl.audit.engine.fit import Fit, evaluate, refit
 from minirl.audit.engine.model import Part
 from minirl.audit.engine.settings import Either, Variant, number
 from minirl.audit.engine.step import Step, tensor
-from minirl.audit.table.statistics import consensus, share
+from minirl.audit.table.statistics import close, consensus, share
 
 SATURATED = 4  # beyond this, float32 cannot undo a tanh
 
@@ -24,6 +24,12 @@ def habits(part: Part) -> Iterator[Variant]:
         yield Variant("running", running, holds=partial(_scale_runs, part))
         moving = {"return_mean": number(0, per="round"), "return_std": number(1, 1e-3, per="round")}
         yield Variant("return_normalization", moving)
+        units = {"value_mean": moving["return_mean"], "value_std": moving["return_std"]}
+        units |= {"next_value": lambda p, _, value: value * p.value_std + p.value_mean}
+        yield Variant(
+            "return_normalization", moving | units | {"reward_scale": 1.0}, needs=("later_errors",)
+        )
+    yield from _shaped_rewards(part)
     for n in range(2, 11):  # as at a buffer's newest step, or at the end of a sequence
         yield Variant(
             "n_step", {"n_step": Either(tuple(range(n, 0, -1)))}, when=partial(_is_near, n)
@@ -45,6 +51,35 @@ def habits(part: Part) -> Iterator[Variant]:
     # One weight for all episodes of a length, or any one number for each episode would fit.
     whole = {"rewards_to_go": False, "weights_per": "size", "centre": 0.0}
     yield Variant("weights_per", whole)
+
+
+def _shaped_rewards(part: Part) -> Iterator[Variant]:
+    """One of the script's variables, unless it holds another step's reward or a running sum."""
+    steps = part.heads.steps
+    for name, values in part.heads.recording.world.variables.items():
+        before = steps.previous
+        others = steps.reward[before], steps.reward + values[before], -steps.reward
+        rows = steps.real & (before >= 0) & np.isfinite(values)
+        if all(share(close(values, other, 1e-4)[rows]) < 0.95 for other in others):
+            changes = {"step.reward": lambda step, _, own=values: tensor(own[step.here])}
+            yield Variant("shaped", changes, found=name, needs=("reward",))
+
+
+def in_units_of(critic: Fit) -> Variant:
+    """Values and targets as returns, from a critic that learns in a running normaliser's units."""
+
+    def restored(kind: str) -> Callable[[Step, Any], Any]:
+        by_round = np.full((2, len(critic.part.heads.recording.updates)), np.nan)
+        by_round[:, critic.part.visits.round] = [
+            critic.numbers[f"{kind}_{x}"] for x in ("mean", "std")
+        ]
+        return lambda step, x: (
+            x * tensor(by_round[1, step.visits.round]) + tensor(by_round[0, step.visits.round])
+        )
+
+    return Variant(
+        "units", {"step.value": restored("value"), "step.seen_target": restored("return")}
+    )
 
 
 def _is_near(n_step: int, fit: Fit) -> bool:

@@ -140,6 +140,9 @@ def _pushes_others(fit: Fit) -> bool:
 add = faults_of(FAULTS, "clip_above clip_below", "objective", "clipped")
 add(faults.CLIPPED_LOSSES, "max(ratio x A, clamp(ratio) x A)", _larger)
 add(faults.CLIPPED_LOSSES, "clamp(ratio) x A", _clipped)
+add = faults_of(FAULTS, "loss_terms", "entropy", "centre")
+found = "entropy = -p log p of the action that was taken"
+add(faults.PARTIAL_ENTROPY, found, lambda p, s, _: -s.log_prob.exp() * s.log_prob)
 add = faults_of(FAULTS, "reparameterization", "step.rsample", "correction")
 add(faults.NOT_REPARAMETERIZED, "x = sample()", lambda s, x: x.detach())
 add = faults_of(FAULTS, "policy_loss", "climbed")
