@@ -47,6 +47,11 @@ class Judgement(NamedTuple):
     findings: list[Finding]
     features: frozenset[str] = frozenset()  # that bring rules of their own
 
+    def names(self, *faults: Fault) -> bool:
+        """Whether any of them was found."""
+        found = {name for finding in self.findings for name in getattr(finding, "faults", ())}
+        return any(fault.name in found for fault in faults)
+
 
 class Check(NamedTuple):
     """A rule that is being judged: the right formula, and the line that a failure points to."""

@@ -50,6 +50,7 @@ class Request(NamedTuple):
     guard: str | None = None  # by default, the best that works
     attachment: bytes = b""  # the command finds it in $TMPDIR/attachment
     plays: bool = False  # as in `records.Orders`
+    terminates: bool = True  # likewise
     whole_episodes: bool = False  # whether they have their real length until the first update
 
 
@@ -167,6 +168,7 @@ class Script:
             launch.guard,
             launch.read_only,
             request.plays,
+            request.terminates,
         )
         paths = [str(STARTUP), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {"OMP_NUM_THREADS": "1", **os.environ, **ENVIRONMENT}

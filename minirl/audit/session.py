@@ -15,16 +15,18 @@ from minirl.audit.script import Message, Request, Script, tail
 from minirl.audit.table.world import World
 from minirl.audit.troubles import Run, never_trains, trouble_of
 from minirl.errors import SettingsError
-from minirl.rules import RULES
+from minirl.rules import RULES, faults
 
 # The first judgement waits for two rounds, and for this many trained rows or else rounds.
 FIRST_ROWS, FIRST_ROUNDS = 8000, 150
 MAX_DOUBLINGS = 4
+MANY_ROWS, MANY_UPDATES = 100_000, 500
 ONLY_WEIGHTS = {"target_refresh", "target_period", "exploration_falls"}  # worth more waiting
 PYTHON_START_SECONDS = 5
 UPDATES_WITHOUT_ENV, STEPS_WITHOUT_TORCH = 100, 5000
 LISTENING_SHARE = 0.85  # of --max-seconds. The rest is for the last judgement.
 GPU_WORDS = re.compile(r"cuda|gpu|nccl|nvidia", re.IGNORECASE)
+IGNORES_ENDS = faults.NO_RESET, faults.PAST_TERMINATION  # as a script may whose env has none
 JUDGES = "minirl.audit.judges"  # they import torch, and so are imported late
 NOTHING = Judgement(UNKNOWN, [])
 
@@ -62,7 +64,7 @@ def listen(
         with Script(request) as script:
             session = Session(script, algorithm, max_seconds, began, warm_up, paper)
             outcome = session.run(show)
-            again = _adapted(request, session.heard, script.output()) if outcome.trouble else None
+            again = _adapted(request, session.heard, outcome, script.output())
         if again is None or not session.has_time:
             break
         request = again
@@ -72,7 +74,11 @@ def listen(
     return outcome._replace(guard=script.guard, switched_off=switched_off, notes=notes)
 
 
-def _adapted(request: Request, run: Run, output: str) -> Request | None:
+def _adapted(request: Request, run: Run, outcome: Outcome, output: str) -> Request | None:
+    if request.terminates and run.said("only limits") and outcome.judgement.names(*IGNORES_ENDS):
+        return request._replace(terminates=False)
+    if not outcome.trouble:
+        return None
     gave_up = run.exit_code is not None and not run.updates
     if gave_up and not request.gpu and GPU_WORDS.search(output):
         return request._replace(gpu=True)
@@ -197,8 +203,10 @@ class Session:
             self.script.tell(records.WHOLE_EPISODES_FILE)
         self.judgements += 1
         self.due_round = 2 * self.rounds
-        wants_a_rule = (self.wanted - ONLY_WEIGHTS) & set(RULES)
-        patience = MAX_DOUBLINGS // (1 + bool(self.failures)) if wants_a_rule else 1
+        rules = [RULES[name] for name in self.wanted - ONLY_WEIGHTS if name in RULES]
+        patience = MAX_DOUBLINGS // (1 + bool(self.failures)) if rules else 1
+        if self.rows > MANY_ROWS or self.updates > MANY_UPDATES:  # then only for a core rule
+            patience *= any(rule.audit == "core" for rule in rules)
         if self.wanted <= ONLY_WEIGHTS or self.judgements > patience:
             self.wanted &= ONLY_WEIGHTS
             self.due_round = (

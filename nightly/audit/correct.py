@@ -18,10 +18,11 @@ class Small(NamedTuple):
     settings: dict
     edits: tuple = ()
     arguments: tuple = ()
+    options: tuple = ()
 
     def check(self, folder, seed=0):
         write_trainer(folder, self.trainer, self.edits, seed)
-        report = audit(folder, *self.arguments, options=[f"--seed={seed}"])
+        report = audit(folder, *self.arguments, options=[f"--seed={seed}", *self.options])
         assert_clean(report, self.algorithm, **self.settings)
 
 
@@ -273,6 +274,51 @@ CHOICES = {
         "sac",
         SOFT,
         [("log_alpha.detach().exp()", "log_alpha.exp()"), ("2).exp())", "2).exp() * 2.5)")],
+    ),
+    "no-target-actor": Small(
+        "td3",
+        "td3",
+        dict(gamma=0.95, target_actor=False),
+        [("target_actor(reached)", "actor(reached)")],
+    ),
+    "actors-a-rollout-behind": Small(
+        "vector_ppo",
+        "ppo",
+        VECTOR | dict(policy_lag=16),
+        [
+            (
+                "    for _ in range(500):",
+                "    obs, waiting = collect(agent, envs, obs)\n    for _ in range(500):",
+            ),
+            (
+                "obs, (seen, actions, log_probs, values, *rest) = collect(agent, envs, obs)",
+                "seen, actions, log_probs, values, *rest = waiting\n"
+                "        obs, waiting = collect(agent, envs, obs)",
+            ),
+        ],
+    ),
+    "running-value-normalizer": Small(
+        "vector_ppo",
+        "ppo",
+        dict(gamma=0.97, gae_lambda=0.9, reward_scale=1, return_normalization="running"),
+        [
+            ("    for _ in range(500):", "    mean, std = 0, 1\n    for _ in range(500):"),
+            (
+                "        advantages = estimate(",
+                "        values, rest[0] = values * std + mean, rest[0] * std + mean\n"
+                "        advantages = estimate(",
+            ),
+            (
+                "returns = advantages + values\n",
+                "returns = advantages + values\n"
+                "        mean, std = (mean + returns.mean()) / 2, (std + returns.std()) / 2\n"
+                "        returns = (returns - mean) / std\n",
+            ),
+            (
+                "torch.max((values - returns) ** 2, (held - returns) ** 2)",
+                "((values - returns) ** 2)",
+            ),
+        ],
     ),
     "twin-delayed": Small(
         "td3", "td3", dict(gamma=0.95, policy_delay=2, target_noise=0.25, target_noise_clip=0.4)

@@ -42,7 +42,7 @@ GROUPS = [
     "clipped-action-scored advantage-sign ratio-against-itself clip-before-backward reward-negated",
     "reset-row-trained softmax-twice",
     "own-sum-runs-on",
-    "advantages-per-env",
+    "advantages-per-env entropy-summed",
     "clip-before-unscale",
     "q-time-limit-as-termination networks-swapped polyak-swapped weights-inverted plays-the-worst",
     "n-step-one-discount dueling-over-batch priorities-inverted buffer-stops-filling",
@@ -63,6 +63,9 @@ GROUPS = [
     "expectation-without-probabilities",
     "returns-run-forwards",
     "mass-lost dueling-over-atoms",
+    "q-values-bounded features-centred-over-the-batch one-seed-for-all-episodes",
+    "epsilon-stays-at-one",
+    "warm-up-never-ends",
 ]
 
 

@@ -25,9 +25,10 @@ PLANTED = {
 }
 CHECKS = PLANTED | unread.CHECKS
 CHECKS |= {name: trainer.check for name, trainer in (correct.LIBRARIES | correct.CHOICES).items()}
-TOO_LARGE = ["exploration-repaired", "mass-lost"]  # each has over 1 MB, so CI runs it live
+# CI runs these live. Each has over 1 MB, but for the last, which has no update to be judged.
+LIVE = ["exploration-repaired", "mass-lost", "epsilon-stays-at-one", "warm-up-never-ends"]
 SAVED = [
-    *(name for name in PLANTED if name not in TOO_LARGE),
+    *(name for name in PLANTED if name not in LIVE),
     "limits-too-wide-to-reach",
     "lag-that-the-audit-made",
     "rounding-and-own-unscaling",

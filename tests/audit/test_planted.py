@@ -21,7 +21,7 @@ def test_planted_faults_are_named(name, tmp_path):
 def test_every_rule_has_a_fault():
     failing = {rule for group in GROUPS for name in group.split() for rule in FAULTS[name].fails}
     read = {name for name, rule in RULES.items() if rule.audit}
-    assert failing == read - {"algorithm"}  # which is read or unread, and never fails
+    assert failing == read
 
 
 @pytest.mark.parametrize("name", FAULTS)

@@ -151,7 +151,9 @@ class Fit:
                 change = np.nan_to_num(change / found.coefficients[:, 0], posinf=0, neginf=0)
             reach = np.inf if name in moving else max(1, abs(numbers[name]) / 2)
             moved = numbers[name] + np.clip(change if name in moving else change[0], -reach, reach)
-            numbers[name] = np.clip(moved, free[name].low, free[name].high)
+            is_divisor = name in moving and free[name].low > 0  # a full step would overshoot
+            least = np.maximum(free[name].low, numbers[name] / 2) if is_divisor else free[name].low
+            numbers[name] = np.clip(moved, least, free[name].high)
         errors = found.errors * np.median(self.rows.tolerance / self.rows.size)
         return numbers, dict(zip(shared, errors, strict=True))
 
@@ -174,7 +176,7 @@ def evaluate(part: Part, variants: Variants, numbers: Values) -> Fit:
         # A group with no more equations than unknowns fits anything.
         known = np.bincount(rows.group, ~np.isnan(solution.misses).all(0))[rows.group]
         equations = known * (terms.shape[2] if part.function == "value_loss" else 1)
-        solution.misses[:, equations <= unknowns + 1] = np.nan
+        solution.misses[:, equations <= unknowns + (part.function != "value_loss")] = np.nan
     if "rounding" in model.used:
         shift = _predict(model, {**numbers, "rounding": ROUNDING}) - terms
         doubt = np.linalg.norm(_weighed(shift, solution.coefficients), axis=(2, 3))

@@ -116,4 +116,7 @@ def _judge_updates(
     if not (is_spoilt or recording.world.lost_memories):
         yield ratios.judge_first_ratio(heads, lags)
     if "detached_targets" in passed(before) and heads.errors.weight.any():
-        yield from values.judge_value_clipping(heads)
+        units = (
+            getattr(one, "value", None) for one in before if one.name == "return_normalization"
+        )
+        yield from values.judge_value_clipping(heads, "running" in units, lags)

@@ -37,7 +37,7 @@ def judge(world: World, stated: str | None = None, paper: Any = None) -> Judgeme
         if remark.topic == "obstacle":
             return _unknown(Fault(remark.text, remark.fix))
     found = _judge_world(world, stated, paper)
-    if "limit" not in world.remarks or not _cuts_future(found):
+    if "limit" not in world.remarks or not found.names(faults.TRUNCATION_AS_TERMINATION):
         return found
     # A script that counts its own steps rightly takes a short episode for a terminated one.
     limit = world.remarks["limit"].text
@@ -49,11 +49,6 @@ def judge(world: World, stated: str | None = None, paper: Any = None) -> Judgeme
     ):
         return found
     return counting._replace(findings=[_at_limit(one, limit) for one in counting.findings])
-
-
-def _cuts_future(judgement: Judgement) -> bool:
-    names = (name for finding in judgement.findings for name in getattr(finding, "faults", ()))
-    return faults.TRUNCATION_AS_TERMINATION.name in names
 
 
 def _at_limit(finding: Finding, limit: str) -> Finding:

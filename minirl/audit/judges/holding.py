@@ -12,8 +12,8 @@ from minirl.audit.engine.settings import Variant
 from minirl.audit.judges.own_paper import own_functions, own_names
 from minirl.audit.papers import Paper
 from minirl.audit.table.heads import Heads
-from minirl.audit.variants import policies, soft, steps, values
-from minirl.audit.variants.habits import habits, in_units_of
+from minirl.audit.variants import normalizer, policies, soft, steps, values
+from minirl.audit.variants.habits import habits
 from minirl.rules import Fault
 
 MIN_ROWS = 50
@@ -60,8 +60,8 @@ def hold(parts: Sequence[Part], after: Held | None = None, no: Fault | None = No
     held: list[Held] = []
     start = dict(after.fit.variants if after else {})
     start.pop("return_normalization", None)
-    if after and "value_std" in after.fit.numbers:
-        start["units"] = in_units_of(after.fit)
+    if after and normalizer.has_units(after.fit):
+        start["units"] = normalizer.in_units_of(after.fit)
     if after and "vtrace_policy" in after.fit.model.used:  # the papers differ in their first choice
         found = {"vtrace_policy": after.fit.paper.vtrace_policy}
         start["vtrace_policy"] = Variant("vtrace_policy", found)
@@ -71,7 +71,13 @@ def hold(parts: Sequence[Part], after: Held | None = None, no: Fault | None = No
         sound = [*choices_of(part.paper), *_for(part, list(habits(part)))]
         if own_functions(part.paper):  # these would take in any constant that its formula lacks
             sound = [one for one in sound if one.slot not in SHAPING - {*own_names(part.paper)}]
-        held.append(Held(*search(part, sound + faults, start), faults))
+        whole, sample = search(part, sound + faults, start)
+        if normalizer.has_units(whole) and not normalizer.units_move(whole):
+            sound.remove(normalizer.RUNNING)
+            whole, sample = search(part, sound + faults, start)
+        if normalizer.has_units(whole) and (tied := normalizer.chained(whole)):
+            whole = sample = tied
+        held.append(Held(whole, sample, faults))
         # A loss without a ratio may be another paper's.
         if held[-1].fit.is_clean and not held[-1].fit.faults_of("ratio"):
             break

@@ -18,7 +18,7 @@ class Lead(NamedTuple):
     after_sum: bool | None = None  # as in an `Operation`, or None for either
 
 
-DISCOUNT = Lead("mul where masked_fill addcmul")
+DISCOUNT = Lead("mul where masked_fill addcmul", after_sum=False)
 LATER_STEPS = Lead("mul where masked_fill addcmul", after_sum=True)
 CHOICE = Lead("max amax min amin minimum maximum argmax argmin mean sum gather")
 ENDINGS = "termination", "time_limit"
@@ -63,4 +63,4 @@ def _operations_on(roles: Roles, kinds: Collection[Kind]) -> list[Operation]:
 def _first(operations: list[Operation], lead: Lead) -> Operation | None:
     named = (one for one in operations if one.in_loss and one.name in lead.names.split())
     fitting = (one for one in named if lead.after_sum in (None, one.after_sum))
-    return next((one for one in fitting if not one.has_gradient), None)
+    return min(fitting, key=lambda one: one.has_gradient, default=None)

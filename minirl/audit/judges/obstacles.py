@@ -40,6 +40,10 @@ COUNTED_LIMIT = Fault(
     "the script may count its steps up to the env's limit of {}, and no episode that long was read",
     "Let it train for a few such episodes more, and raise --max-seconds if that ended it.",
 )
+MOVING_UNITS = Fault(
+    "the old values are in the units of a normaliser that has moved since",
+    "To have it read, switch the value normaliser off.",
+)
 FLAT_LOSS = Fault(
     "the value loss has no second derivative, so it shows no target",
     "Use a squared or a Huber loss, or state yours as the `value_loss` of a --paper.",

@@ -26,7 +26,9 @@ def judge_refresh(
     """`missing` is what it means for the algorithm to have no target network."""
     updates = len(recording.updates)
     own, copies = recording.feeding(layers), recording.feeding(target_layers)
-    check = Check("target_refresh", RIGHT, (copies or own)[-1].site)
+    writes = (recording.world.remarks.get(f"write {one.address}") for one in copies)
+    site = next((remark.site for remark in writes if remark), (copies or own)[-1].site)
+    check = Check("target_refresh", RIGHT, site)
     if not copies:
         example = "only one network was evaluated in the updates."
         yield check.failed(missing, "there is no target network", example)

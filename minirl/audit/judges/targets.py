@@ -20,7 +20,7 @@ from minirl.audit.judges.readings import read_settings
 from minirl.audit.table import Array
 from minirl.audit.table.statistics import close, group_mean, rounded, share
 from minirl.audit.table.visits import groups
-from minirl.audit.variants import ORDINARY
+from minirl.audit.variants import ORDINARY, normalizer
 from minirl.audit.variants.steps import situations
 from minirl.rules import faults
 
@@ -47,7 +47,11 @@ def _judge_endings(held: Held, rows: dict[str, Array]) -> Iterator[Finding]:
     fit, heads, steps = held.fit, held.fit.part.heads, held.fit.part.heads.steps
     trained = heads.errors[heads.errors.trained & steps.real[heads.errors.observation]]
     occurs = {rule: bool(some.any()) for rule, some in situations(Step(heads, trained)).items()}
-    if steps.played_on.any() and not steps.truncated.any():
+    occurs = {rule: occurs[rule] or bool(rows[rule].any()) for rule in occurs}  # or ends a window
+    if (
+        steps.played_on.any()
+        and not (steps.truncated & (steps.start >= 0))[trained.observation].any()
+    ):
         yield Setting("time_limits", "ignored", "the script plays on, so no episode is cut")
         rows["time_limit"], occurs["time_limit"] = steps.played_on[fit.last.here], True
     # How many steps of a kind chance alone would have put into an update.
@@ -59,6 +63,8 @@ def _judge_endings(held: Held, rows: dict[str, Array]) -> Iterator[Finding]:
             yield _judge(held, rule, rows[rule], fit.faults_of(rule))
         elif rule == "time_limit" and "endless" in heads.recording.world.remarks:
             yield Check(rule).passed("the env has no time limit")
+        elif rule == "termination" and "no terminations" in heads.recording.world.remarks:
+            yield Check(rule).passed("the env never terminates")
         elif rule == "rollout_end":
             yield Check(rule).passed("every rollout ends with an episode")
         elif (
@@ -163,13 +169,9 @@ def _judge_trace_limit(check: Check, fit: Fit) -> Result:
 def _judge_rewards(fit: Fit) -> Iterator[Finding]:
     scale = round(rounded(float(fit.paper.reward_scale), 1e-4), 5)
     check = _check(fit, "reward_scaling")._replace(right=f"{abs(scale) or 1:g} r")
-    if "value_std" in fit.numbers:
+    if normalizer.has_units(fit):
         yield Setting("return_normalization", "running", "values are in its units too")
-        first = {name: fit.numbers[name][0] for name in ("value_mean", "value_std")}
-        is_unit = abs(first["value_mean"]) < 1e-3 < first["value_std"]  # as a normaliser starts
-        yield Setting(
-            "reward_scale", rounded(1 / first["value_std"], 1e-3) if is_unit else NOT_READ
-        )
+        yield Setting("reward_scale", 1.0 if fit.part.fixed else NOT_READ)
     elif "return_std" in fit.model.used:
         yield Setting("return_normalization", "rollout" if "return_std" in fit.numbers else None)
     if "running" in fit.variants:

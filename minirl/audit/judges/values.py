@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from minirl.audit.findings import ANYTHING, Check, Finding, Result, Setting
+from minirl.audit.judges import obstacles
 from minirl.audit.judges.targets import LOSSES
 from minirl.audit.table.errors import Errors
 from minirl.audit.table.heads import Heads
@@ -84,7 +85,7 @@ def judge_value_loss(roles: Roles, errors: Errors) -> Iterator[Finding]:
     yield check.failed(faults.MAXIMIZED_ERROR, "loss = - (value - target)^2", example)
 
 
-def judge_value_clipping(heads: Heads) -> Iterator[Finding]:
+def judge_value_clipping(heads: Heads, units_move: bool, lags: bool) -> Iterator[Finding]:
     critic = heads.critic
     site = critic.recording.site(heads.roles.value_layers, "clamp", "clip")
     check = Check("value_clipping", f"max{CLIPPED_ERROR}", site)
@@ -94,6 +95,11 @@ def judge_value_clipping(heads: Heads) -> Iterator[Finding]:
     is_theirs = critic.recording.seen_elsewhere[here] & (critic.first_trained[here] < 0)
     errors = errors[steps.real[here] & (steps.stepped_at[here] < errors.time) & ~is_theirs]
     old = critic.value_before_round(errors.observation, errors)[:, 0]
+    if lags:  # the old values may be the actor's. Rows are stopped only far from theirs.
+        both = old, critic.value_when_played(errors.observation)[:, 0]
+        old = max(
+            both, key=lambda x: np.nanmin(np.abs(errors.value - x)[~errors.trained], initial=9)
+        )
     move, wanted = errors.value - old, critic.target_of(errors.observation, errors) - old
     distance, stopped = np.abs(move), ~errors.trained & ~np.isnan(move)
     if stopped.sum() <= (0 if critic.recording.names.exact else 0.01 * len(errors)):
@@ -102,6 +108,10 @@ def judge_value_clipping(heads: Heads) -> Iterator[Finding]:
             yield check.passed("values are not clipped")
         else:
             yield check.too_few("values far from their old ones")
+        return
+
+    if units_move:
+        yield check.unread(obstacles.MOVING_UNITS)
         return
 
     # Every form stops a value that has gone far towards its target, and none stops a near one.

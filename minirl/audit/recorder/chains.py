@@ -37,5 +37,6 @@ class Chains:
         reward = chance.choice((-1, 1)) * chance.uniform(0.1, 0.9) * bool((chain + place) % 3)
         is_last = place == LENGTH - 1
         terminated, truncated = is_last and chain % 2 == 0, is_last and chain % 2 == 1
+        reward = 1.0 if terminated and not chain else reward  # some scripts wait for a win
         self.look = TERMINAL if terminated else self.look + (-LENGTH - 1 if truncated else 1)
         return {"reward": reward, "terminated": terminated, "truncated": truncated}

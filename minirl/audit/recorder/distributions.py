@@ -17,6 +17,7 @@ SOFTMAXES = distributions.Categorical, distributions.OneHotCategorical
 
 
 def install() -> None:
+    distributions.Distribution.set_default_validate_args(False)  # half of all operations
     for kind in vars(distributions).values():
         is_family = isinstance(kind, type) and issubclass(kind, distributions.Distribution)
         names = kind.arg_constraints if is_family and not issubclass(kind, SOFTMAXES) else None

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from . import journal, masks, variables
-from .forms import OLD_FLAG, Form
+from .forms import OLD_FLAG, Form, never_terminates
 from .frames import Calls, Emulator
 from .player import Player
 from .records import TIME_LIMIT, WHOLE_EPISODES_FILE, Rewards, Seeded, Step
@@ -138,6 +138,10 @@ class ScriptedEnv:
 
     def _begin(self, args: Any, kwargs: Any) -> None:
         """Not before the first reset: by then the env has its spaces, and is in its own process."""
+        if never_terminates(self.env.__class__):
+            journal.remark("only limits", "the real env never terminates")
+        if not journal.ORDERS.terminates:
+            journal.remark("no terminations", "the env never terminates")
         if not getattr(self.env, "has_only_spaces", False):
             journal.remark("real env", "the env has steps of its own")
         self.must_play = journal.ORDERS.plays or not self.form.is_declared
@@ -206,7 +210,8 @@ class ScriptedEnv:
             is_over = self.length >= LONGEST_EPISODE or not journal.is_told(WHOLE_EPISODES_FILE)
             terminated = is_over and not truncated
         else:
-            may_end = self.skip is not None and self.length != TIME_LIMIT
+            # Few real episodes have one step, and the deviation of one return is NaN.
+            may_end = self.length not in (1, TIME_LIMIT) and journal.ORDERS.terminates
             terminated = player.random.random() < TERMINATION_CHANCE and may_end
             truncated = self.length >= TIME_LIMIT
         if truncated and not (self.form.results == 5 or self._is_limited or self._flags_its_limit):
@@ -221,7 +226,7 @@ class ScriptedEnv:
 
     @property
     def _flags_its_limit(self) -> bool:
-        return self.form.results == 4 and masks.is_in_source(type(self.env), OLD_FLAG)
+        return self.form.results == 4 and masks.is_in_source(self.env.__class__, OLD_FLAG)
 
     # Its answers
 

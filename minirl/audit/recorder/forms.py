@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import copy
+import inspect
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,6 +98,18 @@ class Form:
         if real is None or isinstance(real, dict):
             return {k: copy.copy(v) for k, v in (real or {}).items() if k not in OF_ONE_STEP} | own
         return copy.copy(real)
+
+
+@cache
+def never_terminates(env_class: Any) -> bool:
+    """Whether each `return` of its `step` has a plain False for that."""
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(env_class.step)))
+    except (OSError, TypeError, SyntaxError, AttributeError):
+        return False
+    returned = [node.value for node in ast.walk(tree) if isinstance(node, ast.Return)]
+    flags = [getattr(results, "elts", [])[2:3] for results in returned]
+    return bool(flags) and all(flag and ast.unparse(flag[0]) == "False" for flag in flags)
 
 
 def _is_of_old_gym(env: Any) -> bool:

@@ -19,7 +19,6 @@ from .records import VARIABLE, Orders, Remark, Site
 ORDERS = Orders(**json.loads(os.environ[VARIABLE]))
 SHADOWS = Shadows(ORDERS.scratch, ORDERS.read_only)
 _original = cache(SHADOWS.original)
-_HERE = os.path.dirname(__file__)
 _handed_out, _numbering = [0], threading.Lock()
 
 
@@ -74,12 +73,18 @@ def caller() -> tuple[Site, str | None]:
     """The script's line that is running, and the function of torch's that it called, if any."""
     frame, called = sys._getframe(1), None
     while frame.f_back:
-        if frame.f_globals.get("__name__", "").partition(".")[0] == "torch":
+        package = _package_of(frame.f_globals.get("__name__", ""))
+        if package == "torch":
             called = frame.f_code.co_name
-        elif not frame.f_code.co_filename.startswith(_HERE):
+        elif package not in (__package__, "numpy"):
             break
         frame = frame.f_back
     return site_of(frame), called
+
+
+@cache
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def site_of(frame: FrameType) -> Site:

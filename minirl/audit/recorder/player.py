@@ -28,7 +28,7 @@ class Player:
         sizes = self.actions.sizes if self.actions else ()
         self.painter = Painter(observations, sum(sizes))
         self.chains = None if self.painter.size else Chains(self.painter, self.random)
-        self.mask_in_info = bool(sizes) and masks.is_in_source(type(env), masks.INFO_KEY)
+        self.mask_in_info = bool(sizes) and masks.is_in_source(env.__class__, masks.INFO_KEY)
         has_masks = self.painter.has_mask or self.mask_in_info or masks.methods(env)
         self.masked_sizes = sizes if has_masks else ()
         self.legal = np.ones(sum(sizes), bool) if self.masked_sizes else None

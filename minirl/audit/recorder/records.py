@@ -36,6 +36,7 @@ class Orders(NamedTuple):
     guard: str  # of the user's files
     read_only: list[str]  # folders that the copy only links to
     plays: bool  # whether each real env plays a reset and a step, to show its form
+    terminates: bool  # whether scripted episodes may
 
 
 class Site(NamedTuple):

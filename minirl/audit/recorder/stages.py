@@ -93,7 +93,8 @@ def follow_softmax(name: str, logits: Tensor, trace: Trace, axis: int | None) ->
     if trace.stage == "probabilities" and trace.exact:
         journal.remark("softmax", "softmax(softmax(logits))", journal.caller()[0])
     elif trace.stage not in ("logits", "probabilities", "scored"):
-        if axis is not None and axis % logits.dim() != logits.dim() - 1 and logits.shape[-1] > 1:
+        axis = int(logits.dim() not in (1, 3)) if axis is None else axis  # as torch guesses
+        if logits.dim() and axis % logits.dim() != logits.dim() - 1 and logits.shape[-1] > 1:
             text = f"a softmax over axis {axis} of logits whose actions lie along the last"
             journal.remark("softmax", text, journal.caller()[0])
         trace = trace._replace(masked=trace.masked or bool((logits < HIDDEN).any()))

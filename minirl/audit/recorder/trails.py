@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from . import journal
 from .records import EXITS, Kind, Operation, Site
 
-SUMS = {"add", "sub", "rsub", "addcmul"}
 LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss"}
+SUMS = {"add", "sub", "rsub", "addcmul", *LOSSES}
 FEWEST_ROWS = 4  # of a batch
 
 
@@ -50,8 +50,8 @@ def follow(name: str, inputs: list[Tensor], results: list[Tensor], given: Sequen
     elif results or (name in EXITS and inputs[0].is_floating_point()):
         trail = _after(name, traced, entry, any(tensor.requires_grad for tensor in results))
         trail = _reduced(trail, name, inputs, results, given) if results else trail
-    else:
-        return
+    else:  # an action, perhaps
+        trail = traced[0] if name in EXITS else None
     if trail and not results:
         report(trail, in_loss=False)
     for tensor in results:
@@ -79,16 +79,16 @@ def report(trail: Trail, in_loss: bool) -> None:
 
 def _after(name: str, traced: list[Trail], entry: Site | None, has_gradient: bool) -> Trail:
     site, called = journal.caller()
-    sources = frozenset[Kind]().union(*(trail.sources for trail in traced))
-    after_sum = any(trail.after_sum for trail in traced)
+    operations, sources, after_sum, _, total, has_mean = traced[0]
+    for other in traced[1:]:
+        operations, sources = operations | other.operations, sources | other.sources
+        after_sum, has_mean = after_sum or other.after_sum, has_mean or other.has_mean
+        total = total or other.total
     name = called if called in ("entropy", "log_prob", "kl_divergence") else name
     fields = name, sources, has_gradient, after_sum, site, entry
-    operations = 1 << _numbers.setdefault(fields, len(_numbers))
-    for trail in traced:
-        operations |= trail.operations
-    total = next((trail.total for trail in traced if trail.total), None) if has_gradient else None
-    has_mean = has_gradient and any(trail.has_mean for trail in traced)
-    return Trail(operations, sources, after_sum or name in SUMS, None, total, has_mean)
+    operations |= 1 << _numbers.setdefault(fields, len(_numbers))
+    terms = (total, has_mean) if has_gradient else (None, False)
+    return Trail(operations, sources, after_sum or name in SUMS, None, *terms)
 
 
 def _reduced(

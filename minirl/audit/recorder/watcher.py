@@ -22,11 +22,13 @@ from .weights import Parameters
 NOISE = {"randn", "randn_like", "normal"}
 # Their results have a tensor's shape or type, and nothing of its content.
 BLANKS = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "new_zeros", "grad"}
+UNTRACED = {*BLANKS, "shape", "size", "stride"}
 OPTIMIZER_KERNELS = {"fused_adam", "fused_adamw", "fused_sgd"}
 TO_STD = {"exp", "expand", "expand_as", "softplus"}  # what scripts do to a bare deviation
 BLENDS = {"add", "sub", "mul", "lerp", "addcmul", "maximum", "max"}
 MASKING = {"where", "masked_fill"}
 LIMITS = {"clamp", "clip", "clamp_max", "min", "minimum"}
+REFRESHES = {Tensor.copy_, Tensor.lerp_, Tensor.mul_, torch._foreach_lerp_, torch._foreach_mul_}
 POOLS = {"mean", "std", "var", "sum", "softmax", "normalize", "max", "norm"}  # may be over rows
 WEIGHT_ARITHMETIC = {"add", "mul", "div", "addcmul", "weight_norm"}
 
@@ -53,6 +55,8 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in REFRESHES:
+            self.parameters.note_write(next(tensors_in(args)))
         if self.only_weights:
             if func is F.linear and (args[0].dim() == 1 or len(args[0]) == 1):
                 journal.remark("asked", "the script asked its network about one observation")
@@ -67,7 +71,7 @@ class Watcher(TorchFunctionMode):
             self.layers.follow(name, args, kwargs, result)
             return result
         made = args[0] if name in moves.WRITES and result is None else result
-        if name in BLANKS or not (isinstance(made, (Tensor, tuple, list)) or name in EXITS):
+        if name in UNTRACED or not (isinstance(made, (Tensor, tuple, list)) or name in EXITS):
             return result
         given = [*args, *kwargs.values()]
         inputs = list(tensors_in(given))

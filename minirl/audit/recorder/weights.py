@@ -46,6 +46,7 @@ class Parameters:
         self.used_once: Any = WeakTensorKeyDictionary()
         self.described = 0, 0  # by which process, and how many
         self.has_stepped = False
+        self.addresses: set[int] = set()
 
     def number(self, parameter: Tensor) -> int:
         if id(parameter) not in self.numbers:
@@ -94,6 +95,11 @@ class Parameters:
             if any(_sketch(self.tensors[head]) != self.sketches[head] for head in heads):
                 self.record()
 
+    def note_write(self, tensor: Tensor) -> None:
+        """Finds the line that refreshes a target network."""
+        if not tensor.is_sparse and (address := tensor.data_ptr()) in self.addresses:
+            journal.remark(f"write {address}", "a parameter is written to", journal.caller()[0])
+
     def record_applied(self, parameters: Iterable[Tensor], gradients: Iterable[Any]) -> None:
         given = {
             self.numbers[id(parameter)]: gradient.detach().to_dense()
@@ -124,6 +130,7 @@ class Parameters:
             feeds = self._downstream(self.layer_of[number]) if number in self.layer_of else set()
             trainable, site = tensor.requires_grad, self.sites[number]
             place = str(tensor.device), tensor.data_ptr()
+            self.addresses.add(place[1])
             journal.write(Parameter(number, name, trainable, frozenset(feeds), site, *place))
         self.described = os.getpid(), len(self.tensors)
 

@@ -61,6 +61,13 @@ class Lookup:
             earlier = earlier - alike
         return np.asarray(self.values[places])
 
+    def earliest(self, observations: Array) -> Array:
+        alike = self._alike(observations)
+        places = np.searchsorted(self.keys, alike * NEVER).clip(max=len(self.keys) - 1)
+        return np.asarray(
+            self.values[places * (self.keys[places] // NEVER == alike) * (alike >= 0)]
+        )
+
     def time_of_latest(self, observations: Array, before: Array) -> Array:
         return np.asarray(self.keys[self._places(observations, before)] % NEVER)
 

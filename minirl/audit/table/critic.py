@@ -78,6 +78,10 @@ class Critic:
         values = (lookups[n].latest(observations, at.round_began) for n in ("detached", "latest"))
         return np.where(is_fresh[:, None], *values)
 
+    def value_when_played(self, observations: Array) -> Array:
+        next_step = self.steps.stepped_at[self.steps.following[observations]]
+        return self.lookups["latest"].latest(observations, next_step)
+
     def target_of(self, observations: Array, at: Visits) -> Array:
         """As it was read in the frame of each visit `at`. NaN where it was hidden."""
         keys = self.frames(at) * NEVER + observations

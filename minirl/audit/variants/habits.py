@@ -1,6 +1,6 @@
 """Sound variants that would only clutter the papers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from minirl.audit.engine.model import Part
 from minirl.audit.engine.settings import Either, Variant, number
 from minirl.audit.engine.step import Step, tensor
 from minirl.audit.table.statistics import close, consensus, share
+from minirl.audit.variants.normalizer import RUNNING, STANDARDIZED
 
 SATURATED = 4  # beyond this, float32 cannot undo a tanh
 
@@ -22,13 +23,8 @@ def habits(part: Part) -> Iterator[Variant]:
         running: dict[str, Any] = {"step.reward": lambda _, r: r.masked_fill(r != 0, torch.nan)}
         running |= {"reward_scale": 1.0}  # which is then unknown
         yield Variant("running", running, holds=partial(_scale_runs, part))
-        moving = {"return_mean": number(0, per="round"), "return_std": number(1, 1e-3, per="round")}
-        yield Variant("return_normalization", moving)
-        units = {"value_mean": moving["return_mean"], "value_std": moving["return_std"]}
-        units |= {"next_value": lambda p, _, value: value * p.value_std + p.value_mean}
-        yield Variant(
-            "return_normalization", moving | units | {"reward_scale": 1.0}, needs=("later_errors",)
-        )
+        yield Variant("return_normalization", STANDARDIZED)
+        yield RUNNING
     yield from _shaped_rewards(part)
     for n in range(2, 11):  # as at a buffer's newest step, or at the end of a sequence
         yield Variant(
@@ -38,6 +34,7 @@ def habits(part: Part) -> Iterator[Variant]:
         yield Variant("support", {"v_min": number(low), "v_max": number(high)})
     if part.heads.data != "replay" and part.heads.roles.value:
         yield from map(_values_from, part.heads.critic.lookups)
+        yield Variant("values", {"step.q": _as_played})
     if part.heads.data == "fragments":
         yield from map(_fragments_of, range(3, 257))
     if part.function != "policy_loss":
@@ -65,23 +62,6 @@ def _shaped_rewards(part: Part) -> Iterator[Variant]:
             yield Variant("shaped", changes, found=name, needs=("reward",))
 
 
-def in_units_of(critic: Fit) -> Variant:
-    """Values and targets as returns, from a critic that learns in a running normaliser's units."""
-
-    def restored(kind: str) -> Callable[[Step, Any], Any]:
-        by_round = np.full((2, len(critic.part.heads.recording.updates)), np.nan)
-        by_round[:, critic.part.visits.round] = [
-            critic.numbers[f"{kind}_{x}"] for x in ("mean", "std")
-        ]
-        return lambda step, x: (
-            x * tensor(by_round[1, step.visits.round]) + tensor(by_round[0, step.visits.round])
-        )
-
-    return Variant(
-        "units", {"step.value": restored("value"), "step.seen_target": restored("return")}
-    )
-
-
 def _is_near(n_step: int, fit: Fit) -> bool:
     return fit.share_wrong < 0.85 and 0 <= n_step - fit.n_step <= 2
 
@@ -91,6 +71,13 @@ def _values_from(source: str) -> Variant:
         return step.computed(step.heads.critic.lookups[source].latest(step.here, step.visits.time))
 
     return Variant("values", {"step.q": q})
+
+
+def _as_played(step: Step, _: Any) -> Any:
+    """An actor that runs ahead values an observation twice: to end one rollout, and in the next."""
+    critic, is_own = step.heads.critic, step.here == step.visits.observation
+    first = critic.lookups["latest"].earliest(step.here)
+    return step.computed(np.where(is_own[:, None], critic.value_when_played(step.here), first))
 
 
 def _fragments_of(length: int) -> Variant:

@@ -48,6 +48,10 @@ def _start(step: Step) -> Array:
     return step.steps.start[step.here]
 
 
+def _is_signalled(step: Step) -> Any:
+    return torch.from_numpy(step.steps.signalled[step.here])
+
+
 def _before(step: Step) -> Array:
     """The env's step before, also across an ending."""
     before = np.full(len(step.steps.env), -1)
@@ -69,6 +73,8 @@ def _forwards(earlier: Reading) -> None:
 
 
 _at("time_limit", faults.TRUNCATION_AS_TERMINATION, "{r}", terminated=True)
+# A script may still be right where it cuts an episode itself.
+_at("time_limit", faults.TRUNCATION_AS_TERMINATION, "{r}", terminated=_is_signalled)
 _at("rollout_end", faults.ROLLOUT_END_AS_TERMINATION, "{r}", terminated=True)
 _at("time_limit", faults.NEXT_EPISODE, "{r} + {next}(start)", next=_start)
 for rule in "time_limit", "rollout_end":
