@@ -1,19 +1,24 @@
 """The command's options, its messages, and the report's forms."""
 
+import contextvars
+import json
 import math
 import sys
 
 import pytest
 
+from minirl.audit import recording
 from minirl.audit import report as reports
+from minirl.audit.deadline import DEADLINE, OutOfTime
 from minirl.audit.expectations import parse_expectation
 from minirl.audit.findings import ANYTHING, Judgement, Result, Setting
-from minirl.audit.session import Outcome
+from minirl.audit.session import Outcome, judge
 from minirl.cli import main
 from minirl.rules import rules_of
 from minirl.rules.options import Options
 from minirl.rules.settings import SETTINGS
-from nightly.audit.planted import FAULTS, HERE, audit, write_trainer
+from nightly.audit.planted import FAULTS, HERE, audit, edited, write_trainer
+from nightly.audit.recordings import FOLDER
 
 OWN_ENV = """
 class Maze:
@@ -56,14 +61,17 @@ def test_a_run_with_every_option(tmp_path):
         ("print('[red]last words'); 1 / 0", [], ["crashed", "[red]last words", "ZeroDivision"]),
         ("print('done')", [], ["never played in an env", "--env", "done"]),
         ("pass", ["--env=Maze"], ["never played in an env made by `Maze`"]),
-        (f"import gymnasium as gym; {PLAY}", ["--max-seconds=4"], ["never trained"]),
+        (f"import gymnasium as gym; {PLAY}", [], ["no torch network", "minirl check"]),
+        ("import time; time.sleep(60)", ["--max-seconds=3"], ["still running at --max-seconds 3"]),
+        ("class Snake: reset = step = print", [], ["--env Snake"]),
+        ("class Snake: reset = print\nSnake()", ["--env=Snake"], ["`Snake` has no `step`"]),
         (
             "class A: step = None\ndef make(): return A()\nprint(type(make().step).__name__)",
             ["--env=make"],
             ["method"],
         ),
     ],
-    ids=["crash", "no env", "wrong env", "no training", "factory"],
+    ids=["crash", "no env", "wrong env", "no torch", "hang", "own game", "no interface", "factory"],
 )
 def test_a_script_that_cannot_be_read_never_passes(source, options, words, tmp_path):
     report = audit(tmp_path, options=options, command=[sys.executable, "-c", source])
@@ -95,6 +103,7 @@ print("paid", {{1.0}} & {{reward for _ in range(3) for reward in envs.step([0, 1
         ("--expect gamma -- python", "NAME=VALUE"),
         ("--expect gamma=nan -- python", "a number, none"),
         ("--expect loss=1 -- python", "squared, huber"),
+        ("nothing.ipynb", "cannot be read as a notebook"),
         ("--paper nothing.py -- python", "there is no file"),
         ("--json known.txt -- python known.txt", "is an input"),
     ],
@@ -103,6 +112,27 @@ def test_bad_options_are_explained(arguments, words, tmp_path, monkeypatch, caps
     monkeypatch.chdir(tmp_path)
     assert main(["audit", *arguments.split()]) == 2
     assert words in capsys.readouterr().err
+
+
+def test_a_notebook_is_told_the_cell_and_the_line(tmp_path):
+    source = edited("rainbow_dqn", FAULTS["q-time-limit-as-termination"].edits)
+    setup, update = source.split("def update(")
+    cells = [("markdown", "# DQN"), ("code", f"%matplotlib inline\n!touch ran\n{setup}")]
+    cells += [("code", "%%bash\nexit 1"), ("code", f"def update({update}")]
+    cells = [{"cell_type": kind, "source": text.splitlines(keepends=True)} for kind, text in cells]
+    (tmp_path / "train.ipynb").write_text(json.dumps({"cells": cells}), "utf-8-sig")
+    [cause] = audit(tmp_path, command=["train.ipynb"])["causes"]
+    assert cause["where"] == "train.ipynb, cell 3, line 6"
+    assert cause["line"] == "goal = reward + discount * future"
+    assert "Python or numpy" in cause["trail"]
+
+
+def test_the_deadline_ends_the_judging():
+    world = recording.load(next(FOLDER.glob("sb3-dqn.*")))
+    context = contextvars.copy_context()
+    context.run(DEADLINE.set, 0)
+    with pytest.raises(OutOfTime):
+        context.run(judge, world, None)
 
 
 def test_exit_codes(tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 
 from nightly.audit.correct import CHOICES, COMBINATIONS, LIBRARIES
+from nightly.audit.interfaces import INTERFACES
 from nightly.audit.recordings import PLANTED, SAVED, replay
 from nightly.audit.unread import CHECKS
 from tests.helpers import skip_without_fork
@@ -13,12 +14,15 @@ LIVE = [
     "asynchronous",
     "sb3-sac",
     "images-in-a-dict-and-several-choices",
+    "four-results",
+    "discrete-observation-in-bits",
+    "agents-in-dicts",
 ]
 
 
 @pytest.mark.parametrize("name", LIVE)
 def test_the_settings_read_are_those_given(name, tmp_path):
-    correct = (LIBRARIES | CHOICES | COMBINATIONS)[name]
+    correct = (LIBRARIES | CHOICES | COMBINATIONS | INTERFACES)[name]
     skip_without_fork(getattr(correct, "trainer", None))
     correct.check(tmp_path)
 

@@ -46,7 +46,8 @@ def judge_greed(replayed: Replayed, chances: Array, best: Array) -> Result:
     if len(best) or since < 200:
         waiting = check.unread(obstacles.STILL_RANDOM)
         return check.too_few("greedy actions") if since < SHORTEST_RUN / 2 else waiting
-    if "asked" in recording.world.remarks or since > PATIENCE:
+    is_shared = len(recording.world.learners) > 1  # another learner may have played these steps
+    if "asked" in recording.world.remarks or since > PATIENCE or is_shared:
         return check.unread(obstacles.STILL_RANDOM)
     if since < SHORTEST_RUN or not recording.finished:
         return check.too_few("greedy actions")

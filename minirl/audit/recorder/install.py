@@ -28,6 +28,8 @@ def install() -> None:
 
 def _watch_torch(torch: Any) -> None:
     journal.remark("framework", "torch")
+    if torch.__version__ < "2.2":  # which has no gradient at an edge of the graph
+        journal.refuse(f"torch {torch.__version__} is too old", "Run it on torch 2.2 or newer.")
     gc.freeze()  # torch's own objects stay for good, and need not be searched again and again
     for name in "eager", "precision", "distributions", "watcher":
         import_module(f"{__package__}.{name}").install()

@@ -76,7 +76,7 @@ def caller() -> tuple[Site, str | None]:
         package = _package_of(frame.f_globals.get("__name__", ""))
         if package == "torch":
             called = frame.f_code.co_name
-        elif package not in (__package__, "numpy"):
+        elif package not in (__package__, "numpy", "gym", "gymnasium"):
             break
         frame = frame.f_back
     return site_of(frame), called

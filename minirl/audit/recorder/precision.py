@@ -13,6 +13,7 @@ from torch import Tensor
 from . import journal
 
 HALVES = (torch.float16, torch.bfloat16)
+SCALER: Any = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # it moved in 2.3
 FULL_PRECISION = {"highest", "ieee", "none", False}
 
 
@@ -69,7 +70,7 @@ def _switch_off(cls: Any) -> None:
 
 
 def _follow_scaler(name: str, note: Any) -> None:
-    real = getattr(torch.amp.GradScaler, name)
+    real = getattr(SCALER, name)
 
     @functools.wraps(real)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +78,7 @@ def _follow_scaler(name: str, note: Any) -> None:
             note(*args, **kwargs)
         return real(self, *args, **kwargs)
 
-    setattr(torch.amp.GradScaler, name, method)
+    setattr(SCALER, name, method)
 
 
 def _keep_full_precision(*setting: Any) -> None:
@@ -88,13 +89,12 @@ def _keep_full_precision(*setting: Any) -> None:
 
 def install() -> None:
     _switch_off(torch.autocast)
-    _switch_off(torch.amp.GradScaler)
+    _switch_off(SCALER)
     _follow_scaler("scale", SCALING.scale)
     _follow_scaler("unscale_", SCALING.unscale)
     _follow_scaler("step", SCALING.unscale)
     _follow_scaler("update", SCALING.update)
     _follow_scaler("get_scale", SCALING.get_scale)
-    scaler: Any = torch.amp.GradScaler
-    scaler.is_enabled = lambda self: self.meant_enabled
+    SCALER.is_enabled = lambda self: self.meant_enabled
     for name in "float32_matmul_precision", "cublas_allow_tf32", "fp32_precision_setter":
         setattr(torch._C, f"_set_{name}", _keep_full_precision)

@@ -62,6 +62,12 @@ def follow(name: str, inputs: list[Tensor], results: list[Tensor], given: Sequen
                 _mark(tensor._base, trail)
 
 
+def pass_on(inputs: Any) -> None:
+    """To another network, as an action is."""
+    if id(inputs) in _trails:
+        report(_trails[id(inputs)][1], in_loss=False)
+
+
 def end(losses: Sequence[Tensor]) -> None:
     for trail in (_trails[id(loss)][1] for loss in losses if id(loss) in _trails):
         report(trail, in_loss=True)

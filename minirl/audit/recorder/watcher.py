@@ -56,7 +56,7 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in REFRESHES:
-            self.parameters.note_write(next(tensors_in(args)))
+            self.parameters.note_write(tensors_in(args[:1]))
         if self.only_weights:
             if func is F.linear and (args[0].dim() == 1 or len(args[0]) == 1):
                 journal.remark("asked", "the script asked its network about one observation")
@@ -68,8 +68,11 @@ class Watcher(TorchFunctionMode):
             precision.refuse_half(args[0])  # first, since without autocast the layer may crash
         result = func(*args, **kwargs)
         if name in LAYERS:
+            trails.pass_on(args[0])
             self.layers.follow(name, args, kwargs, result)
             return result
+        if name in ("randperm", "randint") and self.learner is None and result.numel() > 8:
+            journal.remark("shuffle", "rows are drawn", journal.caller()[0])
         made = args[0] if name in moves.WRITES and result is None else result
         if name in UNTRACED or not (isinstance(made, (Tensor, tuple, list)) or name in EXITS):
             return result
@@ -215,6 +218,17 @@ def _watch_clipping(parameters_seen: Parameters, real: Callable[..., Any]) -> Ca
     return clip_grad_norm_
 
 
+def _watch_optimizers() -> None:
+    real = torch.optim.Optimizer.__init__
+
+    @functools.wraps(real)
+    def init(*args: Any, **kwargs: Any) -> None:
+        journal.remark("optimizer", "the script has made one", journal.caller()[0])
+        real(*args, **kwargs)
+
+    torch.optim.Optimizer.__init__ = init  # type: ignore[method-assign]
+
+
 def _watch_threads(watcher: Watcher) -> None:
     """Each thread has its own modes."""
     real = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
@@ -236,5 +250,6 @@ def install() -> None:
         lambda *_: journal.remark("network", "the script has made one with torch")
     )
     env.before_step.append(watcher.before_env_step)
+    _watch_optimizers()
     _watch_threads(watcher)
     watcher.__enter__()  # type: ignore[no-untyped-call]  # for the rest of the process

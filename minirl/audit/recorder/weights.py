@@ -95,9 +95,9 @@ class Parameters:
             if any(_sketch(self.tensors[head]) != self.sketches[head] for head in heads):
                 self.record()
 
-    def note_write(self, tensor: Tensor) -> None:
+    def note_write(self, tensors: Iterable[Tensor]) -> None:
         """Finds the line that refreshes a target network."""
-        if not tensor.is_sparse and (address := tensor.data_ptr()) in self.addresses:
+        for address in self.addresses & {one.data_ptr() for one in tensors if not one.is_sparse}:
             journal.remark(f"write {address}", "a parameter is written to", journal.caller()[0])
 
     def record_applied(self, parameters: Iterable[Tensor], gradients: Iterable[Any]) -> None:
