@@ -284,7 +284,7 @@ CHOICES = {
     "actors-a-rollout-behind": Small(
         "vector_ppo",
         "ppo",
-        VECTOR | dict(policy_lag=16),
+        VECTOR,
         [
             (
                 "    for _ in range(500):",
@@ -296,6 +296,7 @@ CHOICES = {
                 "        obs, waiting = collect(agent, envs, obs)",
             ),
         ],
+        options=["--expect", "policy_lag=17"],  # a round has 16 updates, and an epoch 4
     ),
     "running-value-normalizer": Small(
         "vector_ppo",

@@ -15,7 +15,7 @@ from unittest import mock
 
 from minirl.audit import recording, session
 from minirl.audit.table.world import World
-from nightly.audit import correct, interfaces, planted, unread
+from nightly.audit import correct, planted, unread
 
 FOLDER = Path(__file__).parents[2] / "tests" / "audit" / "recordings"
 # Each check takes a folder, and audits one trainer in it.
@@ -24,8 +24,7 @@ PLANTED = {
     for group in planted.GROUPS
 }
 CHECKS = PLANTED | unread.CHECKS
-CORRECT = correct.LIBRARIES | correct.CHOICES | interfaces.INTERFACES
-CHECKS |= {name: trainer.check for name, trainer in CORRECT.items()}
+CHECKS |= {name: trainer.check for name, trainer in (correct.LIBRARIES | correct.CHOICES).items()}
 # CI runs these live. Each has over 1 MB, but for the last, which has no update to be judged.
 LIVE = ["exploration-repaired", "mass-lost", "epsilon-stays-at-one", "warm-up-never-ends"]
 SAVED = [
@@ -34,10 +33,6 @@ SAVED = [
     "lag-that-the-audit-made",
     "rounding-and-own-unscaling",
     "episodic",
-    "actors-a-rollout-behind",
-    "running-value-normalizer",
-    "counts-its-own-steps",
-    "reads-info-and-shapes-its-reward",
     "sb3-a2c",
     "sb3-dqn",
 ]

@@ -11,12 +11,15 @@ from minirl.audit.engine.search import search
 from minirl.audit.engine.settings import Variant
 from minirl.audit.judges.own_paper import own_functions, own_names
 from minirl.audit.papers import Paper
+from minirl.audit.table import Array
 from minirl.audit.table.heads import Heads
+from minirl.audit.table.visits import Visits, groups
 from minirl.audit.variants import normalizer, policies, soft, steps, values
 from minirl.audit.variants.habits import habits
 from minirl.rules import Fault
 
 MIN_ROWS = 50
+MAX_ROWS, MANY_EPOCHS = 40_000, 20
 MAX_PAIRS = 12_000_000  # of quantiles, in all the rows that are judged
 SHAPING = {"reward_shift", "termination_reward"}
 
@@ -38,7 +41,9 @@ def value_parts(paper: type[Paper], heads: Heads) -> list[Part]:
     """There is none if the paper says nothing of values."""
     errors, is_loss = heads.errors, hasattr(paper, "value_loss")
     kept = errors.trained if is_loss else errors.weight != 0
-    rows = np.flatnonzero(kept & heads.steps.real[errors.observation] & heads.steady(errors))
+    rows = np.flatnonzero(
+        kept & heads.steps.real[errors.observation] & heads.steady(errors) & _some_updates(errors)
+    )
     most = len(rows) if heads.roles.is_categorical else MAX_PAIRS // errors.outputs.shape[1] ** 2
     if len(rows) > most:  # endings are rare, so they get a third of the room
         rows = np.random.default_rng(0).permutation(rows)
@@ -52,7 +57,19 @@ def policy_part(paper: type[Paper], heads: Heads, critic: Held | None = None) ->
     """It has the numbers that the critic's targets were made with."""
     numbers = critic.fit.numbers if critic else {}
     fixed = {name: value for name, value in numbers.items() if not np.shape(value)}
-    return Part(paper, "policy_loss", heads, heads.played[heads.steady(heads.played)], fixed)
+    return Part(
+        paper,
+        "policy_loss",
+        heads,
+        heads.played[heads.steady(heads.played) & _some_updates(heads.played)],
+        fixed,
+    )
+
+
+def _some_updates(visits: Visits) -> Array:
+    """Of a script with very many epochs, only every so many updates are compared."""
+    stride = 1 + len(visits) // MAX_ROWS if visits.epoch.max(initial=0) >= MANY_EPOCHS else 1
+    return groups(visits.time) % stride == 0
 
 
 def hold(parts: Sequence[Part], after: Held | None = None, no: Fault | None = None) -> Held | None:
@@ -75,8 +92,8 @@ def hold(parts: Sequence[Part], after: Held | None = None, no: Fault | None = No
         if normalizer.has_units(whole) and not normalizer.units_move(whole):
             sound.remove(normalizer.RUNNING)
             whole, sample = search(part, sound + faults, start)
-        if normalizer.has_units(whole) and (tied := normalizer.chained(whole)):
-            whole = sample = tied
+        if normalizer.has_units(whole) and (simpler := normalizer.simplified(whole)):
+            whole = sample = simpler
         held.append(Held(whole, sample, faults))
         # A loss without a ratio may be another paper's.
         if held[-1].fit.is_clean and not held[-1].fit.faults_of("ratio"):

@@ -23,8 +23,7 @@ def habits(part: Part) -> Iterator[Variant]:
         running: dict[str, Any] = {"step.reward": lambda _, r: r.masked_fill(r != 0, torch.nan)}
         running |= {"reward_scale": 1.0}  # which is then unknown
         yield Variant("running", running, holds=partial(_scale_runs, part))
-        yield Variant("return_normalization", STANDARDIZED)
-        yield RUNNING
+        yield from (STANDARDIZED, RUNNING)
     yield from _shaped_rewards(part)
     for n in range(2, 11):  # as at a buffer's newest step, or at the end of a sequence
         yield Variant(

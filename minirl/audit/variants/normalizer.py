@@ -21,11 +21,11 @@ def _unless_clipped(_: Any, step: Step, target: Any) -> Any:
     return target.masked_fill(furthest > 0.9999 * CLIP, torch.nan)
 
 
-STANDARDIZED = {"return_mean": number(0, per="round"), "return_std": number(1, 1e-3, per="round")}
+MEAN, STD = number(0, per="round"), number(1, 1e-3, per="round")
+STANDARDIZED = Variant("return_normalization", {"return_mean": MEAN, "return_std": STD})
 RUNNING = Variant(
-    "return_normalization",
-    STANDARDIZED
-    | {"value_mean": STANDARDIZED["return_mean"], "value_std": STANDARDIZED["return_std"]}
+    STANDARDIZED.slot,
+    {**STANDARDIZED.changes, "value_mean": MEAN, "value_std": STD}
     | {"next_value": lambda paper, _, value: value * paper.value_std + paper.value_mean}
     | {"target": _unless_clipped, "reward_scale": 1.0},  # a scale is a part of the units
     needs=("later_errors",),
@@ -42,20 +42,20 @@ def units_move(fit: Fit) -> bool:
     return bool(len(deviations) and np.ptp(np.quantile(deviations, [0.2, 0.8])) > 1e-3)
 
 
-def chained(fit: Fit) -> Fit | None:
-    """If values are in the units of the round before. Only that tells gamma from their scale."""
-    rounds, fixed = fit.part.visits.round, {}
-    free = refit(
-        fit.without([one for slot, one in fit.variants.items() if "reward" in slot.split("_")])
-    )
-    for name, first in FIRST.items():
-        fixed[f"value_{name}"] = np.append(first, _by_round(free, f"return_{name}"))[rounds]
-    tied = refit(evaluate(replace(fit.part, fixed=fixed), free.variants, free.numbers), widely=True)
-    return (
-        tied
-        if tied.wrong.sum() <= fit.wrong.sum() and tied.fits.sum() > fit.fits.sum() / 2
-        else None
-    )
+def simplified(fit: Fit) -> Fit | None:
+    """The values may have no units, as where lambda is 1. Or they may have those of the round
+    before, and only that tells gamma from their scale."""
+    shaping = [one for slot, one in fit.variants.items() if "reward" in slot.split("_")]
+    free = refit(fit.without(shaping))
+    chained = {
+        f"value_{name}": np.append(first, _by_round(free, f"return_{name}"))[fit.part.visits.round]
+        for name, first in FIRST.items()
+    }
+    for part, units in (fit.part, STANDARDIZED), (replace(fit.part, fixed=chained), RUNNING):
+        tried = refit(evaluate(part, {**free.variants, units.slot: units}, free.numbers), True)
+        if tried.wrong.sum() <= fit.wrong.sum() and tried.fits.sum() > fit.fits.sum() / 2:
+            return tried
+    return None
 
 
 def in_units_of(critic: Fit) -> Variant:
