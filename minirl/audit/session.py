@@ -251,7 +251,7 @@ class Session:
         """For a script that ended, or was ended, before the audit had all that it wanted."""
         run, request = self.heard, self.script.request
         outcome = self._judge() if run.steps and run.updates else self.latest
-        if run.exit_code is None and run.updates:
+        if run.exit_code is None and run.updates and not self.has_time:
             note = f"--max-seconds {self.max_seconds:g} ended the run before all had been read."
             outcome = outcome._replace(notes=(note,))
         trouble = trouble_of(run, request.env, self.max_seconds)

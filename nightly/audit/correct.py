@@ -275,6 +275,15 @@ CHOICES = {
         SOFT,
         [("log_alpha.detach().exp()", "log_alpha.exp()"), ("2).exp())", "2).exp() * 2.5)")],
     ),
+    "target-networks-left-in-the-graph": Small(
+        "td3",
+        "td3",
+        dict(gamma=0.95),
+        [("    with torch.no_grad():\n        noise", "    if True:\n        noise")],
+    ),
+    "updates-during-the-random-steps": Small(
+        "sac", "sac", SOFT, [("if count >= WARM_UP:", "if count >= WARM_UP - 150:")]
+    ),
     "no-target-actor": Small(
         "td3",
         "td3",

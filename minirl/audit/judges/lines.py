@@ -17,7 +17,7 @@ class Lead(NamedTuple):
     after_sum: bool | None = None
     has_gradient: bool | None = None
     in_loss: bool | None = True
-    is_last: bool = False  # otherwise it is the first, and one without a gradient if there is any
+    is_last: bool = False  # otherwise it is the first without a gradient, if there is one
 
 
 DISCOUNT = Lead("mul masked_fill addcmul", "values", after_sum=False)
@@ -91,7 +91,8 @@ def _follow(roles: Roles, lead: Lead) -> Operation | None:
     ]
     for name in lead.names.split():
         if named := [operation for operation in fitting if operation.name == name]:
-            return named[-1] if lead.is_last else min(named, key=lambda one: one.has_gradient)
+            plain = [one for one in named if not (one.has_gradient or lead.is_last)]
+            return plain[0] if plain else named[-1]
     return None
 
 

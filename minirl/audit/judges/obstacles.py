@@ -65,6 +65,10 @@ PUPPETS_LAG = Fault(
     "the loss clips no ratio, so the audit itself made the actor lag, as it does for V-trace",
     "To have it read, run the script with PPO's clip.",
 )
+PUPPETS_NAN = Fault(
+    "the weights turned to NaN on the audit's own answers, which are wider than a young network's",
+    "A trained one may get there too. Look for a logarithm or an `atanh` without a bound.",
+)
 MOVED_BEFORE = Fault(
     "other weights moved before the policy's first update, or that update had no named row",
     "To have it read, update the policy first, and switch off any observation normaliser.",

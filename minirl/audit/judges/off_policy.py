@@ -29,7 +29,7 @@ def judge_off_policy(roles: Roles, claim: Claim) -> Judgement:
         nearest = SAC if roles.critiques else DiscreteSAC
     paper = claim.paper or nearest
     findings = list(_judge_networks(heads, paper.algorithm or nearest.algorithm))
-    if not failed(findings) & {"twins", "own_loss", "next_action", "parameters_move"}:
+    if "own_loss" in passed(findings) and not failed(findings) & {"twins", "next_action"}:
         findings += _judge_losses(heads, paper)
     return Judgement(paper.algorithm or nearest.algorithm, findings)
 
@@ -37,7 +37,8 @@ def judge_off_policy(roles: Roles, claim: Claim) -> Judgement:
 def _judge_networks(heads: Heads, algorithm: str) -> Iterator[Finding]:
     roles, recording, replayed, policy = heads.roles, heads.recording, heads.replayed, heads.policy
     yield from (found := [*judge_optimizer(recording, roles.value_layers | policy.trained_layers)])
-    if "parameters_move" in failed(found):  # a network that stands still passes for a target
+    is_lost = any(getattr(one, "diagnosis", "") == obstacles.PUPPETS_NAN.name for one in found)
+    if "parameters_move" in failed(found) or is_lost:  # it then passes for a target network
         return
     yield from judge_buffer(replayed)
     yield from judge_memory(heads, policy.acting_answers)

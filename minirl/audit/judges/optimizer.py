@@ -33,11 +33,14 @@ def _judge_movement(recording: Recording, heads: Collection[int]) -> Result:
     # A copy of a network has bare parameters too, so an idle one counts only if it is alone.
     bare = [p for p in bare if p.number in reached & recording.applied or len(bare) == 1]
     learners = [parameter for parameter in recording.feeding(heads) + bare if parameter.trainable]
-    _, sketches = recording.sketches(learners)
+    times, sketches = recording.sketches(learners)
     if len(recording.updates) < 8 or len(sketches) < 8:
         return check.too_few("updates")
     if not (is_finite := np.isfinite(sketches).all(0)).all():
-        first = learners[is_finite.argmin()]
+        first, lost_at = learners[is_finite.argmin()], times[np.isfinite(sketches).all(1).argmin()]
+        before = (update for update in recording.updates if update.time < lost_at)
+        if not all(answer.output.real for update in before for answer, _ in update.derivatives):
+            return check.unread(obstacles.PUPPETS_NAN)
         example = f"{first.name} was no longer finite after {len(recording.updates)} updates."
         found = f"{(~is_finite).sum()} of {len(learners)} are not finite"
         return check._replace(site=recording.site(())).failed(faults.NAN_WEIGHTS, found, example)

@@ -63,7 +63,8 @@ def _judge_proposed(heads: Heads, line: Array, bounds: Array) -> Result:
         shown = f"it read {numbers(read[beyond.argmax()])}, and in those units the env's bounds"
         shown += f" are {numbers(bounds[0])} and {numbers(bounds[1])}."
         return check.failed(faults.ACTION_UNITS, found, shown)
-    here = np.flatnonzero(heads.recording.playing & (steps.shown_at > heads.errors.time[0]))
+    chosen = heads.recording.playing & heads.recording.shown_for_acting(policy.acting_answers)
+    here = np.flatnonzero(chosen & (steps.shown_at > heads.errors.time[0]))
     draws = policy.draws.latest(here, steps.stepped_at[here])
     made = np.tanh(draws) if policy.family else policy.acted(here)
     here, made = here[known := ~np.isnan(made).any(1)], made[known]

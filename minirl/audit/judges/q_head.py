@@ -68,13 +68,6 @@ def judge_dueling(replayed: Replayed) -> Iterator[Finding]:
     yield check.failed(faults.DUELING_AXIS, next(matches, "Q = V + A - something else"), example)
 
 
-def _asked_alone(replayed: Replayed) -> list[int]:
-    """The observations that the network was shown for acting, and not by chance in a batch."""
-    stepped_at, answers = replayed.steps.stepped_at, replayed.acting_answers
-    acting = (one for one in answers if share(stepped_at[one.observations] > one.time) > 0.5)
-    return [observation for answer in acting for observation in answer.observations.tolist()]
-
-
 def judge_exploration(replayed: Replayed) -> Iterator[Finding]:
     right = "action = argmax Q, or with probability epsilon a random one"
     check = Check("exploration", right, replayed.answers[0].output.site)
@@ -88,7 +81,7 @@ def judge_exploration(replayed: Replayed) -> Iterator[Finding]:
     best = asked & (np.where(legal, q, -np.inf).argmax(1) == taken)
     worst = asked & (np.where(legal, q, np.inf).argmin(1) == taken)
 
-    meant = asked & (np.isin(here, _asked_alone(replayed)) | replayed.recording.world.has_memory)
+    meant = asked & replayed.recording.shown_for_acting(replayed.acting_answers)[here]
     yield (greed := judge_greed(replayed, 1 / legal[meant].sum(1), best[meant]))
     if len(here) < 200:
         yield check.too_few("steps between updates")

@@ -32,6 +32,8 @@ def judge_detached(roles: Roles, errors: Errors) -> Result:
             if derivative.coupled and recording.is_optimized(answer)
         }
         for update in recording.updates
+        # Twins are both coupled to a target network that is harmlessly left in the graph.
+        if not roles.has_twins or all(recording.is_optimized(a) for a, _ in update.derivatives)
     ]
     pairs = [kinds for kinds in coupled if len(kinds) > 1]
     if any(kinds & roles.policy_kinds for kinds in pairs):

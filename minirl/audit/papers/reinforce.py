@@ -11,6 +11,7 @@ class PolicyGradient(Paper):
     """Standardised advantages have a centre, and their deviation is part of the term's weight."""
 
     centre = number(0.0, -100, 100, per="update")
+    discounts_the_state = choice(False, True)  # the gamma^t that most scripts leave out
 
     def advantage(self, step: Step) -> Tensor:
         raise NotImplementedError
@@ -22,7 +23,8 @@ class PolicyGradient(Paper):
         return step.policy.entropy()
 
     def objective(self, step: Step, advantage: Tensor) -> Tensor:
-        return advantage * self.log_prob(step)
+        discount = self.gamma**step.index if self.discounts_the_state else 1
+        return discount * advantage * self.log_prob(step)
 
     def policy_loss(self, step: Step) -> dict[str, Tensor]:
         """loss = -advantage x log p - entropy"""
@@ -34,7 +36,6 @@ class REINFORCE(PolicyGradient):
     algorithm, data = "reinforce", "rollouts"
     reward_scale = 1.0  # it cannot be told from the loss's weight
     rewards_to_go = True
-    discounts_the_state = choice(False, True)  # the gamma^t that most scripts leave out
 
     def returns(self, step: Step) -> Tensor:
         """Without a critic, nothing can stand in for what a time limit cuts off."""
@@ -43,10 +44,6 @@ class REINFORCE(PolicyGradient):
     def advantage(self, step: Step) -> Tensor:
         """advantage = the discounted rewards from this step to the end of its episode"""
         return self.returns(step)
-
-    def objective(self, step: Step, advantage: Tensor) -> Tensor:
-        discount = self.gamma**step.index if self.discounts_the_state else 1
-        return discount * super().objective(step, advantage)
 
 
 class REINFORCEWithBaseline(REINFORCE):

@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import threading
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 from . import journal
@@ -58,7 +58,7 @@ class _Named:
     """
 
     def __init__(self, spec: str) -> None:
-        self.where, _, self.name = spec.rpartition(":")
+        self.where, _, self.name = spec.rpartition(":" if ":" in spec else ".")
         if self.where.endswith(".py"):
             self.where = journal.SHADOWS.original(os.path.abspath(self.where))
         self.build_class = builtins.__build_class__
@@ -80,6 +80,12 @@ class _Named:
         if event == "return" and hasattr(value, "step"):
             take_over(value)
         return self.on_call
+
+    def on_import(self, module: Any) -> None:
+        """A factory may have been made under another name, as PettingZoo's are."""
+        make = getattr(module, self.name, None)
+        if isinstance(make, FunctionType) and make.__code__.co_name != self.name:
+            setattr(module, self.name, lambda *args, **kwargs: _taken_over(make(*args, **kwargs)))
 
 
 def _new_scripted_env(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,6 +114,7 @@ def install(named: str | None) -> None:
             after_import(f"{gym}.envs.registration", _take_over_made_envs)
         return
     finder = _Named(named)
+    after_import(finder.where, finder.on_import)
     builtins.__build_class__ = finder.on_class
     threading.settrace(finder.on_call)
     sys.settrace(finder.on_call)

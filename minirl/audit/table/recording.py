@@ -90,6 +90,14 @@ class Recording:
         shown = np.concatenate([np.zeros(0, int), *(answer.observations for answer in remote)])
         return remote if self.playing[shown].sum() > self.playing.sum() / 20 else answers
 
+    def shown_for_acting(self, answers: list[Answer]) -> Array:
+        """Whether each observation was, and did not only lie in an update's batch by chance."""
+        shown = np.full(len(self.steps.env), self.world.has_memory)  # which may replay a history
+        for answer in answers:
+            if np.mean(self.steps.stepped_at[answer.observations] > answer.time) > 0.5:
+                shown[answer.observations] = True
+        return shown
+
     def ancestors(self, answer: Answer) -> Iterator[Answer]:
         for parent in filter(None, map(self.answers.get, answer.output.parents)):
             yield parent

@@ -48,7 +48,10 @@ class Policy:
         self.is_categorical = self.family == "Categorical"
         self.width = roles.choices if self.is_categorical else len(actions.low) * len(self.paths)
         self.layers = frozenset().union(*(layers for layers, _ in roles.policy_kinds))
-        self.trained_layers = self.layers & {n for a in roles.trained for n in a.output.layers}
+        in_losses = self.layers & {n for a in roles.trained for n in a.output.layers}
+        stepped = in_losses & self.recording.applied if roles.critiques else None
+        self.trained_layers = stepped or in_losses
+        self.attached = in_losses - self.trained_layers
         self.target_layers = roles.copy_among(roles.policies)
         self.bare = self._bare_deviation()
         self.deviations = self._deviations_by_version()
@@ -120,7 +123,8 @@ class Policy:
     def _visits(self, update: Update) -> Iterator[tuple[Update, Answer, list[Array]]]:
         by_rows: dict[bytes, list[tuple[Answer, Derivative]]] = defaultdict(list)
         for answer, derivative in update.derivatives:
-            if answer.kind in self.roles.policy_kinds:
+            # A target actor may be left in the critic's graph, where no optimizer steps it.
+            if answer.kind in self.roles.policy_kinds and self.attached.isdisjoint(answer.kind[0]):
                 by_rows[answer.output.rows.tobytes()].append((answer, derivative))
         for parts in by_rows.values():
             answer, gradients = parts[0][0], [derivative.gradient for _, derivative in parts]
