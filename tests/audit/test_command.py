@@ -23,6 +23,7 @@ from nightly.audit.recordings import FOLDER
 OWN_ENV = """
 class Maze:
     observation_space, action_space = gym.spaces.Box(-5, 5, (4,)), gym.spaces.Discrete(2)
+    reset = step = None  # they never run
 
 
 def make_maze():

@@ -89,8 +89,8 @@ def hold(parts: Sequence[Part], after: Held | None = None, no: Fault | None = No
         if own_functions(part.paper):  # these would take in any constant that its formula lacks
             sound = [one for one in sound if one.slot not in SHAPING - {*own_names(part.paper)}]
         whole, sample = search(part, sound + faults, start)
-        if normalizer.has_units(whole) and not normalizer.units_move(whole):
-            sound.remove(normalizer.RUNNING)
+        if "return_std" in whole.numbers and not normalizer.units_move(whole):
+            sound = [one for one in sound if one.slot != normalizer.RUNNING.slot]
             whole, sample = search(part, sound + faults, start)
         if normalizer.has_units(whole) and (simpler := normalizer.simplified(whole)):
             whole = sample = simpler

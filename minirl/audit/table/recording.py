@@ -177,7 +177,8 @@ class Recording:
         ):
             answer = self.answers[derivative.output]
             sources = tuple(parent.kind for parent in self.ancestors(answer))
-            key = answer.kind, sources, answer.output.rows.tobytes(), answer.output.values.tobytes()
+            arrays = answer.output.rows, answer.observations, answer.output.values
+            key = answer.kind, sources, *(array.tobytes() for array in arrays)
             if key in merged:
                 answer, other = merged[key]
                 gradient, curvatures = (

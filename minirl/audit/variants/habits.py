@@ -29,7 +29,7 @@ def habits(part: Part) -> Iterator[Variant]:
         yield Variant(
             "n_step", {"n_step": Either(tuple(range(n, 0, -1)))}, when=partial(_is_near, n)
         )
-    for low, high in (-100, 100), (0, 200), (0, 10), (-1, 1):  # other places to start a fit from
+    for low, high in (-100, 100), (0, 200), (-200, 0), (0, 10), (-1, 1):  # other places to start
         yield Variant("support", {"v_min": number(low), "v_max": number(high)})
     if part.heads.data != "replay" and part.heads.roles.value:
         yield from map(_values_from, part.heads.critic.lookups)
