@@ -165,7 +165,8 @@ LIBRARIES = {
     "sb3-dqn": SB3(
         "DQN",
         "CartPole-v1",
-        dict(gamma=0.97, target_update_interval=250, tau=0.5, batch_size=64),
+        dict(gamma=0.97, target_update_interval=250, tau=0.5, batch_size=64)
+        | dict(exploration_initial_eps=0.9),  # from 1, it falls too slowly to be seen
         dict(gamma=0.97, n_step=1, target_period=250, target_tau=0.5, double_q=False, dueling=None)
         | dict(loss="huber", prioritized=False, max_grad_norm=10),
     ),
