@@ -1,11 +1,15 @@
 """A user's own paper: the manual's, others on saved recordings, and the mistakes in one."""
 
+import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from minirl.audit import recording
+from minirl.audit.recorder import records
 from minirl.audit.report import results_of
 from minirl.audit.session import as_paper, judge
 from minirl.errors import SettingsError
@@ -128,3 +132,20 @@ def test_a_paper_that_starts_from_nothing_fits_however_it_was_saved(tmp_path):
     paper = load(tmp_path, FROM_NOTHING.replace("\n", "\r\n") + "# für mich", "utf-8-sig")
     problems, settings = hold("sb3-dqn", paper)
     assert (problems, settings["gamma"]) == ({}, 0.97)
+
+
+def test_a_lagging_puppet_gives_a_row_one_answer_within_an_update(tmp_path, monkeypatch):
+    """Munchausen's target network sees a row twice: as a step's own, and as the next one."""
+    orders = records.Orders("", str(tmp_path), 0, None, "overlay", [], False, True)
+    monkeypatch.setenv(records.VARIABLE, json.dumps(orders._asdict()))
+    source = """
+import numpy as np
+from minirl.audit.recorder.puppet import Puppet, Version
+puppet, asked = Puppet(), (np.arange(50, dtype=np.uint64), 2, Version(1, 2, 3.0, False))
+puppet.lagging = True
+first = puppet.answers(*asked)
+assert (puppet.answers(*asked) == first).all()
+puppet.settle()
+assert (puppet.answers(*asked) != first).any()
+"""
+    subprocess.run([sys.executable, "-c", source], check=True)

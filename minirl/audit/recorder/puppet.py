@@ -59,6 +59,7 @@ class Puppet:
         self.latest: dict[int, Version] = {}  # by head
         self.lagging = False  # whether a policy acts as if its weights were older
         self.answered: set[int] = set()
+        self.answering: set[int] = set()  # since the last step or update
 
     def version(self, head: int, checksum: int) -> Version:
         if checksum not in self.versions:
@@ -72,8 +73,13 @@ class Puppet:
         ages = np.full(len(rows), version.age + 1)
         if self.lagging and width > 1:
             ages -= [row not in self.answered for row in rows.tolist()]
-            self.answered.update(rows.tolist())
+            self.answering.update(rows.tolist())
         return _answers(rows ^ np.uint64(version.lineage), width, ages)
+
+    def settle(self) -> None:
+        """Within one update a row must get one answer, however often it is evaluated."""
+        self.answered |= self.answering
+        self.answering = set()
 
     def _after(self, previous: Version | None, checksum: int) -> Version:
         if previous is None:

@@ -156,6 +156,7 @@ class Watcher(TorchFunctionMode):
             return
         self.only_weights = journal.is_told(ONLY_WEIGHTS_FILE)
         self.learner = threading.get_native_id()
+        self.layers.puppet.settle()
         # V-trace limits ratios that carry no gradient. PPO, which has no need of a lag, does not.
         self.layers.puppet.lagging = self.plays and self.limits == {False}
         if self.layers.puppet.lagging:
@@ -171,6 +172,7 @@ class Watcher(TorchFunctionMode):
     def before_env_step(self) -> None:
         if self.learner == threading.get_native_id():
             self.plays = True
+            self.layers.puppet.settle()
             self.parameters.record_if_changed()
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
