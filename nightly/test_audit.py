@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nightly.audit import correct, interfaces, planted, recordings, unread, unseen
+from nightly.audit import choices, correct, interfaces, planted, recordings, unread, unseen
 from nightly.suite.measuring import measure
 
 SEEDS = range(300, 320)
@@ -58,9 +58,9 @@ def test_the_audit_says_what_it_cannot_read(smoke, note):
 
 
 def test_the_audit_fails_no_choice(smoke, note):
-    choices = list((correct.CHOICES | interfaces.INTERFACES).items())[: 1 if smoke else None]
-    failed = failures({n: lambda folder, c=c: c.check(folder, SEEDS[0]) for n, c in choices})
-    note(trainers=len(choices), alarms_or_misreadings=list(failed))
+    trainers = list((choices.CHOICES | interfaces.INTERFACES).items())[: 1 if smoke else None]
+    failed = failures({n: lambda folder, c=c: c.check(folder, SEEDS[0]) for n, c in trainers})
+    note(trainers=len(trainers), alarms_or_misreadings=list(failed))
     assert not failed
 
 

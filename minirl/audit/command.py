@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 
 from minirl.audit import notebook
-from minirl.audit.expectations import parse_expectation
+from minirl.audit.expectations import parse_expectation, settings_of
 from minirl.audit.report import report_of, require_guard
 from minirl.audit.script import Request
 from minirl.audit.session import Progress, as_paper, listen
@@ -46,7 +46,7 @@ def main(argv: list[str]) -> int:
     paper = as_paper(given.pop("paper", None))
     expectations = [parse_expectation(text, paper) for text in given.pop("expect", [])]
     env, gpu = given.pop("env", None), given.pop("gpu", False)
-    options = Options(**given)
+    options = Options(**given, own_settings=settings_of(paper))
     options.selected(rules)
     require_guard(options.guard)
 

@@ -22,7 +22,7 @@ class Expectation(NamedTuple):
 
 def parse_expectation(text: str, paper: type | None = None) -> Expectation:
     """A user's paper brings settings of its own."""
-    settings = SETTINGS | _settings_of(paper)
+    settings = SETTINGS | settings_of(paper)
     name, equals, word = (part.strip() for part in text.partition("="))
     if not equals:
         raise SettingsError(f"write --expect NAME=VALUE, as in gamma=0.99, and not {text!r}")
@@ -44,7 +44,7 @@ def parse_expectation(text: str, paper: type | None = None) -> Expectation:
     raise SettingsError(f"--expect: {name} cannot be {word!r}. It takes one of: {choices}")
 
 
-def _settings_of(paper: type | None) -> dict[str, type | tuple[str, ...]]:
+def settings_of(paper: type | None) -> dict[str, type | tuple[str, ...]]:
     if paper is None:
         return {}
     from minirl.audit.judges.own_paper import own_settings  # which imports torch

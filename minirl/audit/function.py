@@ -12,7 +12,7 @@ import cloudpickle
 import gymnasium as gym
 
 from minirl.audit.envs import EnvFactory
-from minirl.audit.expectations import parse_expectation
+from minirl.audit.expectations import parse_expectation, settings_of
 from minirl.audit.report import report_of, require_guard
 from minirl.audit.script import Request
 from minirl.audit.session import as_paper, listen
@@ -55,10 +55,9 @@ def audit(
         has_choices or not masked, f"masks need Discrete or MultiDiscrete actions, not {actions}"
     )
     require_guard(guard)
-    options = Options(
-        algorithm=algorithm, known=known, seed=seed, max_seconds=max_seconds, require=require
-    )
     paper = as_paper(paper)
+    given: dict[str, Any] = dict(known=known, seed=seed, max_seconds=max_seconds, require=require)
+    options = Options(algorithm=algorithm, own_settings=settings_of(paper), **given)
     expectations = [parse_expectation(f"{k}={value}", paper) for k, value in (expect or {}).items()]
 
     call = pickle.dumps(sys.path) + _pickled(train, EnvFactory(observations, actions, masked))

@@ -86,7 +86,7 @@ def _adapted(request: Request, run: Run, outcome: Outcome, output: str) -> Reque
         return None
     if run.exit_code and not (request.plays or run.said("played")):
         return request._replace(plays=True)  # it may read what only the real env has
-    if gave_up and not run.exit_code and run.said("network") and not request.whole_episodes:
+    if gave_up and not run.exit_code and run.said("optimizer") and not request.whole_episodes:
         return request._replace(whole_episodes=True)  # it may count episodes
     return None
 
@@ -258,11 +258,8 @@ class Session:
         if trouble is None:
             return outcome
         if run.exit_code == 0 and request.whole_episodes and not run.updates:
-            outcome, trouble = (
-                outcome._replace(judgement=Judgement(UNKNOWN, [never_trains(run)])),
-                None,
-            )
-        output = tail(self.script.output()) if trouble else ""
+            return Outcome(Judgement(UNKNOWN, [never_trains(run)]), run.steps, 0)
+        output = tail(self.script.output())
         return outcome._replace(
             steps=run.steps, trouble=trouble, output=output, exit_code=run.exit_code
         )

@@ -55,7 +55,10 @@ def trouble_of(run: Run, named: str | None, max_seconds: float) -> str | None:
             "torch. Check it through an adapter, with `minirl check`."
         )
     if run.exit_code == 0:
-        return f"The script ended after {run.steps} env steps, and never called `backward`."
+        return (
+            f"The script ended after {run.steps} env steps, and never called `backward`. If it "
+            "only evaluates, give it the arguments that make it train."
+        )
     return (
         f"The script never trained in {run.steps} env steps, which is all that --max-seconds "
         f"{max_seconds:g} allowed. Shorten its warm-up, or raise that."

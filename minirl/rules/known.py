@@ -1,6 +1,6 @@
 """The user's file of accepted failures: lines of `RULE CASE  # reason`, with wildcards."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import product
@@ -26,7 +26,7 @@ class Known(NamedTuple):
         return fnmatchcase(rule, self.rule) and fnmatchcase(case, self.case)
 
 
-def read_known(path: Path) -> list[Known]:
+def read_known(path: Path, own_settings: Collection[str] = ()) -> list[Known]:
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except OSError as error:
@@ -43,7 +43,7 @@ def read_known(path: Path) -> list[Known]:
                 entries.append(Known(rule, case, reason.strip() or f"listed in {path.name}"))
             case _:
                 raise SettingsError(f"{path}:{number}: write `RULE CASE  # reason`, not {line!r}")
-        if not _can_match(entries[-1]):
+        if not _can_match(entries[-1], own_settings):
             raise SettingsError(
                 f"{path}:{number}: `{rule} {case}` matches nothing. `minirl check --list` shows "
                 "the rules, and the changelog those that were renamed"
@@ -60,10 +60,10 @@ def accepted(result: Result, known: Sequence[Known], *cases: str) -> Result:
     return replace(result, known=entry.reason, verdict="known" if is_miss else result.verdict)
 
 
-def _can_match(entry: Known) -> bool:
+def _can_match(entry: Known, own_settings: Collection[str]) -> bool:
     """In either command, so that one file serves both."""
     algorithms = {name: rule.algorithms for name, rule in RULES.items()}
-    algorithms |= {f"expect_{name}": ALGORITHMS for name in SETTINGS}
+    algorithms |= {f"expect_{name}": ALGORITHMS for name in [*SETTINGS, *own_settings]}
     return any(
         entry.covers(rule, algorithm + ending)
         for rule in algorithms

@@ -3,7 +3,7 @@
 import argparse
 import re
 import signal
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ class Options:
     known: str | Path | None = None
     require: int = 0
     guard: str | None = None
+    own_settings: Collection[str] = ()  # of a user's paper
     accepted: list[Known] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -56,7 +57,7 @@ class Options:
         if self.require < 0:
             raise SettingsError(f"--require must be 0 or more, not {self.require}")
         self.selects("algorithm", "")  # a malformed expression raises here, before any run
-        self.accepted = read_known(user_path(self.known)) if self.known else []
+        self.accepted = read_known(user_path(self.known), self.own_settings) if self.known else []
 
     def selected(self, rules: Iterable[Rule]) -> list[Rule]:
         """Those that are selected in some case. There must be one."""

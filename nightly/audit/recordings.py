@@ -15,7 +15,7 @@ from unittest import mock
 
 from minirl.audit import recording, session
 from minirl.audit.table.world import World
-from nightly.audit import correct, planted, unread
+from nightly.audit import choices, correct, planted, unread
 
 FOLDER = Path(__file__).parents[2] / "tests" / "audit" / "recordings"
 # Each check takes a folder, and audits one trainer in it.
@@ -24,7 +24,7 @@ PLANTED = {
     for group in planted.GROUPS
 }
 CHECKS = PLANTED | unread.CHECKS
-CHECKS |= {name: trainer.check for name, trainer in (correct.LIBRARIES | correct.CHOICES).items()}
+CHECKS |= {name: trainer.check for name, trainer in (correct.LIBRARIES | choices.CHOICES).items()}
 # CI runs these live. Each has over 1 MB, but for the last, which has no update to be judged.
 LIVE = ["exploration-repaired", "mass-lost", "epsilon-stays-at-one", "warm-up-never-ends"]
 SAVED = [

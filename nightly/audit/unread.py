@@ -95,6 +95,14 @@ def rounding_and_own_unscaling(folder):
     assert not_passed(report) == expected, report["text"]
 
 
+def frozen_first_layer(folder):
+    """The probe for mixed rows has nothing to follow."""
+    frozen = "    online.body.requires_grad_(False)\n    target = copy"
+    write_trainer(folder, "rainbow_dqn", [("    target = copy", frozen)])
+    report = audit(folder)
+    assert verdicts(report)["row_independence"] == "unread", report["text"]
+
+
 # Each takes a folder.
 CHECKS = {
     "handwritten-memory": handwritten_memory,
@@ -110,6 +118,7 @@ CHECKS = {
         condition="if ended and (episodes := locals().get('episodes', 0) + 1) % 10 == 0:",
         target_refresh="pass",
     ),
+    "frozen-first-layer": frozen_first_layer,
     "priority-of-another-form": priority_of_another_form,
     "lag-that-the-audit-made": lag_that_the_audit_made,
     "rounding-and-own-unscaling": rounding_and_own_unscaling,

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 
 from nightly.audit import fingerprint
-from nightly.audit.correct import CHOICES
+from nightly.audit.choices import CHOICES
 from nightly.audit.planted import HERE, audit, edited
 from nightly.suite.mutations import mutants_in
 

@@ -14,6 +14,7 @@ from minirl.audit.expectations import parse_expectation
 from minirl.audit.findings import ANYTHING, Judgement, Result, Setting
 from minirl.audit.session import Outcome, judge
 from minirl.cli import main
+from minirl.errors import SettingsError
 from minirl.rules import rules_of
 from minirl.rules.options import Options
 from minirl.rules.settings import SETTINGS
@@ -32,6 +33,7 @@ def make_maze():
 
 def mlp("""
 PLAY = "env = gym.make('CartPole-v1'); env.reset()\nwhile True: env.step(0)"
+SHORT = "env = gym.make('CartPole-v1'); env.reset(); env.step(0)"
 
 
 def report_of(*findings, expect=(), features=(), **options):
@@ -71,13 +73,35 @@ def test_a_run_with_every_option(tmp_path):
             ["--env=make"],
             ["method"],
         ),
+        (f"import torch, gymnasium as gym; torch.nn.Linear(4, 2); {SHORT}", [], ["only evaluates"]),
     ],
-    ids=["crash", "no env", "wrong env", "no torch", "hang", "own game", "no interface", "factory"],
+    ids=["crash", "no env", "bad env", "no torch", "hang", "game", "no step", "factory", "eval"],
 )
 def test_a_script_that_cannot_be_read_never_passes(source, options, words, tmp_path):
     report = audit(tmp_path, options=options, command=[sys.executable, "-c", source])
     assert report["exit_code"] == 3
     assert all(word in report["text"] for word in words), report["text"]
+
+
+def test_an_old_torch_is_refused(tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '2.1.2'")
+    report = audit(tmp_path, command=[sys.executable, "-c", "import torch"])
+    assert report["exit_code"] == 3
+    assert "torch 2.1.2 is too old" in report["text"]
+
+
+def test_a_factory_is_found_under_another_name(tmp_path):
+    source = "class A: step = None\ndef build(): return A()\nmake = build"
+    (tmp_path / "game.py").write_text(source)
+    command = sys.executable, "-c", "import game; print(type(game.make().step).__name__)"
+    assert "method" in audit(tmp_path, options=["--env=game:make"], command=command)["text"]
+
+
+def test_a_papers_own_setting_may_be_listed_as_known(tmp_path):
+    (known := tmp_path / "known.txt").write_text("expect_softness dqn")
+    assert Options(known=known, own_settings=["softness"]).accepted[0].rule == "expect_softness"
+    with pytest.raises(SettingsError, match="matches nothing"):
+        Options(known=known)
 
 
 @pytest.mark.parametrize("mode", [None, "async"])

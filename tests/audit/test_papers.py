@@ -13,7 +13,7 @@ from minirl.audit.recorder import records
 from minirl.audit.report import results_of
 from minirl.audit.session import as_paper, judge
 from minirl.errors import SettingsError
-from nightly.audit.correct import CHOICES
+from nightly.audit.choices import CHOICES
 from nightly.audit.planted import assert_clean, audit, write_trainer
 from nightly.audit.recordings import FOLDER
 

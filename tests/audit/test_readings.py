@@ -2,7 +2,8 @@
 
 import pytest
 
-from nightly.audit.correct import CHOICES, COMBINATIONS, LIBRARIES
+from nightly.audit.choices import CHOICES
+from nightly.audit.correct import COMBINATIONS, LIBRARIES
 from nightly.audit.interfaces import INTERFACES
 from nightly.audit.recordings import PLANTED, SAVED, replay
 from nightly.audit.unread import CHECKS

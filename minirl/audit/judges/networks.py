@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from minirl.audit.findings import Check, Result
+from minirl.audit.judges import obstacles
 from minirl.audit.table.heads import Heads
 from minirl.audit.table.roles import Roles
 from minirl.rules import faults
@@ -16,23 +17,33 @@ LOGARITHMS = {"log", "log_prob", "log_softmax", "cross_entropy", "nll_loss", "en
 
 
 def judge_networks(roles: Roles) -> Iterator[Result]:
-    remarks = roles.recording.world.remarks
     yield _judge_range(roles) if roles.value else RANGE.passed("there is no critic")
     if not roles.recording.world.has_memory:
-        check = Check("row_independence", "each row's output depends on that row alone")
-        # Batch norm is sound where acting uses its running statistics.
-        if (mixed := remarks.get("mixed rows")) and "running statistics" not in remarks:
-            shown = f"in a batch of {mixed.text}, the first row's output changes with the others."
-            found = "a row's output depends on the rest of its batch"
-            yield check._replace(site=mixed.site).failed(faults.MIXED_ROWS, found, shown)
-        else:
-            yield check.passed()
+        yield _judge_rows(roles)
+    yield _judge_sums(roles)
+
+
+def _judge_rows(roles: Roles) -> Result:
+    remarks = roles.recording.world.remarks
+    check = Check("row_independence", "each row's output depends on that row alone")
+    # Batch norm is sound where acting uses its running statistics.
+    if (mixed := remarks.get("mixed rows")) and "running statistics" not in remarks:
+        shown = f"in a batch of {mixed.text}, the first row's output changes with the others."
+        found = "a row's output depends on the rest of its batch"
+        return check._replace(site=mixed.site).failed(faults.MIXED_ROWS, found, shown)
+    if mixed or "lone rows" in remarks:
+        return check.passed()
+    if all(len(answer.observations) == 1 for answer in roles.trained):
+        return check.passed("the network is given one row at a time")
+    return check.unread(obstacles.UNTRIED_ROWS)
+
+
+def _judge_sums(roles: Roles) -> Result:
     check = Check("term_weights", "all terms are means over the batch, or all are sums")
-    if total := remarks.get("total"):
+    if total := roles.recording.world.remarks.get("total"):
         shown = "with twice the rows in a batch, the summed term would weigh twice as much."
-        yield check._replace(site=total.site).failed(faults.SUM_BESIDE_MEAN, total.text, shown)
-    else:
-        yield check.passed()
+        return check._replace(site=total.site).failed(faults.SUM_BESIDE_MEAN, total.text, shown)
+    return check.passed() if roles.recording.operations else check.unread(obstacles.LOST_TRAIL)
 
 
 def _judge_range(roles: Roles) -> Result:

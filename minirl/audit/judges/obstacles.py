@@ -32,6 +32,14 @@ RECURRING_STEPS = Fault(
     "Run the script on an env whose observation is a Box, or on one unshuffled batch a rollout.",
 )
 
+UNTRIED_ROWS = Fault(
+    "no gradient leads from a batch's outputs back to its first layer",
+    "To have it read, let the first layer learn.",
+)
+LOST_TRAIL = Fault(
+    "the operations from the network's outputs to the loss could not be followed",
+    "Compute the loss with torch's own operations, outside TorchScript.",
+)
 STILL_RANDOM = Fault(
     "no more actions were greedy than chance would give, in all the steps that were read",
     "Unless its exploration is meant to fall later, that is a bug. Start it lower for the audit.",

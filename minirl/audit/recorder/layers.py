@@ -31,7 +31,8 @@ class Layers:
         self.seen: set[int] = set()
         self.first_weights: set[int] = set()  # by id
         self.has_loop = self.has_memory = False
-        self.first_features: Tensor | None = None  # the latest result of a first layer
+        self.first_features = torch.zeros(0)  # the latest result of a first layer
+        self.first_rows: NDArray[Any] | None = None  # and the rows that it was given
         self.pooled_at: Site | None = None  # the latest line that may have mixed rows
         self.tried: set[frozenset[int]] = set()  # the heads whose rows were tried for that
 
@@ -45,6 +46,7 @@ class Layers:
             trace = self._record_input(seen, ROW_AXES.get(name, inputs.dim() - 1))
             self.first_weights.update(map(id, others[:1] if name == "linear" else ()))
             self.first_features, self.pooled_at = next(tensors_in([result])), None
+            self.first_rows = trace.rows
         elif trace.has_raw and name == "linear" and id(others[0]) in self.first_weights:
             # A hand-written memory, which is given the observation beside its own last result.
             trace = self._record_input(seen, 1)._replace(layers=trace.layers)
@@ -71,21 +73,22 @@ class Layers:
             mark(tensor, self._of_state(trace, name, args) if index else trace)
         if name == "linear" and own and self.parameters.is_head(*layers):
             self._answer(result, trace, own[0])
-            self._try_rows(result, layers)
+            self._try_rows(result, trace)
 
-    def _try_rows(self, result: Tensor, head: frozenset[int]) -> None:
+    def _try_rows(self, result: Tensor, trace: Trace) -> None:
         """Whether the first row's answer depends on the features of any other."""
-        features = self.first_features
-        if head in self.tried or self.has_memory or features is None or not features.requires_grad:
+        features, rows = self.first_features, self.first_rows
+        if trace.layers in self.tried or self.has_memory or rows is None or trace.rows is None:
             return
-        if result.requires_grad and result.dim() > 1 and len(result) == len(features) > 1:
-            self.tried.add(head)
-            first = result[0].sum()
+        others = torch.from_numpy(rows[:, 0] != trace.rows[0, 0])
+        if features.requires_grad and result.requires_grad and others.any():
+            first = result.flatten()[: result.shape[-1]].sum()
             (slopes,) = torch.autograd.grad(first, features, retain_graph=True, allow_unused=True)
-            if slopes is not None and (slopes[1:].abs() > 0).any():
-                journal.remark(
-                    "mixed rows", str(len(result)), self.pooled_at or journal.caller()[0]
-                )
+            if slopes is not None:
+                self.tried.add(trace.layers)
+                are_mixed = (slopes.cpu().reshape(len(rows), -1)[others].abs() > 0).any()
+                site = self.pooled_at or journal.caller()[0]
+                journal.remark("mixed rows" if are_mixed else "lone rows", str(len(rows)), site)
 
     def _notice_memory(self, name: str, layers: frozenset[int], rows: NDArray[Any] | None) -> None:
         is_recurrent = name in memory.MEMORIES

@@ -26,6 +26,7 @@ class Trail(NamedTuple):
     after_sum: bool = False
     entry: Site | None = None  # if it has no sources
     total: Site | None = None  # of a term that was summed over a batch, and never divided
+    summed: int = 0  # how many numbers went into that term
     has_mean: bool = False  # whether it holds a term that was averaged over one
 
 
@@ -85,15 +86,15 @@ def report(trail: Trail, in_loss: bool) -> None:
 
 def _after(name: str, traced: list[Trail], entry: Site | None, has_gradient: bool) -> Trail:
     site, called = journal.caller()
-    operations, sources, after_sum, _, total, has_mean = traced[0]
+    operations, sources, after_sum, _, total, summed, has_mean = traced[0]
     for other in traced[1:]:
         operations, sources = operations | other.operations, sources | other.sources
         after_sum, has_mean = after_sum or other.after_sum, has_mean or other.has_mean
-        total = total or other.total
+        total, summed = total or other.total, summed or other.summed
     name = called if called in ("entropy", "log_prob", "kl_divergence") else name
     fields = name, sources, has_gradient, after_sum, site, entry
     operations |= 1 << _numbers.setdefault(fields, len(_numbers))
-    terms = (total, has_mean) if has_gradient else (None, False)
+    terms = (total, summed, has_mean) if has_gradient else (None, 0, False)
     return Trail(operations, sources, after_sum or name in SUMS, None, *terms)
 
 
@@ -102,13 +103,16 @@ def _reduced(
 ) -> Trail:
     if results[0].numel() > 1 or not results[0].requires_grad:
         return trail
-    if name in ("div", "truediv") or (name == "mul" and len(inputs) > 1):
-        return trail._replace(total=None, has_mean=trail.has_mean or bool(trail.total))
+    factors = [factor * trail.summed for factor in given if isinstance(factor, float)]
+    is_by_count = len(inputs) > 1 or any(round(factor, 6) in (0.5, 1) for factor in factors)
+    if name in ("div", "truediv") or (name == "mul" and is_by_count):
+        return trail._replace(total=None, summed=0, has_mean=trail.has_mean or bool(trail.total))
     if inputs[0].numel() < FEWEST_ROWS or name not in ("sum", "mean", *LOSSES):
         return trail
     if name == "sum" or any(isinstance(word, str) and word == "sum" for word in given):
         is_over_rows = inputs[0].dim() == 1 or len(inputs[0]) >= FEWEST_ROWS
-        return trail._replace(total=journal.caller()[0]) if is_over_rows else trail
+        summed = trail._replace(total=journal.caller()[0], summed=inputs[0].numel())
+        return summed if is_over_rows else trail
     return trail._replace(has_mean=True)
 
 

@@ -45,8 +45,8 @@ class Looks:
         if start >= 0 and (len(rows) > 1 or actions is None):
             return past[start : start + len(rows)], True
         # The earliest, so that a look which came late shows that a buffer takes new steps.
-        earliest = {self.of_step[step]: step for step in np.flatnonzero(self.steps.final)[::-1]}
-        earliest |= dict(zip(self.of_step[past][::-1], past[::-1], strict=True))
+        shown = np.flatnonzero(self.steps.shown_at < time)  # also one that awaits its first step
+        earliest = {self.of_step[step]: step for step in [*shown[::-1], *past[::-1]]}
         found = np.array([earliest.get(look, -1) for look in looks])
         for row in range(0 if actions is None else len(rows)):
             played = past[self.of_step[past] == looks[row]]
