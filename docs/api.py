@@ -25,6 +25,7 @@ PLAYING = minirl.Policy, Outputs, minirl.Player, minirl.Evaluation
 SECTIONS = {
     "Training": [minirl.train, minirl.resume, minirl.OneSeat],
     "Playing": [minirl.load, minirl.save, minirl.checkpoints, minirl.evaluate, *PLAYING],
+    "Shipping": [minirl.export],
     "Settings": [Config, minirl.PPO, minirl.APPO, minirl.DQN, minirl.Linear, minirl.Piecewise],
     "Errors": [minirl.MinirlError, minirl.Interrupted, minirl.MinirlWarning],
     "Checking": [

@@ -7,6 +7,7 @@ from minirl.errors import Interrupted, MinirlError, MinirlWarning
 
 if TYPE_CHECKING:
     from minirl.api.evaluation import evaluate
+    from minirl.api.exporting import export
     from minirl.api.from_settings import resume
     from minirl.api.policy import Player, Policy, load, save
     from minirl.api.training import train
@@ -33,6 +34,7 @@ __all__ = [
     "Policy",
     "checkpoints",
     "evaluate",
+    "export",
     "load",
     "resume",
     "save",
@@ -53,6 +55,7 @@ _MODULES = {
     "api.turns": ["OneSeat"],
     "store.kept": ["checkpoints"],
     "api.evaluation": ["evaluate"],
+    "api.exporting": ["export"],
     "runner.episodes": ["Evaluation"],
     "api.policy": ["Player", "Policy", "load", "save"],
     "core.schedules": ["Linear", "Piecewise"],

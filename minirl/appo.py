@@ -198,7 +198,19 @@ def learn(config: APPO, run: Run) -> None:
     # A batch is trained on once at each of these ages, counted in batches that came after it.
     ages = np.linspace(0, config.buffer_batches - 1, config.epochs).round().astype(int)
     for _ in run.iterations():
-        for rows in run.collect_from(actors):
+        # The actors get the latest weights with a new order, and play it in the background.
+        actors.publish(learner.network)
+        while len(actors.orders) <= actors.max_lag:
+            actors.order()
+        # The learner waits only for the oldest order, which was placed `max_lag` iterations ago.
+        # So its behaviour policy lags by all the updates since, and by more while it is buffered.
+        for rows in run.receive(actors):
             buffer.appendleft(run.batch(rows))
             for age in ages[ages < len(buffer)]:
                 learner.update(buffer[age])
+
+
+if __name__ == "__main__":  # a copy of this file takes the flags of `minirl train`
+    from minirl.cli import train_file
+
+    train_file(__file__)

@@ -14,18 +14,19 @@ Deviations:
 - Sequences run across episode ends, and reach `n_step` rows further than they are trained, so the
   last rows of a sequence get full n-step targets too.
 
-Tensors are time-major, [T, B]. `minirl.core.batch` describes the rows.
+The buffer gives *windows* of [burn_in + length + n_step, B] rows, whose middle part is trained. A
+transition is a sequence of length 1, with no burn-in. `minirl.core.batch` describes the rows.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from gymnasium.spaces import Discrete
-from torch import Tensor
+from torch import Tensor, nn
 
 from minirl.core.batch import Batch, Inputs, check_shapes
 from minirl.core.config import Config
@@ -34,7 +35,6 @@ from minirl.core.encoders import Encoder, initialize
 from minirl.core.networks import Architecture, Network
 from minirl.core.schedules import Linear
 from minirl.core.settings import Count, Fraction, Natural, Positive, Probability, Rate, Share
-from minirl.core.shortcuts import Dense
 from minirl.core.spaces import Spec
 from minirl.core.transfers import send
 from minirl.errors import SettingsError
@@ -86,6 +86,11 @@ class DQN(Config):
         if (self.sequence_overlap or 0) >= self.sequence_length:
             yield "sequence_overlap must be less than sequence_length"
 
+    @property
+    def length(self) -> int:
+        """Rows of a window that are trained on."""
+        return self.sequence_length if self.recurrent else 1
+
 
 # Q-values, and acting on them
 
@@ -134,7 +139,7 @@ class QNetwork(Network):
             )
         super().__init__(spec, architecture, encoder)
         outputs = spec.action_sizes[0] + architecture.dueling
-        self.head = initialize(Dense(self.torso.size, outputs), gain=0.1)
+        self.head = initialize(nn.Linear(self.torso.size, outputs), gain=0.1)
         self.epsilon = 0.0  # how often `advance` explores
 
     def forward(self, inputs: Inputs, state: Tensor) -> Tensor:
@@ -151,7 +156,37 @@ class QNetwork(Network):
         return EpsilonGreedy(q_values, mask, self.epsilon), state
 
 
-# Targets and the loss. A *window* is a replayed [burn_in + length + n_step, B] rows.
+def unroll(network: QNetwork, rows: Inputs, state: Tensor, burn_in: int) -> Callable[[Any], Tensor]:
+    """-> a function from an index into the rows after the burn-in, to their Q-values."""
+    if not network.state_size:  # no row depends on another, so only those asked for are computed
+        return lambda index: network.forward(rows[index], state)
+    if burn_in:
+        with torch.no_grad():
+            _, state = network.advance(rows[:burn_in], state)
+    q_values = network.forward(rows[burn_in:], state)
+    return lambda index: q_values[index]
+
+
+# The parts of a target
+
+
+def n_step_returns(
+    rewards: Tensor, terminated: Tensor, truncated: Tensor, gamma: float, n: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each step: the discounted sum of n rewards from there on, the discount of the value that
+    follows them, and their count. That is less than n where the episode or the tensor ends first.
+
+    All tensors are [T] or [T, B].
+    """
+    returns, counts = rewards, torch.ones_like(rewards, dtype=torch.long)
+    discounts = one_step = torch.full_like(rewards, gamma).masked_fill(terminated.bool(), 0)
+    stops = torch.logical_or(terminated, truncated)
+    stops[-1] = True
+    for _ in range(n - 1):  # k steps are one step, and then the next row's k - 1
+        returns = torch.where(stops, rewards, rewards + gamma * returns.roll(-1, 0))
+        discounts = torch.where(stops, one_step, gamma * discounts.roll(-1, 0))
+        counts = torch.where(stops, 1, 1 + counts.roll(-1, 0))
+    return returns, discounts, counts
 
 
 def n_step_targets(
@@ -170,13 +205,15 @@ def n_step_targets(
     check_shapes(rewards, next_values, terminated, truncated)
     if n < 1:
         raise ValueError(f"n must be at least 1, not {n}")
-    one_step = rewards + gamma * torch.where(terminated.bool(), 0, next_values)
-    stops = torch.logical_or(terminated, truncated)
-    stops[-1] = True
-    targets = one_step
-    for _ in range(n - 1):  # a k-step target is a reward and the next row's (k - 1)-step target
-        targets = torch.where(stops, one_step, rewards + gamma * targets.roll(-1, 0))
-    return targets
+    rewards = rewards.to(torch.result_type(rewards, gamma))
+    returns, discounts, counts = n_step_returns(rewards, terminated, truncated, gamma, n)
+    last = torch.ones_like(counts).cumsum(0) + counts - 2  # the last step in each sum
+    return returns + torch.where(discounts > 0, discounts * next_values.gather(0, last), 0)
+
+
+def bootstrap_values(choosing_q: Tensor, target_q: Tensor, mask: Tensor | None) -> Tensor:
+    """The target network's value of the *legal* action that `choosing_q` rates highest."""
+    return target_q.gather(-1, masked_argmax(choosing_q, mask).unsqueeze(-1)).squeeze(-1)
 
 
 def rescale(x: Tensor) -> Tensor:
@@ -190,95 +227,25 @@ def unrescale(y: Tensor) -> Tensor:
     return y.sign() * ((2 * a / (1 + (1 + 4 * RESCALING_EPSILON * a).sqrt())).square() - 1)
 
 
-def bootstrap_values(choosing_q: Tensor, target_q: Tensor, mask: Tensor | None) -> Tensor:
-    """The target network's value of the *legal* action that `choosing_q` rates highest."""
-    return target_q.gather(-1, masked_argmax(choosing_q, mask).unsqueeze(-1)).squeeze(-1)
+# The buffer and the target network
 
 
-def trained_rows(config: DQN) -> slice:
-    """A window's rows between the burn-in and those that are only bootstrapped from."""
-    return slice(config.burn_in, -config.n_step)
-
-
-def bootstrap_row(window: Batch) -> Inputs:
-    """[1 + n_step, B] -> [1, B]: the last row, or the final one of an episode that ends sooner."""
-    if len(window.valid) == 2:
-        return window.inputs[1:]
-    goes_on = ~(window.terminated | window.truncated)[:-2]
-    steps_before_an_end = goes_on.cumprod(0).sum(0, keepdim=True)
-    columns = torch.arange(goes_on.shape[1], device=goes_on.device)
-    return window.inputs[1 + steps_before_an_end, columns]
-
-
-def read_transitions(
-    network: QNetwork, target: QNetwork, window: Batch, state: Tensor, config: DQN
-) -> tuple[Tensor, Tensor]:
-    """Without memory: the first row's Q-values, and next values [n_step, B].
-
-    A target uses only one of those, so only that row goes through the networks.
-    """
-    ahead = bootstrap_row(window)
-    with torch.no_grad():
-        target_q = target(ahead, state)
-        choosing_q = network(ahead, state) if config.double_q else target_q
-    next_value = bootstrap_values(choosing_q, target_q, ahead.mask)
-    return network(window.inputs[:1], state), next_value.expand(config.n_step, -1)
-
-
-def read_sequences(
-    network: QNetwork, target: QNetwork, window: Batch, state: Tensor, config: DQN
-) -> tuple[Tensor, Tensor]:
-    """With memory: the trained rows' Q-values, and next values [length + n_step - 1, B]."""
-    warm_up, inputs = window.inputs[: config.burn_in], window.inputs[config.burn_in :]
-    with torch.no_grad():
-        target_state = state
-        if config.burn_in:  # each network warms up its own memory
-            _, target_state = target.advance(warm_up, state)
-            _, state = network.advance(warm_up, state)
-        target_q = target(inputs, target_state)
-    q_values = network(inputs, state)
-    choosing_q = q_values if config.double_q else target_q
-    values = bootstrap_values(choosing_q, target_q, inputs.mask)
-    return q_values[: -config.n_step], values[1:]
-
-
-def window_targets(window: Batch, next_values: Tensor, config: DQN) -> Tensor:
-    """The trained rows' targets, [length, B]. With rescaling, h(rewards + h^-1(next value))."""
-    steps = slice(config.burn_in, -1)  # each leads to a row with a next value
-    rewards, ends = window.reward[steps], (window.terminated[steps], window.truncated[steps])
-    if config.value_rescaling:
-        next_values = unrescale(next_values)
-    targets = n_step_targets(rewards, next_values, *ends, config.gamma, config.n_step)
-    length = len(window.reward) - config.burn_in - config.n_step
-    return rescale(targets[:length]) if config.value_rescaling else targets[:length]
-
-
-def td_errors(
-    network: QNetwork, target: QNetwork, window: Batch, state: Tensor, config: DQN
-) -> Tensor:
-    """The targets minus the Q-values of the actions that were taken, [length, B]."""
-    read = read_sequences if config.recurrent else read_transitions
-    q_values, next_values = read(network, target, window, state, config)
-    actions = window.action[trained_rows(config)]
-    taken = q_values.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
-    return window_targets(window, next_values, config) - taken
-
-
-def loss(errors: Tensor, weights: Tensor, kind: str) -> dict[str, Tensor]:
-    """The loss for each row, from errors [length, B] and importance weights [B]."""
-    if kind == "huber":
-        penalties = torch.nn.functional.huber_loss(errors, torch.zeros_like(errors), "none")
-    else:
-        penalties = 0.5 * errors.square()
-    return dict(loss=weights * penalties, td_error=errors.detach().abs())
-
-
-def window_loss(
-    network: QNetwork, target: QNetwork, window: Batch, state: Tensor, weights: Tensor, config: DQN
-) -> dict[str, Tensor]:
-    """All that an update minimises. The errors' mean is logged too: it shows values that lag."""
-    errors = td_errors(network, target, window, state, config)
-    return loss(errors, weights, config.loss) | dict(td_bias=errors)
+def build_replay(config: DQN, run: Run) -> Replay:
+    overlap = config.length // 2 if config.sequence_overlap is None else config.sequence_overlap
+    replay = Replay(
+        run.row_dtype,
+        run.columns,
+        capacity=config.capacity,
+        n_step=config.n_step,
+        length=config.length,
+        stride=config.length - overlap,
+        burn_in=config.burn_in,
+        alpha=config.alpha if config.prioritized else 0.0,
+        frame_stack=run.spec.atari["frame_stack"] if run.spec.atari else 1,
+        buffers=run.learners.local_size,
+    )
+    run.require_rows(config.minibatch_size * (config.burn_in + config.length + config.n_step))
+    return run.keep_replay(replay, save=config.save_replay)
 
 
 def priorities(errors: Tensor, valid: Tensor, mix: float) -> Tensor:
@@ -287,9 +254,6 @@ def priorities(errors: Tensor, valid: Tensor, mix: float) -> Tensor:
     if len(sizes) == 1:
         return sizes[0]
     return mix * sizes.amax(0) + (1 - mix) * sizes.sum(0) / valid.sum(0).clamp(min=1)
-
-
-# The loop
 
 
 @torch.no_grad()
@@ -301,16 +265,33 @@ def update_target(target: Network, online: Network, tau: float = 1.0) -> None:
         statistic.copy_(latest)
 
 
-def updates_due(start: int, stop: int, steps_per_update: float) -> list[float]:
-    """The counts of env steps, above `start` and up to `stop`, at which an update falls."""
-    done, due = int(start / steps_per_update), int(stop / steps_per_update)
-    return [update * steps_per_update for update in range(done + 1, due + 1)]
+# The loss, the step and the loop
 
 
-def is_refresh_due(step: float, steps_per_update: float, period: int) -> bool:
-    """Whether a period of the target network has ended since the update before this one."""
-    previous = step - steps_per_update
-    return step // period > previous // period
+def loss(
+    network: QNetwork, target: QNetwork, window: Batch, state: Tensor, weights: Tensor, config: DQN
+) -> dict[str, Tensor]:
+    """The loss of each trained row, and its TD error: [length, B]. `weights` are [B]."""
+    rows, trained = window[config.burn_in :] if config.burn_in else window, slice(config.length)
+    q_values = unroll(network, window.inputs, state, config.burn_in)
+    with torch.no_grad():
+        ends = rows.terminated, rows.truncated
+        returns, discounts, counts = n_step_returns(rows.reward, *ends, config.gamma, config.n_step)
+        times, columns = (torch.arange(n, device=state.device) for n in (config.length, len(state)))
+        ahead = times[:, None] + counts[trained], columns  # the rows that are bootstrapped from
+        target_q = unroll(target, window.inputs, state, config.burn_in)(ahead)
+        choosing_q = q_values(ahead) if config.double_q else target_q
+        values = bootstrap_values(choosing_q, target_q, rows.mask_at(ahead))
+        values = unrescale(values) if config.value_rescaling else values
+        targets = returns[trained] + discounts[trained] * values
+        targets = rescale(targets) if config.value_rescaling else targets
+
+    errors = targets - q_values(trained).gather(-1, rows.action[trained, :, None]).squeeze(-1)
+    if config.loss == "huber":
+        penalties = nn.functional.huber_loss(errors, torch.zeros_like(errors), "none")
+    else:
+        penalties = 0.5 * errors.square()
+    return dict(loss=weights * penalties, td_error=errors.detach().abs(), td_bias=errors)
 
 
 class Learner:
@@ -331,28 +312,9 @@ class Learner:
         else:
             weights = torch.ones(len(state), device=run.device)
         arguments = self.network, self.target, window, state, weights, config
-        valid = window.valid[trained_rows(config)]
-        _, by_row = self.optimizer.minimize(window_loss, arguments, valid)
+        valid = window.valid[config.burn_in : -config.n_step]
+        _, by_row = self.optimizer.minimize(loss, arguments, valid)
         return by_row["td_bias"], valid
-
-
-def build_replay(config: DQN, run: Run) -> Replay:
-    length = config.sequence_length if config.recurrent else 1
-    overlap = length // 2 if config.sequence_overlap is None else config.sequence_overlap
-    replay = Replay(
-        run.row_dtype,
-        run.columns,
-        capacity=config.capacity,
-        n_step=config.n_step,
-        length=length,
-        stride=length - overlap,
-        burn_in=config.burn_in,
-        alpha=config.alpha if config.prioritized else 0.0,
-        frame_stack=run.spec.atari["frame_stack"] if run.spec.atari else 1,
-        buffers=run.learners.local_size,
-    )
-    run.require_rows(config.minibatch_size * (config.burn_in + length + config.n_step))
-    return run.keep_replay(replay, save=config.save_replay)
 
 
 def learn(config: DQN, run: Run) -> None:
@@ -360,20 +322,26 @@ def learn(config: DQN, run: Run) -> None:
     learner, replay = Learner(config, run), build_replay(config, run)
     # A run that is resumed without its buffer warms up again.
     learning_starts = config.learning_starts + (0 if replay.ready else run.steps)
-    steps_per_update = config.steps_per_update * run.learners.size
+    every, period = config.steps_per_update * run.learners.size, config.target_every_steps
     for _ in run.iterations():
         playing_at_random = run.steps < config.learning_starts
         learner.network.epsilon = 1.0 if playing_at_random else run.now(config.epsilon)
         run.log(epsilon=learner.network.epsilon)
-        steps_before = max(run.steps, learning_starts)
+        first_update = int(max(run.steps, learning_starts) / every)
         replay.add(run.collect()[:-1])  # the last row comes again in the next rollout
         if not run.learners.all(replay.ready):
             continue
-        for step in updates_due(steps_before, run.steps, steps_per_update):
+        for update in range(first_update, int(run.steps / every)):
             sample = replay.sample(config.minibatch_size, run.rng)
             errors, valid = learner.update(sample)
             if config.prioritized:
                 new_priorities = priorities(errors, valid, config.priority_mix)
                 replay.update_priorities(sample.keys, new_priorities.cpu().numpy())
-            if is_refresh_due(step, steps_per_update, config.target_every_steps):
+            if (update + 1) * every // period > update * every // period:  # a period has ended
                 update_target(learner.target, learner.network, config.target_tau)
+
+
+if __name__ == "__main__":  # a copy of this file takes the flags of `minirl train`
+    from minirl.cli import train_file
+
+    train_file(__file__)

@@ -35,6 +35,10 @@ class CheckpointError(MinirlError, ValueError):
     """A checkpoint or run folder that cannot be read or written."""
 
 
+class ExportError(MinirlError, RuntimeError):
+    """A policy that cannot be exported, or whose exported form would act otherwise."""
+
+
 class TrainingError(MinirlError, RuntimeError):
     """A run that cannot go on: a loss that is not finite, or a process that failed."""
 

@@ -189,3 +189,9 @@ def learn(config: PPO, run: Run) -> None:
     for _ in run.iterations():
         rows = run.collect()
         learner.update(run.batch(rows))
+
+
+if __name__ == "__main__":  # a copy of this file takes the flags of `minirl train`
+    from minirl.cli import train_file
+
+    train_file(__file__)

@@ -24,7 +24,7 @@ def pytest_configure(config):
     """
     if sys.platform == "linux" and not config.getoption("--whole-matrix"):
         multiprocessing.set_start_method("forkserver", force=True)
-        preloaded = ["minirl.api.training", "pytest", "torch.fx.experimental.symbolic_shapes"]
+        preloaded = ["minirl.api.training", "pytest", "torch._dynamo"]
         multiprocessing.set_forkserver_preload(preloaded)
 
 

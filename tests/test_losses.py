@@ -112,16 +112,22 @@ def test_dqn_errors_match_a_naive_loop(recurrent, n_step, double_q, value_rescal
         n_step=n_step,
         double_q=double_q,
         value_rescaling=value_rescaling,
+        loss="huber" if double_q else "squared",
     )
     with learner_for(config, partial(Wander, masked=True)) as learner:
         for parameter in learner.target.parameters():
             parameter.data += torch.randn_like(parameter)
         sample = experience(learner)
-        arguments = learner.run.batch(sample.rows), torch.from_numpy(sample.state), config
-    errors = dqn.td_errors(learner.network, learner.target, *arguments).detach()
-    expected = naive_td_errors(learner.network, learner.target, *arguments)
+        window, state = learner.run.batch(sample.rows), torch.from_numpy(sample.state)
+    weights = torch.linspace(0.1, 1, len(state))
+    losses = dqn.loss(learner.network, learner.target, window, state, weights, config)
+    errors = losses["td_bias"].detach()
+    expected = naive_td_errors(learner.network, learner.target, window, state, config)
     assert len(expected) >= 12
     assert {index: float(errors[index]) for index in expected} == pytest.approx(expected, abs=1e-4)
+    is_cut = (errors.abs() > 1) & (config.loss == "huber")
+    penalties = torch.where(is_cut, errors.abs() - 0.5, errors.square() / 2)
+    torch.testing.assert_close(losses["loss"], weights * penalties)
 
 
 def test_no_gradient_reaches_burn_in_rows_or_the_target():
@@ -129,16 +135,14 @@ def test_no_gradient_reaches_burn_in_rows_or_the_target():
         sample = experience(learner)
         window, state = learner.run.batch(sample.rows), torch.from_numpy(sample.state)
     obs = window.obs["obs"].requires_grad_()
-    dqn.td_errors(learner.network, learner.target, window, state, learner.config).sum().backward()
+    arguments = window, state, torch.ones(len(state)), learner.config
+    dqn.loss(learner.network, learner.target, *arguments)["loss"].sum().backward()
     assert (obs.grad.abs().sum((1, 2)) > 0).tolist() == [False] * 2 + [True] * 4 + [False] * 3
     assert all(parameter.grad is None for parameter in learner.target.parameters())
 
 
-def test_dqn_loss_and_priorities():
+def test_a_priority_mixes_the_largest_valid_error_with_the_mean():
     errors, valid = torch.tensor([[0.5], [-3.0], [100.0]]), torch.tensor([[True], [True], [False]])
-    half = torch.tensor([0.5])
-    assert dqn.loss(errors, half, "huber")["loss"][:2, 0].tolist() == [0.0625, 1.25]
-    assert dqn.loss(errors, half, "squared")["loss"][:2, 0].tolist() == [0.0625, 2.25]
     assert dqn.priorities(errors, valid, 0.9).item() == pytest.approx(0.9 * 3 + 0.1 * 1.75)
 
 

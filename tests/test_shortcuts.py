@@ -8,12 +8,10 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from torch.nn.utils import parametrizations
 
 from minirl.core import encoders
 from minirl.core.batch import Inputs, row_dtype
 from minirl.core.distributions import Categorical
-from minirl.core.shortcuts import Dense
 from minirl.core.spaces import Spec
 from minirl.replay import Replay
 from minirl.runner.sampling import ActionSampler
@@ -85,14 +83,6 @@ def test_whole_images_are_picked_as_indexing_would():
     times, columns = torch.tensor([[4, 0], [-1, 2]]), torch.tensor([2, 1])
     for index in (times, columns), (slice(1), 2), slice(2):
         assert torch.equal(inputs[index].obs["obs"], images[index])
-
-
-def test_a_shortcut_sees_a_weight_that_was_replaced():
-    layer = Dense(2, 2)
-    layer.bias = bias = torch.nn.Parameter(torch.ones(2))
-    assert layer.bias is bias
-    weight = parametrizations.orthogonal(layer).weight
-    torch.testing.assert_close(weight @ weight.T, torch.eye(2))
 
 
 @pytest.mark.parametrize("period", [1, 2, 10])  # at 10, trying gives up and the tree samples

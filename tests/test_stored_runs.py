@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import minirl
+from minirl.store import checkpoint
 from minirl.store.runfiles import read_metrics, read_settings
 from tests import helpers
 from tests.stored_runs import GAME, RESUMED_STEPS, RUNS, answers, train
@@ -75,3 +76,12 @@ def test_a_default_that_has_moved_does_not_change_a_resumed_run(tmp_path):
     with pytest.warns(minirl.MinirlWarning, match="loss from huber to squared"):
         helpers.train(minirl.DQN(loss="squared"), "CartPole-v1", 600, out=out, resume=True)
     assert read_settings(out / "settings.toml")["loss"] == "squared"
+
+
+def test_a_run_of_a_copy_of_the_released_dqn_file_opens_without_it(tmp_path):
+    """The release noted this fingerprint of an unchanged QNetwork, on Python 3.11."""
+    out, expected = stored("masked_dueling", tmp_path)
+    content = checkpoint.read(out / "checkpoint.pt")
+    content["policy"]["own_class"] = {"name": "QNetwork", "fingerprint": "bb6942724fd2b0bf"}
+    checkpoint.write(out / "checkpoint.pt", content)
+    assert_answers("masked_dueling", minirl.load(out), expected["stored"])

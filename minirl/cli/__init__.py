@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 from minirl.errors import Aborted, Interrupted, MinirlError, MinirlWarning, SettingsError
 from minirl.version import VERSION
@@ -18,6 +18,8 @@ COMMANDS = {
     "new-adapter": ("minirl.testing.command", "new_adapter", "start an adapter for your trainer"),
     "train": ("minirl.cli.train", "main", "train PPO, APPO, DQN, or your own copy of one"),
     "eval": ("minirl.cli.eval", "main", "play a saved policy, and print its mean return"),
+    "export": ("minirl.cli.export", "main", "write a policy as a .pt2 or .onnx file, to ship"),
+    "copy": ("minirl.cli.copy", "main", "write out PPO, APPO or DQN as a script that stands alone"),
     "plot": ("minirl.cli.plot", "main", "draw learning curves, with a band over seeds"),
     "nightly": ("minirl.cli.nightly", "main", "run the slow jobs that assert convergence"),
 }
@@ -53,6 +55,12 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # as after `| head`; Python would meet it again in its last flush
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def train_file(path: str) -> NoReturn:
+    """`minirl train PATH`, with this script's own arguments."""
+    sys.argv[1:1] = "train", path
+    sys.exit(main())
 
 
 def _own_this_process() -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from minirl.api.evaluation import evaluate
@@ -11,10 +10,7 @@ from minirl.cli import flags
 from minirl.core.config import MAX_EPISODE_STEPS
 from minirl.errors import SettingsError
 from minirl.runner.episodes import Evaluation
-from minirl.store import checkpoint
-from minirl.store.kept import pick
-from minirl.store.runfiles import bare_name, names_code
-from minirl.system.paths import user_path
+from minirl.store.kept import pick, settings_in, trained_env
 
 
 def main(argv: list[str]) -> int:
@@ -22,9 +18,13 @@ def main(argv: list[str]) -> int:
     path = pick(given["run"], given["checkpoint"])
     own = {name: given.get(name) for name in ("encoder", "model", "network")}
     policy = load(path, device=given["device"], **own)
-    with checkpoint.interpreting(path):
-        saved = dict(checkpoint.read(path).get("training", {}).get("settings", {}))
-    env, saved_kwargs = _env(given, saved, path)
+    saved, (env, saved_kwargs) = settings_in(path), trained_env(path, given.get("env"))
+    if env is None and "env" in saved:
+        raise SettingsError(
+            f"this run's env is code, which is never imported unasked: pass --env {saved['env']}"
+        )
+    if env is None:
+        raise SettingsError(f"{path} holds a policy alone: say where to play it with --env")
     is_seen = given["render"] or given["video"]
     result = evaluate(
         policy,
@@ -46,8 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add, unset = parser.add_argument, argparse.SUPPRESS
-    add("run", type=user_path, metavar="DIR", help="a run folder or a checkpoint file")
-    add("--checkpoint", metavar="WHICH", help="last, best, or a kept one's steps [last]")
+    flags.add_saved_policy_flags(parser)
     add("--episodes", default=unset, metavar="N", help="to play [20; with --video or --render, 1]")
     add("--seed", default=0, metavar="S", help="of the first episode [0]")
     add("--sample", action="store_true", help="sample actions, as in training")
@@ -58,22 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--render", action="store_true", help="show them in a window")
     add("--device", default="cpu", help="cpu, cuda or auto [cpu]")
     add("--json", action="store_true", help="add each episode's numbers")
-    flags.add_env_flags(parser)
-    add("--network", help="the network class of your own copy of an algorithm, as file.py:Class")
     return parser
-
-
-def _env(given: dict[str, Any], saved: dict[str, Any], path: Path) -> tuple[str, Any]:
-    """The env to play, and the arguments that it was trained with if it is the same one."""
-    trained_on = str(saved.get("env", ""))
-    if "env" not in given and not trained_on:
-        raise SettingsError(f"{path} holds a policy alone: say where to play it with --env")
-    if "env" not in given and names_code(trained_on):
-        raise SettingsError(
-            f"this run's env is code, which is never imported unasked: pass --env {trained_on}"
-        )
-    env = given.get("env", trained_on)
-    return env, saved.get("env_kwargs", {}) if bare_name(env) == bare_name(trained_on) else {}
 
 
 def _summary(result: Evaluation, details: bool) -> dict[str, Any]:

@@ -77,6 +77,14 @@ def add_env_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="your whole network, named in the same way", **optional)
 
 
+def add_saved_policy_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", metavar="DIR", help="a run folder or a checkpoint file")
+    add("--checkpoint", metavar="WHICH", help="last, best, or a kept one's steps [last]")
+    add_env_flags(parser)
+    add("--network", help="the network class of your own copy of an algorithm, as file.py:Class")
+
+
 def env_kwargs(saved: Any, pairs: list[str]) -> dict[str, Any]:
     """Those from a settings file, overridden by KEY=VALUE words."""
     kwargs = {}

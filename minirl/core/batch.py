@@ -17,7 +17,6 @@ Envs, replay and shared memory hold rows as one numpy record array. Learners get
 
 import math
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -52,20 +51,24 @@ class Inputs:
 
     @classmethod
     def from_rows(cls, rows: Rows, device: torch.device) -> Self:
-        leaves, others = _field_names(rows.dtype.names, cls.__match_args__)
+        names = rows.dtype.names or ()
+        leaves = [name for name in names if name.startswith("obs")]
+        others = [name for name in cls.__match_args__[1:] if name in names]
         fields = send_fields(rows, leaves + others, device)
         obs = {name: fields.pop(name) for name in leaves}
         return cls(obs, fields.pop("mask", None), **fields)
 
     def __getitem__(self, index: Any) -> Self:
         obs = {name: _pick(leaf, index) for name, leaf in self.obs.items()}
-        mask = None if self.mask is None else self.mask[index]
         others = (getattr(self, name)[index] for name in self.__match_args__[2:])
-        return type(self)(obs, mask, *others)
+        return type(self)(obs, self.mask_at(index), *others)
+
+    def mask_at(self, index: Any) -> Tensor | None:
+        return None if self.mask is None else self.mask[index]
 
     @property
     def last_mask(self) -> Tensor | None:
-        return None if self.mask is None else self.mask[-1]
+        return self.mask_at(-1)
 
 
 @dataclass(slots=True)
@@ -93,13 +96,6 @@ def _pick(leaf: Tensor, index: Any) -> Tensor:
     places = torch.arange(math.prod(leaf.shape[:2]), device=leaf.device).view(leaf.shape[:2])[index]
     picked = leaf.flatten(0, 1).index_select(0, places.flatten())
     return picked.view(*places.shape, *leaf.shape[2:])
-
-
-@cache
-def _field_names(stored: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[list[str], list[str]]:
-    """Of the stored fields: the observation's leaves, and the others that are wanted."""
-    leaves = [name for name in stored if name.startswith("obs")]
-    return leaves, [name for name in stored if name in wanted and name not in leaves]
 
 
 def check_shapes(*tensors: Tensor) -> None:

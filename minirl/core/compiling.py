@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from minirl.core.batch import check_shapes
 from minirl.core.config import Config
 from minirl.core.learners import Learners
-from minirl.core.optimizer import BETA1, BETA2, Losses, Optimizer, valid_sums
+from minirl.core.optimizer import Losses, Optimizer, valid_sums
 from minirl.core.schedules import Clock, Schedule
 from minirl.errors import SettingsError, warn
 from minirl.system.watchdog import WATCHDOG
@@ -51,6 +51,7 @@ class CompiledOptimizer(Optimizer):
         super().__init__(network, config, learners, lr)
         self.clock = TensorClock(config, learners.device)
         self.current_lr = torch.zeros((), device=learners.device)
+        self.states = list(self.adam.state.values())  # of each parameter
         self.shapes: set[torch.Size] = set()  # of the minibatches so far
         self.graph: Callable[..., Any] | None = None
         if config.recurrent:
@@ -114,8 +115,8 @@ def _update(
     with torch.no_grad():
         sums = valid_sums([weights, *losses.values()], valid)
         if optimizer.learners.joined:
-            for kept, gradient in zip(optimizer.gradients, gradients, strict=True):
-                kept.copy_(gradient)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                cast(Tensor, parameter.grad).copy_(gradient)
             return sums, losses
         count = sums[0].clamp(min=1)
         norm = _clipped_adam(optimizer, [gradient / count for gradient in gradients])
@@ -123,16 +124,21 @@ def _update(
 
 
 def _clipped_adam(optimizer: CompiledOptimizer, gradients: list[Tensor]) -> Tensor:
-    """Kingma and Ba's algorithm 1, written out so that it fuses. -> the norm before clipping."""
-    config = optimizer.config
+    """Kingma and Ba's algorithm 1, since `Adam.step` would end the graph.
+
+    -> the norm before clipping.
+    """
+    config, (beta1, beta2) = optimizer.config, optimizer.adam.defaults["betas"]
     norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
     excess = 1.0 if config.max_grad_norm is None else (norm / config.max_grad_norm).clamp(min=1)
-    t = optimizer.counts.add_(1)[0].double()
-    step_size, correction = optimizer.current_lr / (1 - BETA1**t), (1 - BETA2**t).sqrt()
-    tensors = optimizer.parameters, gradients, optimizer.means, optimizer.mean_squares
-    for parameter, gradient, mean, mean_square in zip(*tensors, strict=True):
-        mean.lerp_(gradient / excess, 1 - BETA1)
-        mean_square.lerp_((gradient / excess).square(), 1 - BETA2)
+    t = optimizer.states[0]["step"].double() + 1
+    step_size, correction = optimizer.current_lr / (1 - beta1**t), (1 - beta2**t).sqrt()
+    for parameter, gradient, state in zip(
+        optimizer.parameters, gradients, optimizer.states, strict=True
+    ):
+        state["step"].add_(1)
+        mean = state["exp_avg"].lerp_(gradient / excess, 1 - beta1)
+        mean_square = state["exp_avg_sq"].lerp_((gradient / excess).square(), 1 - beta2)
         parameter.sub_(step_size * mean / (mean_square.sqrt() / correction + config.adam_eps))
     return norm
 

@@ -112,7 +112,8 @@ class DefaultEncoder(nn.Module):
         for i, (leaf, values) in enumerate(zip(self.leaves, leaves, strict=True)):
             if leaf.is_image:
                 size = max(1, CPU_CHUNK_PIXELS // math.prod(leaf.shape))
-                chunks = values.split(size) if values.is_cpu and len(values) > size else [values]
+                is_cut = values.is_cpu and not torch.compiler.is_exporting() and len(values) > size
+                chunks = values.split(size) if is_cut else [values]
                 parts = [self._convolve(i, chunk) for chunk in chunks]
                 values = parts[0] if len(parts) == 1 else torch.cat(parts)
             elif leaf.is_pixels and not self.scaled:

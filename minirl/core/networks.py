@@ -28,7 +28,6 @@ from minirl.core.encoders import (
     initialize,
     is_large_image,
 )
-from minirl.core.shortcuts import Dense, shortcuts
 from minirl.core.spaces import Spec
 from minirl.core.user_modules import UserEncoder
 from minirl.errors import SettingsError
@@ -88,7 +87,6 @@ class Architecture:
         return [f"{k} is {mine[k]}, not {theirs[k]}" for k in mine if mine[k] != theirs[k]]
 
 
-@shortcuts("encoder", "hidden", "core")
 class Torso(nn.Module):
     """Encoder, hidden layers and, if there is one, the recurrent core."""
 
@@ -106,7 +104,7 @@ class Torso(nn.Module):
         weights = sum(a * b for a, b in pairwise(sizes)) + 4 * memory * (sizes[-1] + memory)
         # In float32, with a gradient and Adam's two moments for each.
         require_memory(16 * weights, "the network", "lower hidden_sizes or recurrent_size")
-        self.hidden = nn.ModuleList(initialize(Dense(*pair)) for pair in pairwise(sizes))
+        self.hidden = nn.ModuleList(initialize(nn.Linear(*pair)) for pair in pairwise(sizes))
         if self.mask_size and self.hidden:  # the mask counts for nothing until it proves useful
             nn.init.zeros_(next(self.hidden.parameters())[:, -self.mask_size :])
         self.core = None
@@ -141,7 +139,6 @@ class Torso(nn.Module):
         return features
 
 
-@shortcuts("preprocess", "torso", "head")
 class Network(nn.Module):
     """What acting, saving and loading need of any network."""
 
@@ -181,7 +178,6 @@ class Network(nn.Module):
         raise NotImplementedError
 
 
-@shortcuts("value_torso", "policy_head", "value_head", "log_std")
 class ActorCritic(Network):
     kind, default_activation = "actor_critic", "tanh"
     bootstraps_with_mask, needs_log_probs = False, True
@@ -194,8 +190,8 @@ class ActorCritic(Network):
             self.state_size *= 2  # the actor's state, then the critic's
         outputs = sum(spec.action_sizes) or spec.action_shape[0]
         # A small gain makes the first policy nearly uniform.
-        self.policy_head = initialize(Dense(self.torso.size, outputs), gain=0.01)
-        self.value_head = initialize(Dense(self.torso.size, 1), gain=1.0)
+        self.policy_head = initialize(nn.Linear(self.torso.size, outputs), gain=0.01)
+        self.value_head = initialize(nn.Linear(self.torso.size, 1), gain=1.0)
         self.log_std = None if spec.action_sizes else nn.Parameter(torch.zeros(outputs))
 
     def forward(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:

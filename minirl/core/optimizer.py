@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from minirl.core.batch import check_shapes
 from minirl.core.config import Config
@@ -14,8 +13,7 @@ from minirl.system.watchdog import WATCHDOG
 
 Losses = dict[str, Tensor]
 
-BETA1, BETA2 = 0.9, 0.999
-ADAM = dict(beta1=BETA1, beta2=BETA2, weight_decay=0.0, amsgrad=False, maximize=False)
+MOMENTS = {"means": "exp_avg", "mean_squares": "exp_avg_sq"}  # in a checkpoint, and in Adam
 
 
 def valid_sums(tensors: list[Tensor], valid: Tensor) -> Tensor:
@@ -31,17 +29,15 @@ class Optimizer:
         self.parameters: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
         # Every .grad is a view of one vector, so reducing and clipping take one operation each.
         self.gradient = torch.zeros(sum(p.numel() for p in self.parameters), device=learners.device)
-        self.gradients, offset = [], 0
-        for parameter in self.parameters:
-            parameter.grad = self.gradient.as_strided(parameter.shape, parameter.stride(), offset)
-            self.gradients.append(parameter.grad)
-            offset += parameter.numel()
-        # Adam is used without its class, which costs more than a small network's step.
-        self.fused = learners.device.type in ("cpu", "cuda")
-        self.means = [torch.zeros_like(parameter) for parameter in self.parameters]
-        self.mean_squares = [torch.zeros_like(parameter) for parameter in self.parameters]
-        self.counts = torch.zeros(len(self.means), device=learners.device if self.fused else "cpu")
-        self.counters = list(self.counts)  # of updates, one for each parameter
+        parts = self.gradient.split([p.numel() for p in self.parameters])
+        fused = learners.device.type in ("cpu", "cuda")
+        self.adam = torch.optim.Adam(self.parameters, eps=config.adam_eps, fused=fused)
+        for parameter, part in zip(self.parameters, parts, strict=True):
+            parameter.grad = part.as_strided(parameter.shape, parameter.stride())
+            # Adam would wait for its first step, but a checkpoint or a graph needs these sooner.
+            state = self.adam.state[parameter]
+            state["step"] = torch.zeros((), device=learners.device if fused else "cpu")
+            state |= {name: torch.zeros_like(parameter) for name in MOMENTS.values()}
         self.updates = 0
         self.history: list[Losses] = []  # what `step` returned, until the run reads it
 
@@ -84,14 +80,8 @@ class Optimizer:
         norm = torch.linalg.vector_norm(self.gradient)
         if self.config.max_grad_norm is not None:
             self.gradient /= (norm / self.config.max_grad_norm).clamp_(min=1)
-        tensors = self.parameters, self.gradients, self.means, self.mean_squares
-        options: dict[str, Any] = dict(lr=self.lr(), eps=self.config.adam_eps, **ADAM)
-        with torch.no_grad():
-            if self.fused:  # torch's wrapper around this kernel takes three times as long as it
-                self.counts += 1
-                torch._fused_adam_(*tensors, [], self.counters, **options)
-            else:
-                adam(*tensors, [], self.counters, **options)
+        self.adam.param_groups[0]["lr"] = self.lr()
+        self.adam.step()
         return means | {"grad_norm": norm}
 
     def _note(self, means: Losses) -> Losses:
@@ -101,13 +91,13 @@ class Optimizer:
         return means
 
     def state_dict(self) -> dict[str, Any]:
-        moments = {"means": self.means, "mean_squares": self.mean_squares}
-        by_index = {name: dict(enumerate(tensors)) for name, tensors in moments.items()}
-        return {**by_index, "updates": self.updates}
+        states = self.adam.state_dict()["state"].items()
+        moments = {ours: {i: s[name] for i, s in states} for ours, name in MOMENTS.items()}
+        return {**moments, "updates": self.updates}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.updates = saved["updates"]
-        self.counts.fill_(self.updates)
-        for index in range(len(self.parameters)):
-            self.means[index].copy_(saved["means"][index])
-            self.mean_squares[index].copy_(saved["mean_squares"][index])
+        for index, state in enumerate(self.adam.state.values()):
+            state["step"].fill_(self.updates)
+            for ours, name in MOMENTS.items():
+                state[name].copy_(saved[ours][index])

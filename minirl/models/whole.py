@@ -50,7 +50,7 @@ class UserModel(UserModule):
         initial = self.layout.flatten(self._initial(len(state))).to(state.device)
         state = torch.where(state[:, -1:] == 0, initial, state)
         # The model gets stretches of time within which no column starts an episode.
-        cuts = (first[1:].any(1).nonzero().flatten() + 1).tolist()
+        cuts = (first[1:].any(1).nonzero().flatten() + 1).tolist() if len(first) > 1 else []
         stretches = []
         for start, stop in pairwise([0, *cuts, len(first)]):
             memory = self.layout.unflatten(torch.where(first[start, :, None], initial, state))
@@ -130,7 +130,7 @@ class ModelActorCritic(ActorCritic):
         return self._read([output[-1] for output in outputs], inputs.last_mask), state
 
     def _run(self, inputs: Inputs, state: Tensor) -> Any:
-        return self.torso.run(self.preprocess.forward(inputs.obs), inputs.first, state)
+        return self.torso.run(self.preprocess(inputs.obs), inputs.first, state)
 
     def _read(self, outputs: list[Tensor], mask: Tensor | None) -> Distribution:
         if not self.spec.action_sizes:

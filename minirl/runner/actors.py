@@ -1,8 +1,7 @@
 """Actor processes that keep sampling while the learner updates.
 
-The learner orders fragments ahead of time, and takes delivery in the same order. An order is two
-small numbers: the slot of shared memory that holds the weights to use, and the slot to fill. Each
-`exchange` publishes new weights and orders one more round, to be delivered `max_lag` rounds later.
+The learner orders fragments ahead of time, and takes delivery in the same order. An actor is sent
+two small numbers: the slot of shared memory that holds the weights to use, and the slot to fill.
 
 So the lag has a fixed bound, no slot is read while it is written, and no lock is needed that a
 dying actor could take with it. Nothing depends on timing either, so a run can be repeated.
@@ -35,22 +34,15 @@ from minirl.system.memory import PROCESS_BYTES, require_memory
 from minirl.system.processes import CONTEXT, STARTUP_SECONDS, Child, Parent, close_all
 from minirl.system.watchdog import WATCHDOG
 
-MAX_UNANSWERED = 32  # orders to one actor. Many more would fill its pipe both ways, and jam it.
+MAX_UNANSWERED = 32  # fragments of one actor. Many more would fill its pipe, and jam it.
 
 
 @dataclass
-class Order:
+class Fragment:
     version: int  # of the weights
     actor: int
-    number: int  # among that actor's orders, from 1
-    rows: Rows  # [T + 1, B]: a slot of shared memory, or without actors the finished fragment
-
-
-@dataclass
-class Delivery:
-    rollouts: list[tuple[int, Rows]]  # the fragments [T + 1, B], each with its actor's number
-    batches: list[Rows]  # the same columns, in groups that fit a minibatch
-    lag: int  # versions of the weights since the ones that played
+    number: int  # among that actor's fragments, from 1
+    rows: Rows  # [T + 1, B]: a slot of shared memory, or without actors the finished rows
 
 
 class ActorPool:
@@ -61,17 +53,17 @@ class ActorPool:
     ) -> None:
         self.job, self.config, self.network, self.count = job, job.config, network, count
         columns = job.source.columns(job.config.num_envs)
-        # One round is as many fragments as fit in a minibatch, and at least one.
+        # One order is as many fragments as fit in a minibatch, and at least one.
         self.batch_columns = minibatch_size // job.config.rollout_length
-        self.round_size = max(1, self.batch_columns // columns)
-        enough_for_all = max(1, math.ceil(count / self.round_size))
+        self.order_size = max(1, self.batch_columns // columns)
+        enough_for_all = max(1, math.ceil(count / self.order_size))
         self.max_lag = enough_for_all if max_lag is None else max_lag
-        self.shape = (self.max_lag + 1) * self.round_size, job.config.rollout_length + 1, columns
-        self.orders: deque[Order] = deque()
-        self.numbers = itertools.count()  # of the orders
+        self.shape = (self.max_lag + 1) * self.order_size, job.config.rollout_length + 1, columns
+        self.orders: deque[list[Fragment]] = deque()
+        self.numbers = itertools.count()  # of the fragments
         self.version = -1
         self.children: list[Child] = []
-        self.filled = [0] * count  # orders that each actor has reported
+        self.filled = [0] * count  # fragments that each actor has reported
 
     def start(self, learners: Learners, steps: int, own: Collector | None) -> None:
         """`steps` have been taken before. `own` fills the orders if there are no actors."""
@@ -103,39 +95,37 @@ class ActorPool:
         for child in self.children:
             child.receive(STARTUP_SECONDS)
 
-    def exchange(self) -> Delivery:
-        """Publish the network's weights, order a round with them, and take the oldest round."""
+    def publish(self, network: Network) -> None:
+        """Put its weights where the actors find them, for the orders from now on."""
         self.version += 1
         if self.children:
-            slot, weights = self.version % len(self.weights), self.network.state_dict()
+            slot, weights = self.version % len(self.weights), network.state_dict()
             fetch([(self.weights[name][slot, ...], tensor) for name, tensor in weights.items()])
-        while len(self.orders) < (self.max_lag + 1) * self.round_size:
-            self.orders.append(self._order())
-        oldest = [self.orders.popleft() for _ in range(self.round_size)]
-        if self.children:
-            for order in oldest:
-                self._wait(order.actor, order.number)
-        rows = np.concatenate([order.rows for order in oldest], axis=1)
-        return Delivery(
-            rollouts=[(order.actor, order.rows) for order in oldest],
-            batches=np.array_split(rows, math.ceil(rows.shape[1] / self.batch_columns), axis=1),
-            lag=self.version - oldest[0].version,
-        )
+
+    def order(self) -> None:
+        """Ask for a minibatch's worth of fragments. It does not wait for them."""
+        self.orders.append([self._ask() for _ in range(self.order_size)])
+
+    def take(self) -> list[Fragment]:
+        """The oldest order, once it has been played."""
+        for fragment in self.orders[0] if self.children else ():
+            self._wait(fragment.actor, fragment.number)
+        return self.orders.popleft()
 
     def close(self) -> None:
         close_all(self.children)
 
-    def _order(self) -> Order:
+    def _ask(self) -> Fragment:
         if self.own is not None:
-            return Order(self.version, 0, 0, self.own.collect(self.config.rollout_length))
+            return Fragment(self.version, 0, 0, self.own.collect(self.config.rollout_length))
         number = next(self.numbers)
         (earlier, actor), slot = divmod(number, len(self.children)), number % len(self.fragments)
         self._wait(actor, earlier - MAX_UNANSWERED)
         self.children[actor].send((self.version % len(self.weights), slot))
-        return Order(self.version, actor, earlier + 1, self.fragments[slot])
+        return Fragment(self.version, actor, earlier + 1, self.fragments[slot])
 
-    def _wait(self, actor: int, orders: int) -> None:
-        while self.filled[actor] < orders:
+    def _wait(self, actor: int, fragments: int) -> None:
+        while self.filled[actor] < fragments:
             # An actor reports its own stall, with a stack, just before this timeout.
             self.children[actor].receive(self.config.timeout_seconds + 2)
             self.filled[actor] += 1

@@ -1,5 +1,6 @@
 """The calls that an algorithm makes. A reader of the algorithms can stop at this file."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -95,12 +96,20 @@ class Run:
         self.steps += self.stats.add([(0, rows)], self.network)
         return rows
 
+    def receive(self, actors: ActorPool) -> list[Rows]:
+        """Wait for the actors' oldest order, and return its rows in minibatches."""
+        fragments = actors.take()
+        self.steps += self.stats.add([(one.actor, one.rows) for one in fragments], self.network)
+        self.log(policy_lag=actors.version - fragments[0].version)
+        rows = np.concatenate([one.rows for one in fragments], axis=1)
+        return np.array_split(rows, math.ceil(rows.shape[1] / actors.batch_columns), axis=1)
+
     def collect_from(self, actors: ActorPool) -> list[Rows]:
         """Send the actors the current weights, and take their oldest rows, in minibatches."""
-        delivery = actors.exchange()
-        self.steps += self.stats.add(delivery.rollouts, self.network)
-        self.log(policy_lag=delivery.lag)
-        return delivery.batches
+        actors.publish(self.network)
+        while len(actors.orders) <= actors.max_lag:
+            actors.order()
+        return self.receive(actors)
 
     def batch(self, rows: Rows) -> Batch:
         """Rows as tensors on the learner's device, with the rewards clipped or scaled if asked."""

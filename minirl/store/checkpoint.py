@@ -34,7 +34,7 @@ def locate(path: str | os.PathLike[str]) -> Path:
     return path if is_file else path / CHECKPOINT
 
 
-def _write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+def write_atomically(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """The old file stays until the new one is whole and on the disk."""
     partial = path.with_name(path.name + PARTIAL)
     try:
@@ -62,12 +62,12 @@ def _replace(new: Path, old: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    _write_atomically(path, lambda file: file.write(text.encode()))
+    write_atomically(path, lambda file: file.write(text.encode()))
 
 
 def write(path: Path, content: Mapping[str, Any]) -> None:
     header = {"minirl": VERSION, "format": FORMAT}
-    _write_atomically(path, lambda file: torch.save(header | on_cpu(content), file))
+    write_atomically(path, lambda file: torch.save(header | on_cpu(content), file))
 
 
 def read(path: Path, mmap: bool = False) -> dict[str, Any]:

@@ -12,6 +12,9 @@ from minirl.store.runfiles import names_code
 from minirl.system.usercode import fingerprint, import_object
 
 NAME_THE_CLASS = "pass it, as load(path, network={0}) or --network file.py:{0}"
+# `fingerprint` of the released QNetwork on Python 3.11 to 3.14. Today's acts as that one did, so
+# a run of a copy of the released dqn.py opens without that copy.
+EARLIER_Q_NETWORKS = "bb6942724fd2b0bf", "0677ce21e38c849e", "9eef125eb2dd0add", "63ed542d2617ebe2"
 
 
 def choose_module(
@@ -46,7 +49,8 @@ def other_class(kind: type[Network], packed: dict[str, Any], path: Path) -> str 
     """The name of the user's class that was trained, if `kind` has other code."""
     with interpreting(path):
         trained = packed.get("own_class")
-        return trained["name"] if trained and trained["fingerprint"] != fingerprint(kind) else None
+        alike = fingerprint(kind), *EARLIER_Q_NETWORKS
+        return trained["name"] if trained and trained["fingerprint"] not in alike else None
 
 
 def require_recorded_class(content: dict[str, Any], built_in: type[Network], path: Path) -> None:

@@ -32,9 +32,9 @@ SAME_NAMES = [name for name in AUDIT_EXTRAS if name not in ("huber", "kl_penalty
 
 if sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) is None:
     # Importing takes a new learner or actor longer than a whole probe. Torch imports the second
-    # module at the first gradient.
+    # module for the first optimizer.
     multiprocessing.set_start_method("forkserver")
-    multiprocessing.set_forkserver_preload([__name__, "torch.fx.experimental.symbolic_shapes"])
+    multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])
 
 
 class Reference:

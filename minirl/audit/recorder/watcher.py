@@ -23,7 +23,6 @@ NOISE = {"randn", "randn_like", "normal"}
 # Their results have a tensor's shape or type, and nothing of its content.
 BLANKS = {"zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "new_zeros", "grad"}
 UNTRACED = {*BLANKS, "shape", "size", "stride"}
-OPTIMIZER_KERNELS = {"fused_adam", "fused_adamw", "fused_sgd"}
 TO_STD = {"exp", "expand", "expand_as", "softplus"}  # what scripts do to a bare deviation
 BLENDS = {"add", "sub", "mul", "lerp", "addcmul", "maximum", "max"}
 MASKING = {"where", "masked_fill"}
@@ -49,7 +48,7 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.parameters = Parameters()
         self.layers = Layers(self.parameters)
-        self.only_weights = self.has_optimizer = self.plays = False
+        self.only_weights = self.plays = False
         self.learner: int | None = None  # the thread that calls `backward`
         self.limits: set[bool] = set()  # of each limit on a ratio: whether it has a gradient
 
@@ -62,8 +61,6 @@ class Watcher(TorchFunctionMode):
                 journal.remark("asked", "the script asked its network about one observation")
             return func(*args, **kwargs)
         name = _name(func)
-        if name in OPTIMIZER_KERNELS and not self.has_optimizer:
-            self.parameters.record_applied(args[0], args[1])
         if name in LAYERS and args and isinstance(args[0], Tensor):
             precision.refuse_half(args[0])  # first, since without autocast the layer may crash
         result = func(*args, **kwargs)
@@ -176,7 +173,6 @@ class Watcher(TorchFunctionMode):
             self.parameters.record_if_changed()
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        self.has_optimizer = True
         if not self.only_weights:
             with torch._C.DisableTorchFunction():
                 given = [p for group in optimizer.param_groups for p in group["params"]]
