@@ -36,7 +36,7 @@ def nightly(*values):
 
 
 def skip_without_fork(small_trainer):
-    if sys.platform == "win32" and small_trainer in ("async_ppo", "parallel_dqn"):
+    if sys.platform == "win32" and small_trainer in ("appo", "parallel_dqn"):
         pytest.skip("that trainer forks")
 
 

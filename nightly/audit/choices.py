@@ -43,11 +43,16 @@ CHOICES = {
     "recurrent": Small("recurrent_ppo", "ppo", RECURRENT | dict(initial_state="stored", burn_in=0)),
     "sequences": Small("sequence_dqn", "dqn", SEQUENCES | dict(initial_state="stored")),
     "asynchronous": Small(
-        "async_ppo",
+        "appo",
         "appo",
         VTRACE | dict(clip=0.3, target_ratio_max=2, target_period_updates=5, policy_lag=6),
     ),
-    "parallel": Small("parallel_dqn", "dqn", dict(gamma=0.9, learners=2, target_period_updates=10)),
+    "parallel": Small(
+        "parallel_dqn",
+        "dqn",
+        dict(gamma=0.9, learners=2, target_period_updates=10),
+        FAULTS["mean-of-means"].edits[:1],  # minibatches of unequal size
+    ),
     "soft": Small("sac", "sac", SOFT),
     "soft-and-discrete": Small(
         "discrete_sac", "sac", dict(gamma=0.9, learned_temperature=True, target_period=20)
@@ -267,36 +272,31 @@ CHOICES = {
         "sequence_dqn",
         "dqn",
         SEQUENCES | dict(initial_state="zero"),
-        [("valid = columns\n", "valid = columns\n    state = 0 * state\n")],
+        [("window.state[0]", "0 * window.state[0]")],
     ),
     "impala": Small(
-        "async_ppo",
+        "appo",
         "impala",
         VTRACE | dict(vtrace_policy="learner"),
         [
-            ("target(obs)[0].log_prob(action)", "policy.log_prob(action)"),
-            (
-                "    optimizer.zero",
-                "    objective = policy.log_prob(action) * advantages\n    optimizer.zero",
-            ),
+            FAULTS["no-target-policy"].edits[0],
+            FAULTS["impala-advantage-unweighted"].edits[1],
         ],
     ),
     "lag-without-a-target-network": Small(
-        "async_ppo",
+        "appo",
         "appo",
         VTRACE | dict(vtrace_policy="learner"),
         FAULTS["no-target-policy"].edits,
     ),
     "actor-in-a-thread": Small(
-        "async_ppo",
+        "appo",
         "appo",
         VTRACE,
         [
             ("import multiprocessing", "import multiprocessing, threading"),
-            (
-                "context.Process(target=act, args=(online,",
-                "threading.Thread(target=act, args=(copy.deepcopy(online),",
-            ),
+            ("context.Process(", "threading.Thread("),
+            ("its_end.close()", "pass"),
         ],
     ),
     "gaussian-kl-penalty": Small(
@@ -487,7 +487,8 @@ CHOICES = {
     "sb3-n-step": SB3(
         "DQN",
         "Acrobot-v1",
-        dict(envs=2, n_steps=3, target_update_interval=200, batch_size=64, buffer_size=500),
+        dict(envs=2, n_steps=3, target_update_interval=200, batch_size=64, buffer_size=500)
+        | dict(exploration_initial_eps=0.9),  # from 1, it falls too slowly to be seen
         dict(gamma=0.99, n_step=3, target_period=200),
     ),
     "reference-gaussian-kl-stop": Reference(

@@ -11,7 +11,7 @@ from nightly.audit.planted import HERE, assert_clean, audit, audit_function, wri
 
 
 class Small(NamedTuple):
-    """One of trainers/, with edits that are choices and not faults."""
+    """A trainer of sources.py, with edits that are choices and not faults."""
 
     trainer: str
     algorithm: str

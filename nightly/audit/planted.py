@@ -1,4 +1,4 @@
-"""Audits the small trainers of trainers/, with the faults of faults/ planted in a copy.
+"""Audits the trainers of sources.py, with the faults of faults/ planted in a copy.
 
 A fault has `edits`, as pairs of old and new text, and may give the trainer `arguments` and the
 audit `options`. Its `fails` has the diagnosis and the formula for each rule that must fail; no
@@ -17,6 +17,7 @@ from unittest import mock
 
 import minirl.audit
 from minirl.cli import main
+from nightly.audit.sources import edited
 
 HERE = Path(__file__).parent
 
@@ -67,14 +68,6 @@ GROUPS = [
     "epsilon-stays-at-one",
     "warm-up-never-ends",
 ]
-
-
-def edited(trainer, edits=(), seed=0):
-    source = (HERE / "trainers" / f"{trainer}.py").read_text().replace("SEED = 0", f"SEED = {seed}")
-    for old, new in edits:
-        assert source.count(old) == 1, old
-        source = source.replace(old, new)
-    return source
 
 
 def write_trainer(folder, trainer, edits=(), seed=0):

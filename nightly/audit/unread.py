@@ -8,7 +8,6 @@ SEED = "    torch.manual_seed(SEED)\n"
 CLIP_BY_HAND = """norm = sum(p.grad.square().sum() for p in agent.parameters()).sqrt()
     for p in agent.parameters():
         p.grad *= min(1, 1000 / norm)"""
-HANDWRITTEN_CELL = "self.cell(torch.cat([obs[:, t], state * (1 - first[:, t, None])], 1)).tanh()"
 ROUNDING_MLP = """def rounding_mlp(*sizes):
     net = mlp(*sizes)
     net[1].register_forward_hook(lambda _, x, y: y * (1 + 2**-11 * y.requires_grad))
@@ -27,8 +26,9 @@ def not_passed(report):
 def handwritten_memory(folder):
     """It is named, and the rest is read."""
     by_hand = [
-        ("nn.GRUCell(6, SIZE)", "nn.Linear(6 + SIZE, SIZE)"),
-        ("self.cell(obs[:, t], state * (1 - first[:, t, None]))", HANDWRITTEN_CELL),
+        ("nn.LSTMCell(size, size)", "nn.Linear(3 * size, size)"),
+        ("h, c = self.lstm(row, state", "h = c = self.lstm(torch.cat([row, state"),
+        ("0).chunk(2, dim=1))", "0)], 1)).tanh()"),
     ]
     write_trainer(folder, "sequence_dqn", by_hand)
     report = audit(folder)
@@ -63,8 +63,8 @@ def refresh_that_depends_on_real_episodes(folder, condition, target_refresh):
 
 def priority_of_another_form(folder):
     """It is not read as R2D2's."""
-    mixed = "MIX * sizes.amax(1) + (1 - MIX) * sizes.sum(1) / counts"
-    write_trainer(folder, "sequence_dqn", [(mixed, "sizes.square().sum(1).sqrt()")])
+    mixed = "mix * sizes.amax(0) + (1 - mix) * sizes.sum(0) / valid.sum(0)"
+    write_trainer(folder, "sequence_dqn", [(mixed, "sizes.square().sum(0).sqrt()")])
     settings = audit(folder)["settings"]
     assert (settings["prioritized"], settings["priority_mix"]) == (True, "unread"), settings
 

@@ -15,7 +15,8 @@ import psutil
 
 from nightly.audit import fingerprint
 from nightly.audit.choices import CHOICES
-from nightly.audit.planted import HERE, audit, edited
+from nightly.audit.planted import HERE, audit
+from nightly.audit.sources import edited
 from nightly.suite.mutations import mutants_in
 
 SEED = 0
@@ -23,6 +24,7 @@ SEED = 0
 SUBJECTS = ["vector", "one-step-actor-critic", "asynchronous", "impala", "recurrent", "monte-carlo"]
 SUBJECTS += ["baseline", "rainbow", "sequences", "categorical", "quantiles", "q-lambda", "soft"]
 SUBJECTS += ["soft-and-discrete", "twin-delayed", "deterministic"]
+SET_UP = "mlp", "linear", "make_env", "observe", "Config", "Rows", "Board"
 SURVIVORS = tomllib.loads((HERE / "survivors.toml").read_text())
 
 
@@ -57,12 +59,16 @@ def _mutants_of(name):
     """In the order of a hash of their names. What only sets a training up is left alone."""
     subject = CHOICES[name]
     source = edited(subject.trainer, subject.edits)
-    main = next(node for node in ast.parse(source).body if getattr(node, "name", "") == "main")
-    loop = next(node for node in main.body[::-1] if isinstance(node, ast.For))
+    parts = {getattr(node, "name", ""): node for node in ast.parse(source).body}
+    main = parts.get("main") or parts["train"]
+    loops = [node for node in main.body if isinstance(node, ast.For | ast.While)]
+    loop = max(loops, key=lambda node: node.end_lineno - node.lineno)
+    spans = [(parts[name].lineno, parts[name].end_lineno) for name in SET_UP if name in parts]
+    spans.append((main.lineno, loop.lineno))
     found = [
         mutant
         for mutant in mutants_in(source.encode(), name)
-        if not main.lineno < mutant.line <= loop.lineno and ": mlp:" not in mutant.name
+        if not any(start < mutant.line <= end for start, end in spans)
     ]
     found.sort(key=lambda mutant: hashlib.sha256(f"{SEED} {mutant.name}".encode()).digest())
     right = _weights(source, subject.arguments)

@@ -18,8 +18,9 @@ from minirl.errors import SettingsError
 from minirl.rules import rules_of
 from minirl.rules.options import Options
 from minirl.rules.settings import SETTINGS
-from nightly.audit.planted import FAULTS, HERE, audit, edited, write_trainer
+from nightly.audit.planted import FAULTS, HERE, audit, write_trainer
 from nightly.audit.recordings import FOLDER
+from nightly.audit.sources import edited
 
 OWN_ENV = """
 class Maze:

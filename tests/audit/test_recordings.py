@@ -11,7 +11,7 @@ import pytest
 from minirl.audit import recording
 from minirl.audit.recorder.records import Remark, Seeded, Site, Step
 from minirl.audit.table.world import World
-from nightly.audit import planted
+from nightly.audit import sources
 from nightly.audit.recordings import FOLDER, SAVED, replay
 
 
@@ -45,8 +45,8 @@ def test_the_recordings_are_small_and_hold_no_path():
 
 
 def test_a_recording_of_an_earlier_trainer_is_refused(tmp_path, monkeypatch):
-    trainers = shutil.copytree(planted.HERE / "trainers", tmp_path / "trainers")
-    monkeypatch.setattr(planted, "HERE", tmp_path)
+    trainers = shutil.copytree(sources.HERE / "trainers", tmp_path / "trainers")
+    monkeypatch.setattr(sources, "HERE", tmp_path)
     replay("q-target-attached", tmp_path)
     with (trainers / "rainbow_dqn.py").open("a") as file:
         file.write("GAMMA = 0.5\n")

@@ -121,7 +121,8 @@ def judge_even_exploration(replayed: Replayed) -> Result:
 
     worst = max(kinds, key=lambda name: abs(excess(name)))
     if abs(excess(worst)) < SIGMAS:
-        return check.passed()
+        is_suspect = abs(excess(worst)) > SIGMAS / 2
+        return check.too_few("random actions") if is_suspect else check.passed()
     due = (kinds[worst].sum(1) / others.sum(1)).sum()
     count = (taken & kinds[worst]).sum()
     example = f"of {len(taken)} random actions, {count} were that, and not about {due:.0f}."

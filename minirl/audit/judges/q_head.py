@@ -47,7 +47,9 @@ def judge_dueling(replayed: Replayed) -> Iterator[Finding]:
         return
     advantages = by_action(by_width[q.width])  # [N, actions, atoms]
     centre = by_width[atoms][:, None] + advantages - by_action(q.output.values)
-    named, legal = q.observations >= 0, replayed.legal[q.observations][..., None]
+    steps, legal = replayed.steps, replayed.legal[q.observations][..., None]
+    # No value after a termination is used, so a script may put any mask there.
+    named = (q.observations >= 0) & ~steps.terminated[steps.previous[q.observations]]
     rights = [("mean", advantages.mean(1)), ("max", advantages.max(1))]
     rights += [("mean", advantages.mean(1, where=legal))]
     rights += [("max", np.where(legal, advantages, -np.inf).max(1))]

@@ -26,6 +26,8 @@ def judge_refresh(
     """`missing` is what it means for the algorithm to have no target network."""
     updates = len(recording.updates)
     own, copies = recording.feeding(layers), recording.feeding(target_layers)
+    if len(copies) > len(own):  # a stored state leads from the online network into the target
+        copies = [parameter for parameter in copies if parameter not in own]
     writes = (recording.world.remarks.get(f"write {one.address}") for one in copies)
     site = next((remark.site for remark in writes if remark), (copies or own)[-1].site)
     check = Check("target_refresh", RIGHT, site)

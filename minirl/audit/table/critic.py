@@ -94,7 +94,10 @@ class UpdateCritic(Critic):
 
     def __init__(self, roles: Roles, errors: Errors) -> None:
         steps, trained = roles.recording.steps, errors[errors.trained]
-        goes_on = errors.trained[successors := errors.successors(steps)]
+        successors = errors.successors(steps)
+        is_final = (successors >= 0) & steps.final[errors.observation[successors]]
+        successors = np.where(is_final, successors[successors], successors)  # past a row of its own
+        goes_on = errors.trained[successors]
         if (successors >= 0).any():  # a step's successor may be in the batch, in another fragment
             continued = errors[(successors >= 0) & goes_on]
         else:

@@ -82,6 +82,7 @@ class Histories:
         makers: dict[tuple[int, ...], int] = {}  # the latest moment, by the hashes of all its parts
         known: set[int] = set()  # those hashes. Two moments may share some, as a lower layer's.
         unknown: dict[bytes, list[int]] = {}
+        blanks: dict[int, int] = {}  # by observation: a moment that rightly ended in zeros
         for call, offset in zip(self.calls, self.offsets.tolist(), strict=False):
             size, columns = call.rows.size, call.rows.shape[1]
             self.parent[offset + columns : offset + size] = offset + np.arange(size - columns)
@@ -89,10 +90,15 @@ class Histories:
             self.attached[offset : offset + columns] = call.attached
             for column, parts in enumerate(call.before.T):
                 self.parent[offset + column] = _maker(tuple(parts.tolist()), makers, known)
+                before = self.steps.previous[self.observation[offset + column]]
+                if blanks and before >= 0 and not parts.any():
+                    self.parent[offset + column] = blanks.get(before, EMPTY)
                 if self.parent[offset + column] == UNKNOWN:
                     unknown.setdefault(parts.tobytes(), []).append(offset + column)
             lasts = (offset + (call.lengths - 1) * columns + np.arange(columns)).tolist()
             makers.update(zip(map(tuple, call.after.T.tolist()), lasts, strict=True))
+            for column in np.flatnonzero(~call.after.any(0)):  # as when every ReLU is silent
+                blanks[self.observation[lasts[column]]] = lasts[column]
             known.update(call.after.ravel().tolist())
         for moments in unknown.values():  # a state that opens several episodes holds none of them
             openers = np.unique(self.observation[moments])
