@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from minirl.core import encoders
-from minirl.core.batch import Inputs, row_dtype
+from minirl.core.batch import row_dtype
 from minirl.core.distributions import Categorical
 from minirl.core.spaces import Spec
 from minirl.replay import Replay
@@ -75,14 +75,6 @@ def test_images_in_chunks_give_the_same_features_and_gradients(monkeypatch):
     torch.testing.assert_close(*results)
     gradients = [torch.autograd.grad(x.square().mean(), convolution.weight) for x in results]
     torch.testing.assert_close(*gradients)
-
-
-def test_whole_images_are_picked_as_indexing_would():
-    images = torch.rand(5, 3, 2, 4, 4)
-    inputs = Inputs({"obs": images}, None, torch.zeros(5, 3, dtype=torch.bool))
-    times, columns = torch.tensor([[4, 0], [-1, 2]]), torch.tensor([2, 1])
-    for index in (times, columns), (slice(1), 2), slice(2):
-        assert torch.equal(inputs[index].obs["obs"], images[index])
 
 
 @pytest.mark.parametrize("period", [1, 2, 10])  # at 10, trying gives up and the tree samples

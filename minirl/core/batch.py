@@ -15,7 +15,6 @@ A rollout ends with one extra row that has only been observed, for its last step
 Envs, replay and shared memory hold rows as one numpy record array. Learners get them as a `Batch`.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -59,7 +58,7 @@ class Inputs:
         return cls(obs, fields.pop("mask", None), **fields)
 
     def __getitem__(self, index: Any) -> Self:
-        obs = {name: _pick(leaf, index) for name, leaf in self.obs.items()}
+        obs = {name: leaf[index] for name, leaf in self.obs.items()}
         others = (getattr(self, name)[index] for name in self.__match_args__[2:])
         return type(self)(obs, self.mask_at(index), *others)
 
@@ -86,16 +85,6 @@ class Batch(Inputs):
     @property
     def inputs(self) -> Inputs:
         return Inputs(self.obs, self.mask, self.first)
-
-
-def _pick(leaf: Tensor, index: Any) -> Tensor:
-    """leaf[index]. Given tensors of times and columns, it copies whole images, and not pixels."""
-    is_image = leaf.dim() == 5
-    if not (is_image and type(index) is tuple and list(map(type, index)) == [Tensor, Tensor]):
-        return leaf[index]
-    places = torch.arange(math.prod(leaf.shape[:2]), device=leaf.device).view(leaf.shape[:2])[index]
-    picked = leaf.flatten(0, 1).index_select(0, places.flatten())
-    return picked.view(*places.shape, *leaf.shape[2:])
 
 
 def check_shapes(*tensors: Tensor) -> None:

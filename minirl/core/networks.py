@@ -220,9 +220,11 @@ class ActorCritic(Network):
             next_state = torch.cat([next_state, critic_state], dim=1)
         return self._distribution(self.policy_head.forward(features), inputs.last_mask), next_state
 
-    def _distribution(self, outputs: Tensor, mask: Tensor | None) -> Distribution:
-        if self.log_std is not None:
-            return Gaussian(outputs, self.log_std)
+    def _distribution(
+        self, outputs: Tensor, mask: Tensor | None, log_std: Tensor | None = None
+    ) -> Distribution:
+        if not self.spec.action_sizes:
+            return Gaussian(outputs, cast(Tensor, self.log_std if log_std is None else log_std))
         if self.spec.action_shape:
             return MultiCategorical(outputs, mask, self.spec.action_sizes)
         return Categorical(outputs, mask)

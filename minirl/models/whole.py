@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from minirl.core.batch import Inputs
-from minirl.core.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from minirl.core.distributions import Distribution
 from minirl.core.encoders import float_shape
 from minirl.core.networks import ActorCritic, Architecture, Network
 from minirl.core.spaces import Leaf, Spec
@@ -119,25 +119,19 @@ class ModelActorCritic(ActorCritic):
         Network.__init__(self, spec, architecture, model)
 
     def forward(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
-        (*outputs, values), _ = self._run(inputs, state)
-        return self._read(outputs, inputs.mask), values
+        (outputs, *log_std, values), _ = self._run(inputs, state)
+        return self._distribution(outputs, inputs.mask, *log_std), values
 
     def policy(self, inputs: Inputs, state: Tensor) -> Distribution:
         return self.forward(inputs, state)[0]
 
     def advance(self, inputs: Inputs, state: Tensor) -> tuple[Distribution, Tensor]:
         (*outputs, _), state = self._run(inputs, state)
-        return self._read([output[-1] for output in outputs], inputs.last_mask), state
+        last, *log_std = (output[-1] for output in outputs)
+        return self._distribution(last, inputs.last_mask, *log_std), state
 
     def _run(self, inputs: Inputs, state: Tensor) -> Any:
         return self.torso.run(self.preprocess(inputs.obs), inputs.first, state)
-
-    def _read(self, outputs: list[Tensor], mask: Tensor | None) -> Distribution:
-        if not self.spec.action_sizes:
-            return Gaussian(*outputs)
-        if self.spec.action_shape:
-            return MultiCategorical(outputs[0], mask, self.spec.action_sizes)
-        return Categorical(outputs[0], mask)
 
 
 def build_network(kind: type[N], spec: Spec, architecture: Architecture, own: Model | None) -> N:

@@ -97,7 +97,7 @@ class Histories:
                     unknown.setdefault(parts.tobytes(), []).append(offset + column)
             lasts = (offset + (call.lengths - 1) * columns + np.arange(columns)).tolist()
             makers.update(zip(map(tuple, call.after.T.tolist()), lasts, strict=True))
-            for column in np.flatnonzero(~call.after.any(0)):  # as when every ReLU is silent
+            for column in np.flatnonzero(~call.after.any(0)).tolist():  # every ReLU may be silent
                 blanks[self.observation[lasts[column]]] = lasts[column]
             known.update(call.after.ravel().tolist())
         for moments in unknown.values():  # a state that opens several episodes holds none of them
