@@ -26,7 +26,8 @@ PLANTED = {
 CHECKS = PLANTED | unread.CHECKS
 CHECKS |= {name: trainer.check for name, trainer in (correct.LIBRARIES | choices.CHOICES).items()}
 # CI runs these live. Each has over 1 MB, but for the last, which has no update to be judged.
-LIVE = ["exploration-repaired", "mass-lost", "epsilon-stays-at-one", "warm-up-never-ends"]
+LIVE = ["explores-among-all", "exploration-repaired", "mass-lost", "epsilon-stays-at-one"]
+LIVE += ["warm-up-never-ends"]
 SAVED = [
     *(name for name in PLANTED if name not in LIVE),
     "limits-too-wide-to-reach",
