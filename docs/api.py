@@ -6,6 +6,7 @@ import re
 
 import minirl
 import minirl.audit
+import minirl.nightly
 import minirl.testing
 from minirl import appo, dqn, ppo
 from minirl.api.policy import Outputs
@@ -30,6 +31,7 @@ SECTIONS = {
     "Errors": [minirl.MinirlError, minirl.Interrupted, minirl.MinirlWarning],
     "Checking": [
         check_tests,
+        minirl.nightly.nightly_tests,
         minirl.audit.audit,
         minirl.audit.audit_tests,
         minirl.audit.EnvFactory,
@@ -64,9 +66,8 @@ def methods(kind):
 
 def public_module(thing):
     """Where a program should import it from. The file that defines it may move."""
-    homes = (
-        home for home in (minirl, minirl.audit, minirl.testing) if thing.__name__ in home.__all__
-    )
+    packages = minirl, minirl.audit, minirl.testing, minirl.nightly
+    homes = (home for home in packages if thing.__name__ in home.__all__)
     return next((home.__name__ for home in homes), thing.__module__)
 
 

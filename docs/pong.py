@@ -11,7 +11,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from minirl.nightly.convergence import OUTCOME
+from minirl.nightly.outcomes import OUTCOME
 from minirl.store.runfiles import read_metrics
 
 POINTS, PICTURE = Path(__file__).with_suffix(".json"), Path(__file__).with_suffix(".png")

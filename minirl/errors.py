@@ -39,6 +39,10 @@ class ExportError(MinirlError, RuntimeError):
     """A policy that cannot be exported, or whose exported form would act otherwise."""
 
 
+class JobError(MinirlError, RuntimeError):
+    """Why a nightly job has no verdict on its learning: a crash, say, or a missing score."""
+
+
 class TrainingError(MinirlError, RuntimeError):
     """A run that cannot go on: a loss that is not finite, or a process that failed."""
 

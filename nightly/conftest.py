@@ -81,6 +81,13 @@ def smoke(pytestconfig):
 
 
 @pytest.fixture
+def nightly_options(out, smoke, pytestconfig):
+    """One seed at a time, since speeds are compared. The `Recorder` reports on all the tests."""
+    history = pytestconfig.option.history
+    return dict(out=out, smoke=smoke, history=history, parallel=1, reports=False)
+
+
+@pytest.fixture
 def note(request):
-    """`note(name=value)` puts figures into the JSON, the web page and the JUnit file."""
+    """`note(name=value)` puts figures into the JSON and the web page."""
     return lambda **figures: request.node.user_properties.extend(figures.items())

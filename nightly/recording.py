@@ -2,14 +2,18 @@
 
 import pytest
 
-from minirl.nightly.convergence import Outcome
 from minirl.nightly.history import add_to_history, read_history
+from minirl.nightly.outcomes import Outcome
 from minirl.nightly.provenance import stamp
-from minirl.nightly.report import results_of_this_code, write_report
+from minirl.nightly.report import (
+    NO_FIGURES,
+    NOT_RUN,
+    UNFINISHED,
+    add_to_step_summary,
+    results_of_this_code,
+    write_report,
+)
 from nightly.schedule import profile_of
-
-UNFINISHED = "This run has not reached its end. The same command continues it."
-NOT_RUN = "The run ended before this job did."
 
 
 class Recorder:
@@ -43,7 +47,7 @@ class Recorder:
                 report.outcome, report.longrepr = "failed", message
         gpus = 0 if self.smoke or verdict == "skipped" else profile_of(item)[1]
         result = {"verdict": verdict, "minutes": report.duration / 60, "message": message}
-        result |= stamp(gpus) | dict(item.user_properties)
+        result |= stamp(gpus, item.path.parent) | dict(item.user_properties)
         outcomes = [Outcome(**outcome) for outcome in result.get("outcomes", [])]
         if reused := [outcome for outcome in outcomes if outcome.reused]:
             result |= {name: getattr(reused[0], name) for name in ("date", "commit", "hardware")}
@@ -54,28 +58,14 @@ class Recorder:
         self.write({item.name: result})
         return report
 
-    @pytest.hookimpl(tryfirst=True)  # before the JUnit file is written
     def pytest_sessionfinish(self, session):
         if session.exitstatus == pytest.ExitCode.OK and not self.has_run:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
-        if self.waiting:
-            self._fail_in_junit(session.config)
-        elif session.items and session.exitstatus in (0, 1):
-            self.write({}, trouble=None)
-        else:
-            self.write({}, f"No job was run: pytest's exit code is {int(session.exitstatus)}.")
-
-    def _fail_in_junit(self, config):
-        junit = [p for p in config.pluginmanager.get_plugins() if type(p).__name__ == "LogXML"]
-        for item in self.waiting.values():
-            where = item.nodeid, item.location, {}
-            for plugin in junit:
-                plugin.pytest_runtest_logreport(
-                    pytest.TestReport(*where, "failed", NOT_RUN, "call")
-                )
-                plugin.pytest_runtest_logreport(
-                    pytest.TestReport(*where, "passed", None, "teardown")
-                )
+        if not self.waiting:
+            ended = session.items and session.exitstatus in (0, 1)
+            trouble = f"No job was run: pytest's exit code is {int(session.exitstatus)}."
+            self.write({}, None if ended else trouble)
+        add_to_step_summary(self.out)
 
     def pytest_terminal_summary(self, terminalreporter):
         write = terminalreporter.line
@@ -83,7 +73,9 @@ class Recorder:
             figures = dict(report.user_properties)
             if any(outcome["reused"] for outcome in figures.pop("outcomes", [])):
                 figures["reused"] = "an earlier run of the same code had trained some of its seeds"
-            if figures := {name: x for name, x in figures.items() if name != "job"}:
+            if figures := {
+                name: x for name, x in figures.items() if name not in NO_FIGURES - {"reused"}
+            }:
                 write(report.head_line, bold=True)
                 for name, value in figures.items():
                     write(f"  {name}: {value}")

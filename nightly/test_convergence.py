@@ -6,47 +6,22 @@ from pathlib import Path
 import pytest
 
 import minirl.ppo
+from minirl.nightly import nightly_tests
 from minirl.nightly.convergence import as_smoke_test, run_seed
 from minirl.nightly.jobs import nightly_jobs
-
-JOBS = nightly_jobs()
-
-
-@pytest.fixture
-def meets(out, smoke, note):
-    """Runs a job's seeds, and returns for each whether it met the threshold. Empty in smoke."""
-
-    def run(job):
-        job = as_smoke_test(job) if smoke else job
-        outcomes = [run_seed(job, seed, out) for seed in job.seeds]
-        note(job=dataclasses.asdict(job), outcomes=list(map(dataclasses.asdict, outcomes)))
-        assert all(outcome.updates > 0 for outcome in outcomes)
-        return {} if smoke else {str(outcome): outcome.meets(job) for outcome in outcomes}
-
-    return run
 
 
 def marks_of(job):
     turn = [pytest.mark.turn(job.settings["env"])] if job.rotates else []
-    return [pytest.mark.profile(job.profile, gpus=job.gpus), *turn]
+    # test_gpu_quick.py runs those of its profile itself, in order and with pauses.
+    profile = "by name" if job.profile == "gpu-quick" else job.profile
+    return [pytest.mark.profile(profile, gpus=job.gpus), *turn]
 
 
-@pytest.mark.parametrize(
-    "job",
-    [
-        pytest.param(job, id=job.name, marks=marks_of(job))
-        for job in JOBS.values()
-        if job.profile != "gpu-quick"  # whose own file has them in order
-    ],
-)
-def test_job(job, meets):
-    wrong = [seed for seed, met in meets(job).items() if met == job.must_miss]
-    if len(wrong) > (0 if job.must_miss else job.misses_allowed):
-        verb = "reached, and should have missed," if job.must_miss else "missed"
-        pytest.fail(f"{job.name} {verb} {job.threshold}:\n" + "\n".join(wrong), pytrace=False)
+test_job = nightly_tests(Path(__file__).with_name("jobs.toml"), marks=marks_of)
 
 
-def test_the_pong_threshold_fails_under_a_planted_fault(meets, out):
+def test_the_pong_threshold_fails_under_a_planted_fault(out, smoke, note):
     """PPO with its KL stop the wrong way round leaves each rollout after one minibatch.
 
     Nothing crashes, and every loss looks healthy: only the steps that it takes show the fault.
@@ -58,7 +33,10 @@ def test_the_pong_threshold_fails_under_a_planted_fault(meets, out):
     out.mkdir(parents=True, exist_ok=True)
     (out / "faulty_ppo.py").write_text(source.replace(right, wrong), encoding="utf-8")
 
-    job = JOBS["ppo-pong"]
+    job = nightly_jobs()["ppo-pong"]
     settings = job.settings | {"algorithm": str(out / "faulty_ppo.py")}
-    changes = {"name": "ppo-pong-planted-fault", "seeds": [0], "must_miss": True}
-    assert not any(meets(dataclasses.replace(job, settings=settings, **changes)).values())
+    changes = dict(name="ppo-pong-planted-fault", seeds=[0], must_miss=True, depends_on=())
+    job = dataclasses.replace(job, settings=settings, **changes)
+    outcome = run_seed(job := as_smoke_test(job) if smoke else job, 0, out)
+    note(job=dataclasses.asdict(job), outcomes=[dataclasses.asdict(outcome)])
+    assert not outcome.meets(job)

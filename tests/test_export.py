@@ -1,5 +1,6 @@
 """An exported file takes the env's own observations, and acts as the policy does."""
 
+import re
 import subprocess
 import sys
 import zipfile
@@ -93,6 +94,7 @@ def opened(path):
     """-> a function from arrays to arrays, both by name."""
     if path.suffix == ".onnx":
         session = onnxruntime.InferenceSession(path)
+        assert {one.shape[0] for one in session.get_inputs()} == {"batch"}
         names = [output.name for output in session.get_outputs()]
         return lambda given: dict(zip(names, session.run(None, given), strict=True))
     module = torch.export.load(path).module()
@@ -139,7 +141,7 @@ def test_the_command_writes_files_that_need_no_minirl_and_name_no_folder(tmp_pat
     policy = train(small("ppo", recurrent=True), "CartPole-v1", out=tmp_path / "run")
     for name in "policy.pt2", "policy.onnx":
         assert main(["export", str(tmp_path / "run"), str(tmp_path / name)]) == 0
-        assert "steps) of its env" in capsys.readouterr().out
+        assert re.search(r"from step 2\d\d\..*steps\) of its env", capsys.readouterr().out, re.S)
     source = """
 import sys, numpy as np
 sys.modules.update(minirl=None, gymnasium=None)

@@ -34,6 +34,7 @@ JOB = NightlyJob(
     seeds=[0],
     threshold=5,  # no CartPole episode is shorter
     source="<b>text</b>",
+    stop_early=True,
     recent_episodes=3,
     episodes=2,
 )
@@ -54,7 +55,7 @@ def night(capfd, pytestconfig):
 
 # Other tests have run what the rest would. In smoke, a job for four GPUs is the one for two.
 EVERY_JOB = "not (kills or test_stops or 8_actors or test_the_audit or whole_matrix or 4-gpus)"
-A_SAMPLE = "test_job and (ppo-cartpole or cue-recall or taxi or tic-tac-toe)"
+A_SAMPLE = "test_job and (ppo-cartpole or dqn-tic-tac-toe)"
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,7 @@ def test_a_profile_without_its_gpus_fails_at_once(night, tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     assert all(r["verdict"] == "skipped" and reason in r["message"] for r in results.values())
     assert reason in (tmp_path / "report.html").read_text()
-    assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//error")) == len(results) > 9
+    assert len(ElementTree.parse(tmp_path / "junit.xml").findall(".//failure")) == len(results) > 9
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGTERM")
@@ -165,7 +166,7 @@ def test_a_second_night_marks_what_it_reuses_and_adds_no_history(night, tmp_path
         assert (result.get("reused"), report["trouble"]) == (is_reused, None)
         assert result["commit"] in (page := (tmp_path / "report.html").read_text())
         assert ("Reused" in page) == bool(is_reused)
-        assert len(read_history(tmp_path / "history.jsonl")) == 1
+        assert len(read_history(tmp_path / "history.jsonl")) == 2  # its seed, and its verdict
 
 
 def test_the_list_has_times_and_one_game_a_night(night):
@@ -240,12 +241,13 @@ def test_work_from_another_fingerprint_is_set_aside(
 ):
     own = Path(shutil.copy(minirl.ppo.__file__, tmp_path / "my_ppo.py"))
     settings = JOB.settings | ({"algorithm": str(own)} if change == "own algorithm" else {})
-    job = dataclasses.replace(JOB, settings=settings, stop_early=False)
+    known = dict(home=str(tmp_path), depends_on=[]) if change == "own algorithm" else {}
+    job = dataclasses.replace(JOB, settings=settings, stop_early=False, **known)
     first = convergence.run_seed(job, 0, tmp_path, None if is_finished else convergence.is_halfway)
     if change == "settings":
         job = dataclasses.replace(job, settings=settings | {"lr": 0})
     elif change == "code":
-        monkeypatch.setattr(convergence, "code_fingerprint", lambda: "another")
+        monkeypatch.setattr(provenance, "code_fingerprint", lambda: "another")
     elif change == "own algorithm":
         own.write_bytes(own.read_bytes() + b"# edited")
     else:

@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -41,6 +42,7 @@ def pair(name, recurrent, **shared):
     own = dict(recurrent_size=16) if recurrent else {}
     config = small(name, recurrent=recurrent, hidden_sizes=(16, 16), **own, **shared)
     names = vars(SCRIPTS[name].Config()).keys() & vars(config).keys()
+    names -= {"actors"} if recurrent else {"actors", "sequence_length", "burn_in"}
     settings = {k: x for k in names if isinstance(x := vars(config)[k], int | float)}
     return config, partial(SCRIPTS[name].Config, **settings, hidden_size=16, device="cpu")
 
@@ -145,6 +147,8 @@ def test_a_copy_needs_nothing_of_minirl_and_replaces_no_file(name, tmp_path, cap
     assert main(["copy", name, str(path)]) == 2
     assert "already exists" in capsys.readouterr().err
     assert path.read_text() == "mine"
+    assert main(["train", SCRIPTS[name].__file__, "--env=CartPole-v1", "--steps=1"]) == 2
+    assert "run it with python" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -188,6 +192,44 @@ def test_a_mask_in_the_info_is_obeyed(name, num_envs):
     with mock.patch("gymnasium.make", Strict):
         network = SCRIPTS[name].train(config)
     assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
+
+
+class Sloppy(Strict):
+    """Its masks are lists, it keeps statistics of its own, and it may leave a mask out."""
+
+    def __init__(self, *_, lacks=""):
+        super().__init__()
+        self.lacks = lacks
+
+    def reset(self, **options):
+        obs, info = super().reset(**options)
+        return obs, {} if self.lacks == "reset" else {"action_mask": list(info["action_mask"])}
+
+    def step(self, action):
+        *outcome, info = super().step(action)
+        info = {} if self.lacks == "step" else {key: list(x) for key, x in info.items()}
+        return *outcome, info | {"episode": {}}
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("lacks", ["reset", "step", ""])
+def test_a_mask_that_comes_and_goes_is_refused(name, lacks):
+    with mock.patch("gymnasium.make", partial(Sloppy, lacks=lacks)):
+        env = SCRIPTS[name].make_env("")
+    _, info = env.reset(seed=0)
+    with pytest.raises(SystemExit, match="A mask is needed") if lacks else nullcontext():
+        info = env.step(env.unwrapped.mask.argmax())[-1]
+    if not lacks:
+        assert {key: x.tolist() for key, x in info.items()} == {"mask": list(env.unwrapped.mask)}
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize(
+    "bad", [dict(max_grad_norm=0), dict(lr=-1), dict(gamma=2), dict(device="")]
+)
+def test_impossible_settings_are_refused(name, bad):
+    with pytest.raises(SystemExit, match=next(iter(bad))):
+        SCRIPTS[name].Config(**bad)
 
 
 EVERY_FEATURE = {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import nightly
+from tests.test_docs import BLOCK
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.xdist_group("wheel")
@@ -37,10 +39,12 @@ def run(installed, tmp_path):
     (tmp_path / "conftest.py").write_text("raise RuntimeError")
     clean = {name: value for name, value in os.environ.items() if "PYT" not in name}
 
-    def run(program, *arguments):
+    clean["PATH"] = f"{installed}{os.pathsep}{clean['PATH']}"
+
+    def run(program, *arguments, code=0):
         command = [installed / program, *arguments]
         done = subprocess.run(command, cwd=tmp_path, env=clean, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode == code, done.stdout + done.stderr
         return done.stdout
 
     return run
@@ -83,3 +87,22 @@ def test_train_and_eval(preset, run):
 def test_nightly(run, tmp_path):
     assert "1 passed" in run("minirl", "nightly", "--smoke", "-k", "dqn-cartpole", "--out=n")
     assert (tmp_path / "n" / "report.html").exists()
+
+
+@pytest.mark.nightly
+def test_the_page_on_the_gate_leads_from_a_script_to_a_pass_and_two_failures(run, tmp_path):
+    page = (ROOT / "docs" / "gate.md").read_text(encoding="utf-8")
+    blocks = {title: code for _, title, code in BLOCK.findall(page)}
+    for name in "env.py", "train.py", "jobs.toml", "own.toml":
+        (tmp_path / name).write_text(blocks[name])
+    accept, night = (line.split() for line in re.findall(r"(?m)^\$ (.*)", page))
+    assert f"run: {' '.join(night)}\n" in blocks["nightly.yml"]
+    assert "now the baseline" in run(*accept)
+    assert "PASSED match" in run(*night)
+    for name in "env.py", "train.py":
+        old, new = (line[1:] for line in blocks[f"break {name}"].splitlines())
+        (tmp_path / name).write_text(blocks[name].replace(old, new))
+        print(printed := run(*night, code=1))
+        assert "learning speed failed" in printed
+        (tmp_path / name).write_text(blocks[name])
+    assert "PASSED match-ppo" in run("minirl", "nightly", "--jobs=own.toml")

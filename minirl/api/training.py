@@ -211,7 +211,7 @@ def config_class_in(module: ModuleType) -> type[Config]:
     if len(own) != 1:
         raise SettingsError(
             f"{module.__file__} must define one config class, as minirl/ppo.py does with PPO, "
-            f"and it defines {len(own)}"
+            f"and it defines {len(own)}. If it is a script from `minirl copy`, run it with python"
         )
     return own.pop()
 

@@ -6,6 +6,7 @@ from minirl.api.exporting import export
 from minirl.api.policy import load
 from minirl.cli import flags
 from minirl.errors import SettingsError
+from minirl.store.checkpoint import read
 from minirl.store.kept import pick, trained_env
 
 
@@ -26,5 +27,7 @@ def main(argv: list[str]) -> int:
     if env is None and "env_kwargs" in given:
         raise SettingsError("--env-kwargs has no effect without --env: give that too")
     kwargs = flags.env_kwargs(kwargs, given.get("env_kwargs", []))
+    if (steps := read(path).get("training", {}).get("steps")) is not None:
+        print(f"{path} is from step {steps:,}" + ("." if steps else ", and so is untrained."))
     print(export(policy, given["file"], env, env_kwargs=kwargs))
     return 0

@@ -29,7 +29,7 @@ def trace(acting: Acting) -> ExportedProgram:
     except Exception as error:
         raise ExportError(
             "torch cannot make the network one graph for batches of any size. Your own module must "
-            f"not branch on a tensor's values, or turn them into Python or numpy: {error}"
+            f"not branch on that size or on a tensor's values, nor turn those into numpy: {error}"
         ) from error
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it names this machine's folders
@@ -54,10 +54,11 @@ def as_onnx(acting: Acting) -> tuple[bytes, Runner]:
     # Or else it lists each of torchvision's operators as missing.
     logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
     program, inputs = trace(acting), list(acting.example(1))
+    axes = ({name: {0: "batch"} for name in inputs},)
     names = list(acting(acting.example(1)))
     try:
         converted = torch.onnx.export(
-            program, input_names=inputs, output_names=names, verbose=False
+            program, dynamic_shapes=axes, input_names=inputs, output_names=names, verbose=False
         )
         assert converted is not None
         content = converted.model_proto.SerializeToString()

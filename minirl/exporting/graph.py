@@ -79,7 +79,7 @@ class Acting(nn.Module):
             return (action.reshape(-1, *space.shape) + _start(space)).to(_torch_dtype(space.dtype))
         low, high = torch.tensor(space.low), torch.tensor(space.high)
         centre, scale = (torch.tensor(x, dtype=low.dtype) for x in self.spec.action_units)
-        return (centre + scale * action).reshape(-1, *space.shape).clamp(low, high)
+        return (centre + scale * action).reshape(-1, *space.shape).clamp(low, high).to(low.dtype)
 
 
 def _input_name(leaf: Leaf) -> str:

@@ -1,1 +1,5 @@
-"""What the pytest files in nightly/ are built on: the jobs, running one, and the report."""
+"""The nightly gate: jobs from a file, held against a threshold and an accepted baseline."""
+
+from minirl.nightly.cases import nightly_tests
+
+__all__ = ["nightly_tests"]

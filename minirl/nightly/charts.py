@@ -1,40 +1,39 @@
 """The report's charts, as coordinates in its pictures."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import date
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 
-from minirl.errors import CheckpointError
 from minirl.nightly.jobs import NightlyJob
-from minirl.store.runfiles import read_metrics
 
-WIDTH, HEIGHT, MAX_POINTS = 420, 160, 300
-TREND_HEIGHT = 50
+WIDTH, HEIGHT, TREND_HEIGHT = 420, 160, 50
 
 
-def learning_curves(out: Path, job: NightlyJob) -> dict[str, Any]:
-    """Each seed's mean return of recent episodes."""
-    curves = []
-    for seed in job.seeds:
-        with suppress(CheckpointError):  # the run's folder may have been cleared away
-            lines = read_metrics(job.folder(out, seed))
-            points = [(x["steps"], x["recent_return"]) for x in lines if "recent_return" in x]
-            curves += [np.array(points[:: -1 - len(points) // MAX_POINTS])] if points else []
-    everything = np.concatenate([[(job.settings["steps"], job.threshold)], *curves])
+def learning_curves(job: NightlyJob, result: dict[str, Any]) -> dict[str, Any] | None:
+    """Each seed's curve, over the baseline's band."""
+    curves = [np.array(outcome["curve"]) for outcome in result["outcomes"] if outcome["curve"]]
+    if not curves:
+        return None
+    band = np.reshape(result.get("band", []), (-1, 3))
+    outline = np.concatenate([band[:, [0, 1]], band[::-1, [0, 2]]])
+    level = [] if job.threshold is None else [[(0, job.threshold)]]
+    everything = np.concatenate([*level, outline, *curves])
     last_step, low, high = everything[:, 0].max(), everything[:, 1].min(), everything[:, 1].max()
 
     def y(score: Any) -> Any:
         return HEIGHT * (high - score) / (high - low or 1)
 
-    paths = [np.stack([WIDTH * c[:, 0] / last_step, y(c[:, 1])], 1).round(1) for c in curves]
+    def path(points: Any) -> str:
+        placed = np.stack([WIDTH * points[:, 0] / (last_step or 1), y(points[:, 1])], 1)
+        return " ".join(map(str, placed.round(1).ravel()))
+
     return {
-        "lines": [" ".join(map(str, path.ravel())) for path in paths],
-        "threshold": y(job.threshold),
+        "lines": list(map(path, curves)),
+        "band": path(outline),
+        "threshold": y(job.threshold or 0),
         "low": low,
         "high": high,
         "last_step": int(last_step),
@@ -43,12 +42,13 @@ def learning_curves(out: Path, job: NightlyJob) -> dict[str, Any]:
 
 def trends(history: Sequence[dict[str, Any]], job: NightlyJob) -> list[dict[str, Any]]:
     """Night by night. Speeds compare only on one machine, so they are those of the latest."""
-    lines = [line for line in history if line["job"] == job.name]
+    lines = [line for line in history if line["job"] == job.name and "seed" in line]
     if not lines:
         return []
     here = [line for line in lines if line["hardware"] == lines[-1]["hardware"]]
     speed = _trend(here, "steps_per_second")
-    return [speed] if job.must_miss else [_trend(lines, "steps_to_threshold"), speed]
+    has_aim = job.threshold is not None and not job.must_miss
+    return [_trend(lines, "steps_to_threshold"), speed] if has_aim else [speed]
 
 
 def _trend(lines: Sequence[dict[str, Any]], name: str) -> dict[str, Any]:

@@ -1,32 +1,35 @@
-"""One seed of a job: train it to its threshold, then play the saved policy on fresh seeds."""
+"""One seed of minirl's trainer: train it, then play the saved policy on fresh seeds."""
 
 import dataclasses
 import hashlib
-import itertools
 import json
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from minirl.api.evaluation import evaluate
+from minirl.api.from_settings import INPUTS
 from minirl.api.policy import load
 from minirl.api.training import find_config_class, train
 from minirl.atari import is_atari
-from minirl.errors import TrainingError, warn
+from minirl.errors import MinirlError, SettingsError, TrainingError
 from minirl.nightly.jobs import NightlyJob
-from minirl.nightly.provenance import code_fingerprint, digest, stamp
+from minirl.nightly.outcomes import Outcome, claim, steps_to
+from minirl.nightly.provenance import job_fingerprint, stamp
+from minirl.nightly.scores import thinned
+from minirl.runner.job import Options
 from minirl.runner.run import Run
-from minirl.store.checkpoint import CHECKPOINT, write_text
+from minirl.store.checkpoint import CHECKPOINT
 from minirl.store.runfiles import read_metrics
 
-OUTCOME = "outcome.json"
 EVALUATION_SEED = 10**9
-TRAIN_ARGUMENTS = ("env", "env_kwargs", "steps", "learners", "device")
+RUN_OPTIONS = "steps", "learners", "device"
 SMOKE_LIMITS = {
     "steps": 96,
     "learners": 2,
@@ -41,80 +44,74 @@ SMOKE_LIMITS = {
 }
 
 
-@dataclass(frozen=True)
-class Outcome:
-    job: str
-    seed: int
-    definition: dict[str, Any]  # all of the job that the figures below depend on
-    steps: int
-    updates: int
-    minutes: float  # of training
-    hardware: str
-    training_score: float | None  # the mean of recent episodes at the end, if there were enough
-    score: float  # of the saved policy
-    finished: bool = True  # or else it was paused, and will go on
-    steps_to_threshold: int | None = None  # when recent episodes first reached it
-    fingerprint: str | None = None  # of the code, the libraries' versions and the definition
-    date: str | None = None  # on which it ended
-    commit: str | None = None
-    reused: bool = dataclasses.field(default=False, compare=False)  # an earlier call trained it
-
-    def __str__(self) -> str:
-        training = "too few episodes" if self.training_score is None else f"{self.training_score:g}"
-        return (
-            f"seed {self.seed}: {training} in training after {self.steps:,} steps, "
-            f"and {self.score:g} from the saved policy"
-        )
-
-    def meets(self, job: NightlyJob) -> bool:
-        trained = self.training_score is not None and self.training_score >= job.threshold
-        return self.score >= job.threshold and (trained or not job.stop_early)
+def problems(settings: dict[str, Any]) -> Iterator[str]:
+    """Those that show without building the env."""
+    if missing := [name for name in ("algorithm", "env", "steps") if name not in settings]:
+        yield f"{' and '.join(missing)} must be given"
+        return
+    if own := [name for name in ("seed", "out", "resume", "overwrite") if name in settings]:
+        yield f"{own[0]} is filled in for each seed: leave it out"
+        return
+    for name in "env", "eval_env", "encoder", "model":
+        file = str(settings.get(name)).rpartition(":")[0]
+        if file.endswith(".py") and not Path(file).is_file():
+            yield f"{name} is in {file}, and there is no such file"
+    try:
+        _split(settings)
+        env = str(settings["env"])
+        if ":" not in env and not is_atari(env) and env not in gymnasium.registry:
+            yield f"env {env!r} is not registered. Give your own as file.py:Class"
+    except SettingsError as error:
+        yield from error.problems
 
 
 def run_seed(
     job: NightlyJob, seed: int, out: Path, pause: Callable[[Run], bool] | None = None
 ) -> Outcome:
-    """Whatever an earlier call left under `out` is continued, or reused if it is complete, but
-    only if it has the same fingerprint.
+    """In this process. What an earlier call left is continued or reused, if it is of this code.
 
     Once `pause(run)` is true on any learner, the training is left for a later call.
     """
-    folder, fingerprint = job.folder(out, seed), _fingerprint(job)
-    _claim(folder, fingerprint)
-    if (folder / OUTCOME).exists():
-        outcome = Outcome(**json.loads((folder / OUTCOME).read_text(encoding="utf-8")))
-        return dataclasses.replace(outcome, reused=True)
+    fingerprint = job_fingerprint(job, out)
+    earlier = claim(job, job.folder(out, seed), fingerprint)
+    return earlier or _train(job, seed, out, fingerprint, pause)
 
-    config, options = _split(job.settings)
+
+def _train(
+    job: NightlyJob,
+    seed: int,
+    out: Path,
+    fingerprint: str | None,
+    pause: Callable[[Run], bool] | None = None,
+) -> Outcome:
+    folder, (config, options) = job.folder(out, seed), _split(job.settings)
     resume, callback = (folder / CHECKPOINT).exists(), partial(_watch, job, pause)
-    train(config, **options, seed=seed, out=folder, resume=resume, callback=callback)
-    played = evaluate(
-        load(folder, device=options["device"]),
-        options["env"],
-        job.episodes,
-        seed=EVALUATION_SEED,
-        greedy=job.greedy,
-        env_kwargs=options.get("env_kwargs"),
-    )
+    trained = train(config, **options, seed=seed, out=folder, resume=resume, callback=callback)
+    own = {name: options.get(name) for name in ("encoder", "model")}
+    policy = load(folder, device=options["device"], network=type(trained.network), **own)
+    env, env_kwargs = options["env"], options.get("env_kwargs")
+    given: dict[str, Any] = dict(seed=EVALUATION_SEED, greedy=job.greedy, env_kwargs=env_kwargs)
+    played = evaluate(policy, env, job.episodes, **given)
     *_, last = lines = read_metrics(folder)
-    above = (int(x["steps"]) for x in lines if x.get("recent_return", -math.inf) >= job.threshold)
+    curve = [[x["steps"], x["recent_return"]] for x in lines if "recent_return" in x]
+    if not last["updates"] or (job.baseline and not curve):
+        raise TrainingError("it ended before an update, or before recent_episodes: raise its steps")
     outcome = Outcome(
-        job.name,
-        seed,
-        _definition(job),
-        int(last["steps"]),
-        int(last["updates"]),
-        last["seconds"] / 60,
+        job=job.name,
+        seed=seed,
+        steps=int(last["steps"]),
+        updates=int(last["updates"]),
+        minutes=last["seconds"] / 60,
         training_score=last.get("recent_return"),
         score=played.mean_return,
+        curve=thinned(curve),
         finished=not last.get("paused"),
-        steps_to_threshold=next(above, None),
+        steps_to_threshold=steps_to(job.threshold, curve),
         fingerprint=fingerprint,
-        **stamp(job.gpus),
+        **stamp(job.gpus, job.home),
     )
     if outcome.finished:
-        text = json.dumps(dataclasses.asdict(outcome), indent=1)
-        write_text(folder / OUTCOME, text)
+        outcome.write(folder)
     return outcome
 
 
@@ -133,40 +130,18 @@ def as_smoke_test(job: NightlyJob) -> NightlyJob:
     if is_atari(options["env"]):
         smaller["env_kwargs"] = options.get("env_kwargs", {}) | {"max_frames": 200}
     settings = job.settings | smaller | {"device": "cpu", "threads": 1}
-    return dataclasses.replace(
-        job, profile="cpu", settings=settings, seeds=[0], episodes=1, smoke=True
-    )
-
-
-def _fingerprint(job: NightlyJob) -> str:
-    algorithm = Path(job.settings["algorithm"])
-    own_code = algorithm.read_bytes().hex() if algorithm.suffix == ".py" else None
-    return digest([code_fingerprint(), _definition(job), own_code])
-
-
-def _claim(folder: Path, fingerprint: str) -> None:
-    """Whatever other code or other settings have left there is moved aside."""
-    label = folder.with_suffix(".fingerprint")
-    if label.exists() and label.read_text(encoding="utf-8") == fingerprint:
-        return
-    if folder.exists():
-        names = (folder.with_name(f"{folder.name}-superseded-{n}") for n in itertools.count(1))
-        aside = folder.rename(next(name for name in names if not name.exists()))
-        warn(f"{folder} came from other code or settings, so it starts anew. It is now {aside}")
-    write_text(label, fingerprint)
-
-
-def _definition(job: NightlyJob) -> dict[str, Any]:
-    stopping = "threshold", "stop_early", "margin", "milestone", "recent_episodes"
-    return {name: getattr(job, name) for name in ("settings", *stopping, "episodes", "greedy")}
+    few: dict[str, Any] = dict(seeds=[0], misses_allowed=0, episodes=1, gpus=0)
+    return dataclasses.replace(job, profile="cpu", settings=settings, smoke=True, **few)
 
 
 def _split(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """-> the config, and the other arguments of `train`."""
     fields = dict(settings)
     fields.setdefault("device", "cpu")
-    kind = find_config_class(fields.pop("algorithm"))
-    options = {name: fields.pop(name) for name in list(fields) if name in TRAIN_ARGUMENTS}
+    kind = find_config_class(str(fields.pop("algorithm")))
+    checked = Options(**{name: fields.pop(name) for name in RUN_OPTIONS if name in fields})
+    options = {name: getattr(checked, name) for name in RUN_OPTIONS}
+    options |= {name: fields.pop(name) for name in INPUTS if name in fields}
     return kind(**fields), options
 
 
@@ -176,10 +151,10 @@ def _watch(job: NightlyJob, pause: Callable[[Run], bool] | None, run: Run) -> No
     reached = False
     if len(returns) == job.recent_episodes:
         run.metrics.latest["recent_return"] = mean = float(np.mean(returns))
-        reached = job.stop_early and mean >= job.threshold + job.margin
+        reached = job.stop_early and mean >= (job.threshold or 0) + job.margin
     steps, least = job.milestone or (math.inf, 0)
     hopeless = run.steps >= steps and bool(returns) and np.mean(returns) < least
-    if reached or hopeless or run.steps >= job.settings["steps"]:
+    if reached or hopeless or run.steps >= run.now.total:
         run.stop()
         _compare_replicas(run)
     elif pause and run.learners.count(pause(run)):
@@ -193,3 +168,11 @@ def _compare_replicas(run: Run) -> None:
         weights = hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors))
         if len(set(run.learners.gather(weights.digest()))) > 1:
             raise TrainingError(f"the learners' {name} networks differ at step {run.steps:,}")
+
+
+if __name__ == "__main__":
+    fields, seed, out, fingerprint = json.loads(sys.argv[1])
+    try:
+        _train(NightlyJob(**fields), seed, Path(out), fingerprint)
+    except MinirlError as error:
+        sys.exit(str(error))

@@ -4,7 +4,11 @@ import hashlib
 import json
 import os
 import platform
+import re
+import shutil
 import subprocess
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date
 from functools import cache
@@ -14,16 +18,26 @@ from typing import Any
 
 import torch
 
+from minirl.nightly.jobs import OF_THE_TRAINER, NightlyJob
 from minirl.store.folder import VERSIONS
+from minirl.store.runfiles import names_code
 from minirl.testing.suites import suite_path
 from minirl.version import VERSION
 
 PACKAGE = Path(__file__).parents[1]
 OPTIONAL = "ale-py", "pettingzoo", "stable-baselines3", "sb3-contrib"
+NAMING_FILES = "algorithm", "env", "eval_env", "encoder", "model", "start_from"
+LIST_VERSIONS = """
+import importlib.metadata, sys
+packages = importlib.metadata.distributions()
+print(sys.version, sorted(f"{each.metadata['Name']} {each.version}" for each in packages))
+"""
 
 
 def digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[
+        :16
+    ]
 
 
 @cache
@@ -42,14 +56,64 @@ def code_fingerprint() -> str:
     return digest([versions, sources])
 
 
+def job_fingerprint(job: NightlyJob, out: Path) -> str | None:
+    """Of all that a seed's outcome depends on. None where that cannot be known."""
+    fields = "command", "scores", "score", "step", "settings", "threshold", "gpus", *OF_THE_TRAINER
+    parts = [code_fingerprint(), {name: getattr(job, name) for name in fields}]
+    named = [str(job.settings[name]) for name in NAMING_FILES if name in job.settings]
+    own = [name for name in named if names_code(name) and not name.startswith("minirl.")]
+    is_all_minirl = job.settings and not own and "start_from" not in job.settings
+    if job.depends_on is None and not is_all_minirl:
+        return None
+    if job.depends_on is not None:
+        words = [word.rpartition("=")[2] for word in (*(job.command or ())[1:], *named)]
+        mentioned = [Path(job.home, re.sub(r"\.py:\w+$", ".py", word)) for word in words]
+        files = {*_python_files(Path(job.home), out), *filter(os.path.isfile, mentioned)}
+        files |= {file for pattern in job.depends_on for file in job.files(pattern)}
+        parts.append({os.path.relpath(file, job.home): _file_digest(file) for file in files})
+    versions = _versions_around(program_of(job) if job.command else sys.executable)
+    return digest([*parts, versions]) if versions else None
+
+
+def program_of(job: NightlyJob) -> str | None:
+    name = (job.command or [""])[0]
+    return shutil.which(os.path.join(job.home, name) if os.path.dirname(name) else name)
+
+
+def _python_files(home: Path, out: Path) -> Iterator[Path]:
+    for folder, folders, names in os.walk(home):
+        is_foreign = "pyvenv.cfg" in names or Path(folder) == out
+        folders[:] = [] if is_foreign else [name for name in folders if not name.startswith(".")]
+        yield from (Path(folder, name) for name in names if name.endswith(".py") and not is_foreign)
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 @cache
-def commit() -> str:
-    """An installed wheel has only a version, whatever repository it lies in."""
-    if (PACKAGE.parent / ".git").exists():
-        with suppress(OSError, subprocess.CalledProcessError):
-            command = "git", "describe", "--always", "--dirty", "--exclude=*"
-            return subprocess.check_output(command, cwd=PACKAGE, text=True).strip()
-    return f"version {VERSION}"
+def _versions_around(program: str | None) -> str | None:
+    """Python's and every package's, if the program is a Python or was installed by one."""
+    with suppress(OSError, subprocess.SubprocessError, ValueError):
+        python = Path(program or "")
+        if not python.name.startswith("python"):
+            with python.open("rb") as file:
+                python = Path(os.fsdecode(file.readline(500).removeprefix(b"#!").strip()))
+        if python.name.startswith("python") and python.is_absolute():
+            return subprocess.check_output([python, "-c", LIST_VERSIONS], text=True, timeout=120)
+    return None
+
+
+def commit(home: str) -> str:
+    """Of the jobs' own repository. A wheel has only a version, whichever one it lies in."""
+    if Path(home).is_relative_to(PACKAGE):
+        return f"version {VERSION}"
+    with suppress(OSError, subprocess.CalledProcessError):
+        command = "git", "describe", "--always", "--dirty", "--exclude=*"
+        described = subprocess.check_output(command, cwd=home, stderr=subprocess.DEVNULL, text=True)
+        return described.strip()
+    return "unknown"
 
 
 def hardware(gpus: int) -> str:
@@ -61,5 +125,5 @@ def hardware(gpus: int) -> str:
     return f"{os.cpu_count()} cores of {processor}{cards}"
 
 
-def stamp(gpus: int) -> dict[str, Any]:
-    return {"date": date.today().isoformat(), "commit": commit(), "hardware": hardware(gpus)}
+def stamp(gpus: int, home: str) -> dict[str, Any]:
+    return {"date": date.today().isoformat(), "commit": commit(home), "hardware": hardware(gpus)}

@@ -2,19 +2,20 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import jinja2
 
-from minirl.rules.report import Outcome, Report
+from minirl.rules.report import Report
 from minirl.rules.result import Result
 from minirl.rules.settings import show_value
 from minirl.rules.terminal import MARKS
 
 MAX_AXES = 4
-JUNIT_TAGS: dict[Outcome, str] = {"fail": "failure", "xfail": "skipped", "skip": "skipped"}
+JUNIT_TAGS = {"fail": "failure", "xfail": "skipped", "skip": "skipped"}
 
 
 def as_json(report: Report) -> str:
@@ -25,7 +26,12 @@ def as_junit(report: Report) -> str:
     tests = [(result.cell, result.seconds, *report.outcome(result)) for result in report.results]
     if report.shortfall:  # JUnit knows only tests, and takes a run without a failed one for a pass
         tests.append(("the_run_as_a_whole", 0, "fail", report.shortfall))
-    suite = Element("testsuite", name=report.title, tests=str(len(tests)), errors="0")
+    return junit(report.title, tests)
+
+
+def junit(title: str, tests: Sequence[tuple[str, float, str, str]]) -> str:
+    """Each test has a name, its seconds, its outcome and a message."""
+    suite = Element("testsuite", name=title, tests=str(len(tests)), errors="0")
     for name, seconds, outcome, message in tests:
         test = SubElement(suite, "testcase", classname="minirl", name=name, time=f"{seconds:g}")
         if tag := JUNIT_TAGS.get(outcome):

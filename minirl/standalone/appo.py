@@ -56,6 +56,16 @@ class Config:
     hidden_size: int = 64
     recurrent: bool = False
 
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            is_zero = value == 0 and name not in ("seed", "lam", "entropy_coef")
+            if type(value) in (int, float) and (value < 0 or is_zero):
+                raise SystemExit(f"{name} cannot be {value}")
+        if self.device not in ("cpu", "cuda") or max(self.gamma, self.lam) > 1:
+            raise SystemExit("device must be cpu or cuda, and gamma and lam at most 1")
+        if self.epochs == 1 and self.buffer_batches not in (1, Config.buffer_batches):
+            raise SystemExit("buffer_batches has no effect with one epoch")
+
 
 class Rows(NamedTuple):
     """Each is [T, B, ...], or [B, ...] for one row."""
@@ -120,6 +130,28 @@ class ActorCritic(nn.Module):
         return policy, values.squeeze(-1), torch.cat([actor_state, critic_state], dim=1)
 
 
+class Masks(gym.Wrapper[Any, Any, Any, Any]):
+    """Makes the info hold one thing, the mask: the env's own, if it has any, or else all true."""
+
+    def reset(self, **options: Any) -> Any:
+        obs, info = self.env.reset(**options)
+        self.is_in_info = "action_mask" in info
+        return obs, self.read(info, terminated=False)
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated, self.read(info, terminated)
+
+    def read(self, info: Any, terminated: bool) -> Any:
+        mask = np.ones(self.action_space.n)  # type: ignore[attr-defined]
+        if not terminated:  # a finished game need not say what is legal
+            method = self.has_wrapper_attr("action_masks") and self.get_wrapper_attr("action_masks")
+            mask = method() if method else info.get("action_mask", mask)
+            if not np.any(mask) or self.is_in_info != ("action_mask" in info):
+                raise SystemExit("A mask is needed at each reset and step, with a legal action")
+        return {"mask": np.array(mask, bool)}
+
+
 def make_env(name: str) -> gym.Env[Any, Any]:
     env = gym.make(name)
     seen, actions = env.observation_space, env.action_space
@@ -127,18 +159,12 @@ def make_env(name: str) -> gym.Env[Any, Any]:
         raise SystemExit(f"This file needs a flat Box or a Discrete observation, not {seen}")
     if not isinstance(actions, Discrete) or actions.start:
         raise SystemExit(f"This file needs Discrete actions that start at 0, not {actions}")
-    return gym.wrappers.FlattenObservation(env)
+    return Masks(gym.wrappers.FlattenObservation(env))
 
 
-def observe(envs: Any, obs: Any, info: Any, first: Tensor, valid: Tensor, state: Tensor) -> Rows:
-    """A row that is still to be played. Its mask is the info's, or that of `action_masks()`."""
-    mask = info.get("action_mask", np.ones((envs.num_envs, envs.single_action_space.n)))
-    if envs.unwrapped.envs[0].has_wrapper_attr("action_masks"):
-        mask = envs.unwrapped.call("action_masks")
-    mask = torch.tensor(np.array(mask, bool))
-    if not mask[valid].any(1).all():
-        raise SystemExit("The action mask is all false or missing, and the episode goes on")
-    return Rows(torch.tensor(obs).float(), mask, first, valid, state)
+def observe(obs: Any, info: Any, first: Tensor, valid: Tensor, state: Tensor) -> Rows:
+    """A row that is still to be played."""
+    return Rows(torch.tensor(obs).float(), torch.tensor(info["mask"]), first, valid, state)
 
 
 @torch.no_grad()
@@ -151,7 +177,7 @@ def act(learner: Any, seed: int, config: Config) -> None:
     network = ActorCritic(envs.unwrapped.envs[0], config)
     first = torch.ones(config.num_envs, dtype=torch.bool)
     obs, info = envs.reset(seed=seed)
-    row = observe(envs, obs, info, first, first, torch.zeros(config.num_envs, network.state_size))
+    row = observe(obs, info, first, first, torch.zeros(config.num_envs, network.state_size))
     while (weights := learner.recv()) is not None:
         vector_to_parameters(torch.from_numpy(weights), network.parameters())
         rows = []
@@ -162,7 +188,7 @@ def act(learner: Any, seed: int, config: Config) -> None:
             reward, terminated, truncated = map(torch.tensor, outcome)
             played = action[0], policy.log_prob(action)[0], reward.float(), terminated, truncated
             rows.append(Rows(*row[:5], *played))
-            row = observe(envs, obs, info, ~row.valid, ~(terminated | truncated), state)
+            row = observe(obs, info, ~row.valid, ~(terminated | truncated), state)
         rows.append(Rows(*row[:5], *map(torch.zeros_like, played)))  # only to bootstrap from
         learner.send(([np.stack(field) for field in zip(*rows, strict=True)], envs.return_queue))
     envs.close()

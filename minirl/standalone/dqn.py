@@ -51,6 +51,18 @@ class Config:
     sequence_length: int = 10  # rows that are trained on, if it is recurrent
     burn_in: int = 4  # rows before them that only warm up the memory
 
+    def __post_init__(self) -> None:
+        may_be_zero = "seed", "learning_starts", "epsilon", "alpha", "beta", "burn_in"
+        for name, value in asdict(self).items():
+            is_zero = value == 0 and name not in may_be_zero
+            if type(value) in (int, float) and (value < 0 or is_zero):
+                raise SystemExit(f"{name} cannot be {value}")
+        if self.device not in ("cpu", "cuda") or max(self.gamma, self.priority_mix) > 1:
+            raise SystemExit("device must be cpu or cuda, and gamma and priority_mix at most 1")
+        for name in "sequence_length", "burn_in", "priority_mix":
+            if not self.recurrent and getattr(self, name) != getattr(Config, name):
+                raise SystemExit(f"{name} has no effect without --recurrent")
+
     @property
     def trained(self) -> slice:
         """Of a replayed window, which has `n_step` more rows. A transition is a sequence of one."""
@@ -107,8 +119,8 @@ class Replay:
     def __init__(self, config: Config) -> None:
         self.config, self.size = config, config.capacity // config.num_envs
         self.window = torch.arange(config.trained.stop + config.n_step, device=config.device)
-        if self.size < 2 * len(self.window):
-            raise SystemExit(f"capacity must be at least {2 * len(self.window) * config.num_envs}")
+        if not (least := 2 * len(self.window) * config.num_envs) <= config.capacity <= 2**24:
+            raise SystemExit(f"capacity must be from {least} to 2**24")
         # Of the window that starts at each row: its priority ** alpha, or 0 if there is none.
         self.weights = torch.zeros(self.size, config.num_envs, device=config.device)
         self.time, self.max_weight = 0, 1.0
@@ -141,6 +153,28 @@ class Replay:
         self.max_weight = max(self.max_weight, float(weights.max()))
 
 
+class Masks(gym.Wrapper[Any, Any, Any, Any]):
+    """Makes the info hold one thing, the mask: the env's own, if it has any, or else all true."""
+
+    def reset(self, **options: Any) -> Any:
+        obs, info = self.env.reset(**options)
+        self.is_in_info = "action_mask" in info
+        return obs, self.read(info, terminated=False)
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated, self.read(info, terminated)
+
+    def read(self, info: Any, terminated: bool) -> Any:
+        mask = np.ones(self.action_space.n)  # type: ignore[attr-defined]
+        if not terminated:  # a finished game need not say what is legal
+            method = self.has_wrapper_attr("action_masks") and self.get_wrapper_attr("action_masks")
+            mask = method() if method else info.get("action_mask", mask)
+            if not np.any(mask) or self.is_in_info != ("action_mask" in info):
+                raise SystemExit("A mask is needed at each reset and step, with a legal action")
+        return {"mask": np.array(mask, bool)}
+
+
 def make_env(name: str) -> gym.Env[Any, Any]:
     env = gym.make(name)
     seen, actions = env.observation_space, env.action_space
@@ -148,20 +182,13 @@ def make_env(name: str) -> gym.Env[Any, Any]:
         raise SystemExit(f"This file needs a flat Box or a Discrete observation, not {seen}")
     if not isinstance(actions, Discrete) or actions.start:
         raise SystemExit(f"This file needs Discrete actions that start at 0, not {actions}")
-    return gym.wrappers.FlattenObservation(env)
+    return Masks(gym.wrappers.FlattenObservation(env))
 
 
-def observe(envs: Any, obs: Any, info: Any, before: Rows, state: Tensor) -> Rows:
-    """A row that is still to be played. Its mask is the info's, or that of `action_masks()`."""
-    mask = info.get("action_mask", np.ones((envs.num_envs, envs.single_action_space.n)))
-    if envs.unwrapped.envs[0].has_wrapper_attr("action_masks"):
-        mask = envs.unwrapped.call("action_masks")
-    mask = torch.tensor(np.array(mask, bool), device=state.device)
-    mask |= before.terminated[:, None]  # nothing there has a value, and the env need not say
-    if not mask.any(1).all():
-        raise SystemExit("The action mask is all false or missing, though nothing has terminated")
-    first, valid = ~before.valid, ~(before.terminated | before.truncated)
-    return Rows(torch.tensor(obs, device=state.device).float(), mask, first, valid, state)
+def observe(obs: Any, info: Any, before: Rows, state: Tensor) -> Rows:
+    """The row after `before`, which is still to be played."""
+    obs, mask = (torch.tensor(x, device=state.device) for x in (obs, info["mask"]))
+    return Rows(obs.float(), mask, ~before.valid, ~(before.terminated | before.truncated), state)
 
 
 def best_legal(scores: Tensor, mask: Tensor) -> Tensor:
@@ -203,9 +230,6 @@ def loss(
 
 
 def train(config: Config) -> QNetwork:
-    for name in "sequence_length", "burn_in", "priority_mix":
-        if not config.recurrent and getattr(config, name) != getattr(Config, name):
-            raise SystemExit(f"{name} has no effect without --recurrent")
     rank, learners = int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
     if config.device == "cuda":
         torch.cuda.set_device(int(os.getenv("LOCAL_RANK", 0)))
@@ -226,7 +250,7 @@ def train(config: Config) -> QNetwork:
     state = torch.zeros(config.num_envs, network.state_size, device=config.device)
     steps = updates = 0
     while steps < config.steps:
-        row = observe(envs, obs, info, row, state)
+        row = observe(obs, info, row, state)
         with torch.no_grad():
             (q_values,), state = network(row.at(None), state)
         epsilon = np.interp(steps, [0, config.exploration_steps], [1, config.epsilon])

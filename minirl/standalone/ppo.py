@@ -32,7 +32,7 @@ class Config:
     num_envs: int = 8  # of each learner
     rollout_length: int = 128
     epochs: int = 4
-    minibatches: int = 4  # in each epoch
+    minibatches: int = 4  # in each epoch, at most
     lr: float = 1e-3  # falls to zero
     gamma: float = 0.99
     lam: float = 0.95  # GAE's lambda
@@ -44,6 +44,18 @@ class Config:
     hidden_size: int = 64
     recurrent: bool = False
     sequence_length: int = 16  # rows that the LSTM's gradient flows through
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            is_zero = value == 0 and name not in ("seed", "lam", "entropy_coef")
+            if type(value) in (int, float) and (value < 0 or is_zero):
+                raise SystemExit(f"{name} cannot be {value}")
+        if self.device not in ("cpu", "cuda") or max(self.gamma, self.lam) > 1:
+            raise SystemExit("device must be cpu or cuda, and gamma and lam at most 1")
+        if not self.recurrent and self.sequence_length != Config.sequence_length:
+            raise SystemExit("sequence_length has no effect without --recurrent")
+        if self.recurrent and self.rollout_length % self.sequence_length:
+            raise SystemExit("sequence_length must divide rollout_length")
 
 
 class Rows(NamedTuple):
@@ -115,6 +127,28 @@ class ActorCritic(nn.Module):
         return policy, values.squeeze(-1), torch.cat([actor_state, critic_state], dim=1)
 
 
+class Masks(gym.Wrapper[Any, Any, Any, Any]):
+    """Makes the info hold one thing, the mask: the env's own, if it has any, or else all true."""
+
+    def reset(self, **options: Any) -> Any:
+        obs, info = self.env.reset(**options)
+        self.is_in_info = "action_mask" in info
+        return obs, self.read(info, terminated=False)
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated, self.read(info, terminated)
+
+    def read(self, info: Any, terminated: bool) -> Any:
+        mask = np.ones(getattr(self.action_space, "n", 1))
+        if not terminated:  # a finished game need not say what is legal
+            method = self.has_wrapper_attr("action_masks") and self.get_wrapper_attr("action_masks")
+            mask = method() if method else info.get("action_mask", mask)
+            if not np.any(mask) or self.is_in_info != ("action_mask" in info):
+                raise SystemExit("A mask is needed at each reset and step, with a legal action")
+        return {"mask": np.array(mask, bool)}
+
+
 def make_env(name: str) -> gym.Env[Any, Any]:
     env = gym.make(name)
     seen, actions = env.observation_space, env.action_space
@@ -124,19 +158,13 @@ def make_env(name: str) -> gym.Env[Any, Any]:
         env = gym.wrappers.ClipAction(env)  # the action that is stored stays as it was sampled
     elif not isinstance(actions, Discrete) or actions.start:
         raise SystemExit(f"This file needs a flat Box or Discrete actions from 0, not {actions}")
-    return gym.wrappers.FlattenObservation(env)
+    return Masks(gym.wrappers.FlattenObservation(env))
 
 
-def observe(envs: Any, obs: Any, info: Any, first: Tensor, valid: Tensor, state: Tensor) -> Rows:
-    """A row that is still to be played. Its mask is the info's, or that of `action_masks()`."""
-    choices = getattr(envs.single_action_space, "n", 1)
-    mask = info.get("action_mask", np.ones((envs.num_envs, choices)))
-    if envs.unwrapped.envs[0].has_wrapper_attr("action_masks"):
-        mask = envs.unwrapped.call("action_masks")
-    mask = torch.tensor(np.array(mask, bool), device=state.device)
-    if not mask[valid].any(1).all():
-        raise SystemExit("The action mask is all false or missing, and the episode goes on")
-    return Rows(torch.tensor(obs, device=state.device).float(), mask, first, valid, state)
+def observe(obs: Any, info: Any, first: Tensor, valid: Tensor, state: Tensor) -> Rows:
+    """A row that is still to be played."""
+    obs, mask = (torch.tensor(x, device=state.device) for x in (obs, info["mask"]))
+    return Rows(obs.float(), mask, first, valid, state)
 
 
 @torch.no_grad()
@@ -150,7 +178,7 @@ def collect(envs: Any, network: ActorCritic, row: Rows, config: Config) -> tuple
         reward, terminated, truncated = (torch.tensor(x, device=state.device) for x in outcome)
         played = action[0], policy.log_prob(action)[0], reward.float(), terminated, truncated
         rows.append(Rows(*row[:5], *played))
-        row = observe(envs, obs, info, ~row.valid, ~(terminated | truncated), state)
+        row = observe(obs, info, ~row.valid, ~(terminated | truncated), state)
     rows.append(Rows(*row[:5], *map(torch.zeros_like, played)))
     return Rows(*map(torch.stack, zip(*rows, strict=True))), row
 
@@ -203,7 +231,7 @@ def update(network: ActorCritic, optimizer: Any, rollout: Rows, config: Config) 
     length = config.sequence_length if config.recurrent else 1  # rows that stay together
     sequences = rows.valid.numel() // length
     for _ in range(config.epochs):
-        for chosen in torch.randperm(sequences).tensor_split(config.minibatches):
+        for chosen in torch.randperm(sequences).tensor_split(min(config.minibatches, sequences)):
             times = chosen // config.num_envs * length + torch.arange(length)[:, None]
             index = times, chosen % config.num_envs  # picks [length, len(chosen)] rows
             optimizer.zero_grad()
@@ -215,10 +243,6 @@ def update(network: ActorCritic, optimizer: Any, rollout: Rows, config: Config) 
 
 
 def train(config: Config) -> ActorCritic:
-    if config.recurrent and config.rollout_length % config.sequence_length:
-        raise SystemExit("sequence_length must divide rollout_length")
-    if not config.recurrent and config.sequence_length != Config.sequence_length:
-        raise SystemExit("sequence_length has no effect without --recurrent")
     rank, learners = int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
     if config.device == "cuda":
         torch.cuda.set_device(int(os.getenv("LOCAL_RANK", 0)))
@@ -235,7 +259,7 @@ def train(config: Config) -> ActorCritic:
     obs, info = envs.reset(seed=seed)
     first = torch.ones(config.num_envs, dtype=torch.bool, device=config.device)
     state = torch.zeros(config.num_envs, network.state_size, device=config.device)
-    row, steps = observe(envs, obs, info, first, first, state), 0
+    row, steps = observe(obs, info, first, first, state), 0
     while steps < config.steps:
         optimizer.param_groups[0]["lr"] = config.lr * (1 - steps / config.steps)
         rollout, row = collect(envs, network, row, config)

@@ -24,7 +24,7 @@ SEED = 0
 SUBJECTS = ["vector", "one-step-actor-critic", "asynchronous", "impala", "recurrent", "monte-carlo"]
 SUBJECTS += ["baseline", "rainbow", "sequences", "categorical", "quantiles", "q-lambda", "soft"]
 SUBJECTS += ["soft-and-discrete", "twin-delayed", "deterministic"]
-SET_UP = "mlp", "linear", "make_env", "observe", "Config", "Rows", "Board"
+SET_UP = "mlp", "linear", "make_env", "observe", "Config", "Rows", "Masks", "Board"
 SURVIVORS = tomllib.loads((HERE / "survivors.toml").read_text())
 
 
