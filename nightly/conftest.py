@@ -39,7 +39,8 @@ def pytest_configure(config):
     if was_smoke != smoke:
         raise pytest.UsageError(f"{out} holds a {'full' if smoke else 'smoke'} run: change --out")
     # An interrupted night goes on with its own game.
-    night = date.fromisoformat(earlier["night"]) if earlier.get("trouble") else date.today()
+    goes_on = earlier.get("trouble") and "night" in earlier
+    night = date.fromisoformat(earlier["night"]) if goes_on else date.today()
     config.stash[NIGHT] = night
     if not config.option.collectonly:
         config.pluginmanager.register(Recorder(out, smoke, history, night))

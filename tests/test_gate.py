@@ -132,6 +132,7 @@ def test_tensorboards_events_are_read(tmp_path):
         ("a.csv", "", "holds no score"),
         ("a.csv", "step,r\n", "holds no score"),
         ("a.csv", "step,r\n1,\n", "holds no score"),
+        ("a.csv", "step,r,loss\n1,5,0\n2,5,0\n3,,0\n", "has no score after 2"),
         ("a.csv", "step,r\n1,nan\n2,5\n", "line 2: r must be a finite number"),
         ("a.csv", "step,r\n1,5\n2", "line 3 must have one cell for each"),
         ("a.csv", "step,r\n1,5,25\n", "line 2 must have one cell for each"),

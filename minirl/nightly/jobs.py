@@ -150,7 +150,7 @@ def _resolve(name: str, known: dict[str, Any], inside: tuple[str, ...]) -> dict[
 
 
 def _job(name: str, table: dict[str, Any], home: Path) -> NightlyJob:
-    if not re.fullmatch(r"\w[\w.-]*", name):
+    if not re.fullmatch(r"\w[\w-]*", name):
         raise SettingsError("its name becomes a folder's, so use only letters, digits, - and _")
     if reserved := {"name", "home", "gated_jobs", "smoke"} & table.keys():
         raise SettingsError(f"no key {reserved.pop()!r}")

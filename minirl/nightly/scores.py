@@ -45,7 +45,13 @@ def read_curve(folder: Path, pattern: str, score: str | None, step: str | None) 
     ]
     if not curve:
         raise JobError(f"{paths[0]} holds no score")
-    return sorted(curve, key=lambda point: point[0])
+    curve.sort(key=lambda point: point[0])
+    # pandas writes a NaN as an empty cell, so scores that stop must not pass for final ones.
+    last = max(_number(row, step, where) for where, row in rows if row.get(str(step), "") != "")
+    steps = [0, *(point[0] for point in curve)]
+    if last - steps[-1] >= max(1, np.diff(steps).max()):
+        raise JobError(f"{paths[0]} goes on to step {last:g}, but has no score after {steps[-1]:g}")
+    return curve
 
 
 def final_score(curve: Curve) -> float:
