@@ -58,6 +58,18 @@ def test_a_longer_run_is_judged_over_the_baselines_steps():
     assert gate.verdict_of(gate.compare(baseline([0] * 6), [longer] * 3, 0.1, jobs=1)) == "failed"
 
 
+@pytest.mark.parametrize("curve", [[[500, 100], [1000, 100]], [[0, 0], [500, 100]]])
+def test_a_curve_that_lacks_the_baselines_steps_is_no_pass(curve):
+    with pytest.raises(JobError, match="the baseline's from 0 to 1000"):
+        gate.compare(baseline([0] * 6), [gate.Seed(100, curve)] * 3, 0.1, jobs=1)
+
+
+def test_seeds_that_do_not_learn_are_no_baseline(tmp_path):
+    noise = [gate.Seed(x, [[0, 0], [5, 1], [9, x]]) for x in (1, -1) * 3]
+    with pytest.raises(JobError, match="rises on too few"):
+        gate.Baseline(noise, "", "").write(tmp_path / "a.json")
+
+
 def test_chance_alone_seldom_fails_even_without_a_tolerance():
     found = verdicts(400, count=5, noise=10, shift=0, tolerance=1e-9)
     assert is_at_most(1 / 50, found["failed"], 400)
@@ -97,7 +109,7 @@ CURVE = [[10, 1.5], [30, -2.0]]
     ("name", "content", "score", "step"),
     [
         ("a.csv", "steps,r\n10,1.5\n20,\n30,-2\n", "r", None),
-        ("a.CSV", '\ufeffn, "r, mean"\r\n\r\n30, -2\r\n10,"1.5"\r\n,\r\n', "r, mean", "n"),
+        ("a.CSV", '\ufeffn, "r, mean"\r\n\r\n10,"1.5"\r\n30, -2\r\n,\r\n', "r, mean", "n"),
         ("a.json", '{"step": 10, "e": {"r": 1.5}}\n{}\n{"step": 30, "e": {"r": -2}}', "e/r", None),
         ("monitor.csv", '#{"t_start": 0, "a": 1}\nr,l,t\n1.5,10,0.1\n-2,20,0.2\n', None, None),
     ],
@@ -132,7 +144,8 @@ def test_tensorboards_events_are_read(tmp_path):
         ("a.csv", "", "holds no score"),
         ("a.csv", "step,r\n", "holds no score"),
         ("a.csv", "step,r\n1,\n", "holds no score"),
-        ("a.csv", "step,r,loss\n1,5,0\n2,5,0\n3,,0\n", "has no score after 2"),
+        ("a.csv", "step,r,loss\n8,5,0\n9,5,0\n10,,0\n11,,0\n", "no score after 9"),
+        ("a.csv", "step,r\n1,5\n9,5\n1,0\n", "line 4: the steps start again"),
         ("a.csv", "step,r\n1,nan\n2,5\n", "line 2: r must be a finite number"),
         ("a.csv", "step,r\n1,5\n2", "line 3 must have one cell for each"),
         ("a.csv", "step,r\n1,5,25\n", "line 2 must have one cell for each"),
@@ -151,5 +164,5 @@ def test_a_score_that_is_missing_or_no_number_is_a_failure(name, content, words,
 
 def test_the_final_score_is_the_mean_of_the_last_tenth_and_thinning_keeps_means():
     curve = [[step, step] for step in range(1, 1001)]
-    assert final_score(curve) == 950
+    assert final_score(curve) == final_score([[10**6 + step, x] for step, x in curve]) == 950.5
     assert thinned(curve) == [[step + 5.5] * 2 for step in range(0, 1000, 10)]

@@ -36,7 +36,8 @@ json.dump(seen, open(f"{out}/seen", "w"))
 HANGS = """
 import subprocess, sys, time
 sleeper = [sys.executable, "-c", "import time; time.sleep(99)"]
-print(subprocess.Popen(sleeper, start_new_session=True).pid, file=open("pid", "w"), flush=True)
+away, bare = subprocess.Popen(sleeper, start_new_session=True), subprocess.Popen(sleeper, env={})
+print(away.pid, bare.pid, file=open("pid", "w"), flush=True)
 time.sleep(99)
 """
 COMMAND = [sys.executable, "-B", "train.py", "{seed}", "{out}"]
@@ -104,6 +105,34 @@ def test_a_slow_decline_adds_up_and_every_report_names_its_commits(home, monkeyp
     assert "<polygon" in page
 
 
+def test_a_baseline_holds_for_one_score_and_all_its_seeds_meet_the_threshold(home):
+    gated = JOB | dict(baseline="a.json")
+    write_jobs(home, a=gated)
+    assert night(home, "--accept")[0] == 0
+    write_jobs(home, a=gated | dict(score="step"), b=JOB | dict(threshold=1, min_steps=2000))
+    messages = [result["message"] for result in night(home)[1].values()]
+    assert all(map(str.__contains__, messages, ["of another score", "before min_steps"]))
+    (home / "train.py").write_text(TRAINER.replace("+ offset", "- 20 * (seed > 2)"))
+    write_jobs(home, a=gated | dict(threshold=90))
+    assert "a missed 90" in night(home, "--accept")[1]["a"]["message"]
+
+
+def test_no_report_replaces_a_file_of_the_users(home):
+    write_jobs(home, a=JOB | dict(threshold=1))
+    Path("out").mkdir()
+    Path("out/results.md").write_text("mine")
+    assert night(home) == (1, False)
+    assert Path("out/results.md").read_text() == "mine"
+
+
+def test_a_seed_is_not_reused_if_the_code_changed_while_it_ran(home):
+    (home / "train.py").write_text(TRAINER + "open('speed.py', 'a').write(' ')")
+    write_jobs(home, a=JOB | dict(threshold=90, seeds=1, depends_on=[]))
+    for _ in range(2):
+        set_speed(home, 1)
+        assert "reused" not in night(home)[1]["a"]
+
+
 def test_too_few_seeds_are_no_pass(home):
     write_jobs(home, a=JOB | dict(baseline="a.json", tolerance=0.001))
     assert night(home, "--accept")[0] == 0
@@ -124,10 +153,14 @@ def test_neither_a_miss_nor_another_file_becomes_a_baseline(home):
     assert (home / "speed.py").read_text().startswith("SPEED")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="makes symbolic links")
 def test_a_result_is_reused_only_if_all_that_it_depends_on_is_known_and_the_same(home, monkeypatch):
     job = JOB | dict(threshold=90, seeds=1)
     (home / "data").mkdir()
     (home / "data" / "map.txt").write_text("a")
+    (home.parent / "far").mkdir()
+    (home / "near").symlink_to(home.parent / "far")
+    (home / "loop").symlink_to(home)
     write_jobs(home, unknown=job, known=job | dict(depends_on=["data"]))
 
     def reused():
@@ -137,6 +170,7 @@ def test_a_result_is_reused_only_if_all_that_it_depends_on_is_known_and_the_same
     for change in (
         lambda: (home / "data" / "map.txt").write_text("b"),
         lambda: set_speed(home, 2),  # which depends_on does not list
+        lambda: (home.parent / "far" / "env.py").write_text("behind a link"),
         lambda: monkeypatch.setattr(provenance, "_versions_around", lambda _: "newer"),
     ):
         change()
@@ -184,10 +218,9 @@ def test_one_jobs_trouble_stops_no_other_and_leaves_no_process(home):
 
 
 def has_ended(home):
-    try:
-        return psutil.Process(int((home / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+    pids = set(map(int, (home / "pid").read_text().split()))
+    running = (p for p in psutil.process_iter(["status"]) if p.info["status"] != "zombie")
+    return pids.isdisjoint(process.pid for process in running)
 
 
 @pytest.mark.parametrize("ending", ["terminate", "kill"])
@@ -251,6 +284,10 @@ def test_the_trainer_is_audited_on_the_users_env(home):
         (dict(command=["python", "{out}"]), "command must hold {seed}"),
         (dict(command=["no-such", "{seed}", "{out}"]), "no such program"),
         (dict(scores="../log.csv"), "scores must name files inside"),
+        (dict(scores="**.csv"), "** must stand alone"),
+        (dict(score=None), "score must name the tag"),
+        (dict(audit=["--nonsense"]), "no option of `minirl audit`"),
+        (dict(scales="nope"), "scales must name a job"),
         (dict(seeds=0), "seeds must be a count"),
         (dict(seeds=[1, 1]), "different numbers"),
         (dict(tolerance=0.2), "tolerance has no effect without baseline"),

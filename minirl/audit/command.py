@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from minirl.audit import notebook
 from minirl.audit.expectations import parse_expectation, settings_of
@@ -62,6 +62,13 @@ def main(argv: list[str]) -> int:
         return report_of(command, outcome, options, expectations)
 
     return run_and_report(run, outputs)
+
+
+def unknown_options(words: Sequence[str]) -> list[str]:
+    try:
+        return _parser().parse_known_args(words)[1]
+    except SystemExit:  # it has said why
+        return [" ".join(words)]
 
 
 def _runnable(command: list[str]) -> list[str]:

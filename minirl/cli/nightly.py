@@ -7,7 +7,7 @@ from pathlib import Path
 
 from minirl.errors import Aborted, SettingsError
 from minirl.nightly.jobs import PROFILES, read_jobs
-from minirl.rules.options import Options
+from minirl.rules.options import matches
 from minirl.system.paths import require_writable, user_path
 from minirl.system.signals import handling_stop_signals
 from minirl.system.watchdog import kill_descendants
@@ -44,17 +44,19 @@ def main(argv: list[str]) -> int:
 
 
 def _run_file(given: argparse.Namespace, out: Path, history: Path) -> int:
-    selects = Options(select=given.k).selects
     jobs = [
         job
         for job in read_jobs(given.jobs).values()
-        if selects(job.name.lower(), "") and given.profile in (None, job.profile)
+        if given.profile in (None, job.profile)
+        if given.k is None or matches(given.k, job.name.lower())
         if job.baseline or not given.accept
     ]
     if not jobs:
         raise SettingsError(
             f"no job of {given.jobs} is selected{' with a baseline' * given.accept}"
         )
+    if turns := [job.name for job in jobs if job.rotates]:
+        raise SettingsError(f"job {turns[0]}: rotates has no effect with --jobs. Use a profile")
     from minirl.nightly import night, seeds  # which import torch
 
     if given.list:

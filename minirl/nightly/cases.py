@@ -36,6 +36,8 @@ def nightly_tests(
             options = dict(out=out, history=history, parallel=parallel)
             nights[test_job] = _start(request, options)
         result = nights[test_job].result(job.name)
+        if job.name == list(nights[test_job].results)[-1]:  # another file may want the same folder
+            nights[test_job].close()
         request.node.user_properties.extend(result.items())
         if result["verdict"] != "passed":
             pytest.fail(result["message"], pytrace=False)

@@ -24,6 +24,7 @@ FALSE_ALARMS = 1 / 50  # of the nights, for a whole file of jobs
 LOOKS, MEASURES = 2, ("final score", "learning speed")
 PASS_CONFIDENCE, POWER = 0.95, 0.8
 TRIM, FEWEST_SEEDS = 0.25, 3
+SLACK = 0.1  # of the baseline's steps, which a curve may lack at either end
 
 Verdict = Literal["passed", "failed", "undecided"]
 
@@ -38,11 +39,27 @@ class Baseline:
     seeds: list[Seed]
     date: str
     commit: str
+    score: str | None = None  # its name in the job
 
     @property
     def steps(self) -> Any:
         """[POINTS]. A later run is judged over these, however long it is."""
-        return np.linspace(0, max(seed.curve[-1][0] for seed in self.seeds), POINTS)
+        starts, ends = self._spans(self.seeds)
+        return np.linspace(starts.min(), ends.max(), POINTS)
+
+    def require_cover(self, seeds: Sequence[Seed]) -> None:
+        """Or else a curve would be judged by steps at which it has no score."""
+        (starts, ends), slack = self._spans(self.seeds), SLACK * np.ptp(self.steps)
+        for start, end in self._spans(seeds).T:
+            if start > starts.max() + slack or end < ends.min() - slack:
+                raise JobError(
+                    f"a seed has scores from step {start:g} to {end:g}, and the baseline's from "
+                    f"{starts.max():g} to {ends.min():g}. If that is meant, --accept a new one"
+                )
+
+    @staticmethod
+    def _spans(seeds: Sequence[Seed]) -> Any:
+        return np.array([(seed.curve[0][0], seed.curve[-1][0]) for seed in seeds]).T
 
     def on_steps(self, seeds: Sequence[Seed]) -> Any:
         """[seeds, POINTS]. A curve that ends sooner keeps its last score."""
@@ -65,15 +82,16 @@ class Baseline:
         return list(np.c_[self.steps, quartiles.T].round(6).tolist())
 
     def write(self, path: Path) -> None:
-        if not self.rise > 0:
-            raise JobError("the score never rises, so these seeds cannot be a baseline")
+        rises = [seed.score > seed.curve[0][1] for seed in self.seeds]
+        if not (self.rise > 0 and np.mean(rises) > 1 - TRIM):
+            raise JobError("the score rises on too few of these seeds for them to be a baseline")
         write_text(path, json.dumps(asdict(self)) + "\n")
 
     @classmethod
     def read(cls, path: Path) -> "Baseline":
         try:
             saved = json.loads(path.read_text(encoding="utf-8-sig"))
-            baseline = cls([Seed(*seed) for seed in saved["seeds"]], saved["date"], saved["commit"])
+            baseline = cls(**saved | {"seeds": [Seed(*seed) for seed in saved["seeds"]]})
             assert baseline.rise > 0
         except FileNotFoundError:
             raise JobError(f"there is no baseline at {path} yet: run once with --accept") from None
@@ -121,6 +139,7 @@ def compare(
     baseline: Baseline, tonight: Sequence[Seed], tolerance: float, jobs: int
 ) -> list[Comparison]:
     """One look. `jobs` is how many in the file have a baseline, and so share the false alarms."""
+    baseline.require_cover(tonight)
     alpha, allowed = FALSE_ALARMS / (jobs * len(MEASURES) * LOOKS), tolerance * baseline.rise
     pairs = zip(
         MEASURES, baseline.measures(tonight), baseline.measures(baseline.seeds), strict=True

@@ -1,6 +1,5 @@
 """A file of jobs, checked before anything runs. minirl's are also presets for `minirl train`."""
 
-import glob
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from minirl.testing.suites import suite_path
 PROFILES = "cpu", "weekly", "trials", "gpu-quick", "gpu", "multi-gpu"  # of minirl's own jobs
 DEFAULT_SEEDS = 5
 TEXTS = "profile", "source", "measured", "scales", "baseline", "scores", "score", "step"
-OF_A_COMMAND = "scores", "score", "step"
+OF_A_COMMAND = "scores", "score", "step", "min_steps"
 OF_THE_TRAINER = "stop_early", "margin", "milestone", "recent_episodes", "episodes", "greedy"
 
 
@@ -46,6 +45,7 @@ class NightlyJob(Settings):
     scores: str | None = None  # a pattern for its files, inside its folder
     score: str | None = None  # the tag, column or key in them
     step: str | None = None
+    min_steps: Natural = 0  # that its scores must reach
 
     settings: dict[str, Any] = field(default_factory=dict)  # of minirl's trainer
     stop_early: bool = False  # once recent episodes reach the threshold; or else use all the steps
@@ -94,15 +94,13 @@ class NightlyJob(Settings):
         pattern = Path(str(self.scores))
         if self.scores is None or pattern.anchor or {"..", "{out}"} & {*pattern.parts}:
             yield 'scores must name files inside the folder {out}, as in scores = "*monitor.csv"'
+        elif any("**" in part != "**" for part in pattern.parts):
+            yield 'in scores, ** must stand alone, as in "**/*.csv"'
+        elif not (self.score or pattern.name.endswith("monitor.csv")):
+            yield "score must name the tag, column or key that holds the score"
 
     def folder(self, out: Path, seed: int) -> Path:
         return out / self.name / f"{'smoke' if self.smoke else 'seed'}-{seed}"
-
-    def files(self, pattern: str) -> list[Path]:
-        """Those that match, and all in the folders that do."""
-        paths = [Path(self.home, p) for p in glob.glob(pattern, root_dir=self.home, recursive=True)]
-        inside = [file for path in paths for file in (path, *path.rglob("*"))]
-        return [file for file in inside if file.is_file() and "__pycache__" not in file.parts]
 
     @property
     def learners(self) -> int:
@@ -127,8 +125,10 @@ def read_jobs(path: Path) -> dict[str, NightlyJob]:
             jobs[name] = _job(name, table, path.resolve().parent)
         except SettingsError as error:
             problems += [f"job {name}: {problem}" for problem in error.problems]
-    files = Counter(Path(job.baseline) for job in jobs.values() if job.baseline)
+    files = Counter(Path(job.home, job.baseline).resolve() for job in jobs.values() if job.baseline)
     problems += [f"several jobs have baseline = '{file}'" for file in files if files[file] > 1]
+    unknown = (job for job in jobs.values() if job.scales not in (None, *listed))
+    problems += [f"job {job.name}: scales must name a job, not {job.scales!r}" for job in unknown]
     if problems:
         raise SettingsError(*(f"{path}: {problem}" for problem in problems))
     gated = max(1, sum(job.baseline is not None for job in jobs.values()))

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import threading
@@ -59,16 +60,20 @@ class Machine:
         return (time.monotonic() - began) / 60
 
     def _wait(self, process: subprocess.Popen[bytes], minutes: float) -> int | None:
-        deadline = time.monotonic() + 60 * minutes
-        while time.monotonic() < deadline and not self.stopping.is_set():
+        """-> its exit code, or None if it had to be ended."""
+        deadline, code = time.monotonic() + 60 * minutes, None
+        while code is None and time.monotonic() < deadline and not self.stopping.is_set():
             with suppress(subprocess.TimeoutExpired):
-                return process.wait(0.2)
+                code = process.wait(0.2)
         process.terminate()
         with suppress(subprocess.TimeoutExpired):
             process.wait(SECONDS_TO_SAVE)
         process.kill()
         process.wait()
-        return None
+        if sys.platform != "win32":  # for a child that was given an environment without the mark
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+        return code
 
     @contextmanager
     def _holding(self, count: int) -> Iterator[list[str]]:

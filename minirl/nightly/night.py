@@ -20,13 +20,13 @@ from minirl.nightly.convergence import as_smoke_test
 from minirl.nightly.history import add_to_history, add_verdict, describe_break, read_history
 from minirl.nightly.jobs import NightlyJob
 from minirl.nightly.machine import Machine, Stopped
-from minirl.nightly.outcomes import Outcome
+from minirl.nightly.outcomes import Outcome, void
 from minirl.nightly.provenance import job_fingerprint, stamp
 from minirl.nightly.report import (
     NOT_RUN,
     UNFINISHED,
     add_to_step_summary,
-    read_report,
+    require_own_reports,
     write_report,
 )
 from minirl.system.paths import require_writable, user_path
@@ -56,7 +56,9 @@ class Night:
         self.history = user_path(history or self.out / "history.jsonl")
         require_writable(self.out, is_folder=True)
         require_writable(self.history)
-        read_report(self.out), read_history(self.history)  # either may be some other file
+        read_history(self.history)  # which may be some other file
+        if reports:
+            require_own_reports(self.out)
         self.cleanup, self.lock = ExitStack(), Lock()
         try:
             self.out.mkdir(parents=True, exist_ok=True)
@@ -68,6 +70,8 @@ class Night:
             job.name: {"verdict": "not run", "message": NOT_RUN} for job in jobs
         }
         self._report()
+        if reports:
+            self.cleanup.callback(add_to_step_summary, self.out)
         self.machine = Machine(parallel)
         self.commands, judges = (ThreadPoolExecutor(self.machine.parallel) for _ in range(2))
         self.cleanup.callback(self.commands.shutdown)
@@ -84,8 +88,6 @@ class Night:
         """Whatever still runs is asked to save, and is then ended."""
         self.machine.stopping.set()
         self.cleanup.close()
-        if self.reports:
-            add_to_step_summary(self.out)
 
     def _run(self, job: NightlyJob) -> Result:
         began, result = time.monotonic(), Result(job=dataclasses.asdict(job), outcomes=[])
@@ -117,24 +119,25 @@ class Night:
         """-> the verdict, and why. The outcomes and the figures go into `result` on the way."""
         self.machine.require_cards(job)
         path, baseline = Path(job.home, job.baseline or ""), None
+        if job.baseline and self.accept:
+            require_writable(path)
         if job.baseline and (path.exists() or not self.accept):  # only a baseline is replaced
             result["band"] = (baseline := gate.Baseline.read(path)).band()
+        if baseline and baseline.score != job.score and not self.accept:
+            raise JobError(
+                f"its baseline is of another score, {baseline.score}: --accept a new one"
+            )
         if job.audit is not None:
             self.commands.submit(seeds.audit, job, self.out, self.machine).result()
-        train = partial(self._train, job, job_fingerprint(job, self.out), result["outcomes"])
-        tonight = train(job.seeds)
-        if self.smoke:
-            return "passed", ""
-        if job.threshold is not None and (missed := _misses(job, result["outcomes"])):
-            return "failed", missed
+        train = partial(self._train, job, result["outcomes"])
+        tonight, more = train(job.seeds), partial(train, job.extra_seeds)
         if job.baseline and self.accept:
             made = stamp(0, job.home)
-            gate.Baseline(train(job.extra_seeds), made["date"], made["commit"]).write(path)
+            gate.Baseline(more(), made["date"], made["commit"], job.score).write(path)
             return "passed", f"These seeds are now the baseline, in {path}."
-        if baseline is None:
+        if baseline is None or self.smoke:
             return "passed", ""
 
-        more = partial(train, job.extra_seeds)
         found = gate.judge(baseline, tonight, more, job.tolerance, job.gated_jobs)
         verdict, lines = gate.verdict_of(found), list(map(str, found))
         lines.append(f"The baseline is from {baseline.date}, at commit {baseline.commit}.")
@@ -144,22 +147,28 @@ class Night:
             lines.insert(0, f"There are too few seeds to tell. {advice}")
         return verdict, "\n".join(lines)
 
-    def _train(
-        self, job: NightlyJob, fingerprint: str | None, done: list[Outcome], more: Sequence[int]
-    ) -> list[gate.Seed]:
+    def _train(self, job: NightlyJob, done: list[Outcome], more: Sequence[int]) -> list[gate.Seed]:
         """Adds to `done`, and returns all so far. After one seed's crash, no other starts."""
         errors: list[Exception] = []
 
         def run(seed: int) -> Outcome | None:
+            if errors:
+                return None
+            before = job_fingerprint(job, self.out)
             try:
-                return None if errors else seeds.run(job, seed, self.out, fingerprint, self.machine)
+                return seeds.run(job, seed, self.out, before, self.machine)
             except JobError as error:
                 errors.append(JobError(f"seed {seed}: {error}"))
                 return None
+            finally:
+                if job_fingerprint(job, self.out) != before:  # it may have run either code
+                    void(job.folder(self.out, seed))
 
         done += filter(None, self.commands.map(run, more))
         if errors:
             raise errors[0]
+        if job.threshold is not None and not self.smoke:
+            _require_threshold(job, done)
         return [gate.Seed(outcome.score, outcome.curve) for outcome in done]
 
     def _report(self) -> None:
@@ -171,8 +180,8 @@ class Night:
             write_report(self.out, self.smoke, self.results, keep_earlier=False, **about)
 
 
-def _misses(job: NightlyJob, outcomes: Sequence[Outcome]) -> str:
+def _require_threshold(job: NightlyJob, outcomes: Sequence[Outcome]) -> None:
     wrong = [str(outcome) for outcome in outcomes if outcome.meets(job) == job.must_miss]
-    verb = "reached, and should have missed," if job.must_miss else "missed"
-    heading = f"{job.name} {verb} {job.threshold:g}:"
-    return "\n".join([heading, *wrong]) if len(wrong) > job.misses_allowed else ""
+    if len(wrong) / len(outcomes) > job.misses_allowed / len(job.seeds):
+        verb = "reached, and should have missed," if job.must_miss else "missed"
+        raise JobError("\n".join([f"{job.name} {verb} {job.threshold:g}:", *wrong]))

@@ -61,6 +61,11 @@ def steps_to(threshold: float | None, curve: Curve) -> int | None:
     return next(map(int, reached), None)
 
 
+def void(folder: Path) -> None:
+    """So that what is there is never reused."""
+    write_text(folder.with_suffix(".fingerprint"), "unknown")
+
+
 def claim(job: NightlyJob, folder: Path, fingerprint: str | None) -> Outcome | None:
     """-> the outcome that is there, if it has this fingerprint. minirl's trainer may go on from a
     checkpoint that has. Anything else is moved aside."""

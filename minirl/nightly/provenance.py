@@ -1,5 +1,6 @@
 """What a result came from: the code, the libraries, the day and the machine."""
 
+import glob
 import hashlib
 import json
 import os
@@ -18,7 +19,7 @@ from typing import Any
 
 import torch
 
-from minirl.nightly.jobs import OF_THE_TRAINER, NightlyJob
+from minirl.nightly.jobs import OF_A_COMMAND, OF_THE_TRAINER, NightlyJob
 from minirl.store.folder import VERSIONS
 from minirl.store.runfiles import names_code
 from minirl.testing.suites import suite_path
@@ -26,6 +27,7 @@ from minirl.version import VERSION
 
 PACKAGE = Path(__file__).parents[1]
 OPTIONAL = "ale-py", "pettingzoo", "stable-baselines3", "sb3-contrib"
+VENV = "pyvenv.cfg"
 NAMING_FILES = "algorithm", "env", "eval_env", "encoder", "model", "start_from"
 LIST_VERSIONS = """
 import importlib.metadata, sys
@@ -58,20 +60,22 @@ def code_fingerprint() -> str:
 
 def job_fingerprint(job: NightlyJob, out: Path) -> str | None:
     """Of all that a seed's outcome depends on. None where that cannot be known."""
-    fields = "command", "scores", "score", "step", "settings", "threshold", "gpus", *OF_THE_TRAINER
+    fields = "command", "settings", "threshold", "gpus", *OF_A_COMMAND, *OF_THE_TRAINER
     parts = [code_fingerprint(), {name: getattr(job, name) for name in fields}]
     named = [str(job.settings[name]) for name in NAMING_FILES if name in job.settings]
     own = [name for name in named if names_code(name) and not name.startswith("minirl.")]
     is_all_minirl = job.settings and not own and "start_from" not in job.settings
     if job.depends_on is None and not is_all_minirl:
         return None
+    program = program_of(job) if job.command else sys.executable
     if job.depends_on is not None:
         words = [word.rpartition("=")[2] for word in (*(job.command or ())[1:], *named)]
         mentioned = [Path(job.home, re.sub(r"\.py:\w+$", ".py", word)) for word in words]
-        files = {*_python_files(Path(job.home), out), *filter(os.path.isfile, mentioned)}
-        files |= {file for pattern in job.depends_on for file in job.files(pattern)}
+        files = {file for file in files_under(Path(job.home), out) if file.suffix == ".py"}
+        files |= {*filter(os.path.isfile, [*mentioned, Path(program or "")])}
+        files |= {file for pattern in job.depends_on for file in matching(job, pattern, out)}
         parts.append({os.path.relpath(file, job.home): _file_digest(file) for file in files})
-    versions = _versions_around(program_of(job) if job.command else sys.executable)
+    versions = _versions_around(program)
     return digest([*parts, versions]) if versions else None
 
 
@@ -80,11 +84,24 @@ def program_of(job: NightlyJob) -> str | None:
     return shutil.which(os.path.join(job.home, name) if os.path.dirname(name) else name)
 
 
-def _python_files(home: Path, out: Path) -> Iterator[Path]:
-    for folder, folders, names in os.walk(home):
-        is_foreign = "pyvenv.cfg" in names or Path(folder) == out
-        folders[:] = [] if is_foreign else [name for name in folders if not name.startswith(".")]
-        yield from (Path(folder, name) for name in names if name.endswith(".py") and not is_foreign)
+def matching(job: NightlyJob, pattern: str, out: Path | None = None) -> list[Path]:
+    """The files that match, and all in the folders that do."""
+    paths = (Path(job.home, name) for name in glob.glob(pattern, root_dir=job.home, recursive=True))
+    return [
+        file for path in paths for file in (files_under(path, out) if path.is_dir() else [path])
+    ]
+
+
+def files_under(top: Path, out: Path | None) -> Iterator[Path]:
+    """Through links too, but not in hidden folders, virtual environments or the night's own."""
+    seen = {top.resolve(), out}
+    for folder, inner, names in os.walk(top, followlinks=True):
+        yield from filter(Path.is_file, (Path(folder, name) for name in names))
+        for name in list(inner):
+            path = Path(folder, name).resolve()
+            if name.startswith((".", "__pycache__")) or path in seen or (path / VENV).exists():
+                inner.remove(name)
+            seen.add(path)
 
 
 def _file_digest(path: Path) -> str:

@@ -73,9 +73,16 @@ def read_report(out: Path) -> dict[str, Any]:
     path = out / "results.json"
     try:
         report = dict(json.loads(path.read_text(encoding="utf-8"))) if path.exists() else {}
-        return report and {"results": report["results"]} | report
+        return report and {name: report[name] for name in ("smoke", "versions", "results")} | report
     except (ValueError, TypeError, KeyError):
         raise CheckpointError(f"{path} is not a nightly run's: choose another --out") from None
+
+
+def require_own_reports(out: Path) -> None:
+    """Nothing but an earlier night's report is written over."""
+    taken = [name for name in ("results.md", "report.html", "junit.xml") if (out / name).exists()]
+    if not read_report(out) and taken:
+        raise CheckpointError(f"{out / taken[0]} is not a nightly run's: choose another --out")
 
 
 def _as_markdown(results: dict[str, Any], smoke: bool, trouble: str | None) -> str:

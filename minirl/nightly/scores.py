@@ -36,33 +36,35 @@ def read_curve(folder: Path, pattern: str, score: str | None, step: str | None) 
     names = list(dict.fromkeys(name for _, row in rows for name in row))
     step = step or next((name for name in STEPS if name in names), None)
     for key, name in {"score": score, "step": step}.items():
-        if rows and name not in names:
+        if names and name not in names:
             raise JobError(f"{key} must be one of the names in {paths[0]}: {names}, not {name!r}")
-    curve = [
-        [_number(row, step, where), _number(row, score, where)]
-        for where, row in rows
-        if row.get(str(score), "") != ""
-    ]
-    if not curve:
+    scored = [(where, row) for where, row in rows if row.get(str(score), "") != ""]
+    if not scored:
         raise JobError(f"{paths[0]} holds no score")
-    curve.sort(key=lambda point: point[0])
+    curve = [[_number(row, step, where), _number(row, score, where)] for where, row in scored]
+    steps = np.array(curve)[:, 0]
+    # Envs that are logged side by side may be a little out of order. A restart is far out.
+    restarts = np.flatnonzero(np.diff(steps) < -FINAL_SHARE * steps.max())
+    if len(restarts):
+        where = scored[restarts[0] + 1][0]
+        raise JobError(f"{where}: the steps start again. scores must match the log of one training")
     # pandas writes a NaN as an empty cell, so scores that stop must not pass for final ones.
     last = max(_number(row, step, where) for where, row in rows if row.get(str(step), "") != "")
-    steps = [0, *(point[0] for point in curve)]
-    if last - steps[-1] >= max(1, np.diff(steps).max()):
-        raise JobError(f"{paths[0]} goes on to step {last:g}, but has no score after {steps[-1]:g}")
-    return curve
+    if last - steps.max() > np.diff(np.sort(steps)).max(initial=0):
+        raise JobError(f"{paths[0]} goes on to step {last:g}, with no score after {steps.max():g}")
+    return sorted(curve, key=lambda point: point[0])
 
 
 def final_score(curve: Curve) -> float:
     steps, scores = np.transpose(curve)
-    return float(scores[steps >= (1 - FINAL_SHARE) * steps[-1]].mean())
+    return float(scores[steps >= steps[-1] - FINAL_SHARE * np.ptp(steps)].mean())
 
 
 def thinned(curve: Curve) -> Curve:
     """The means of at most `POINTS` equal stretches of steps."""
     points = np.reshape(curve, (-1, 2))
-    stretch = np.ceil(POINTS * points[:, 0] / points[:, 0].max(initial=1))
+    since = points[:, 0] - points[:1, 0]
+    stretch = POINTS * since // (since.max(initial=0) + 1)
     return [points[stretch == each].mean(0).round(6).tolist() for each in np.unique(stretch)]
 
 
@@ -79,28 +81,28 @@ def _rows(path: Path) -> Iterator[tuple[str, Row]]:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeError:
         raise JobError(f"{path} is not UTF-8 text, nor named as TensorBoard's events are") from None
-    numbered = [(f"{path}, line {n}", line) for n, line in enumerate(lines, 1) if line.strip()]
-    yield from _csv_rows(numbered) if path.suffix.lower() == ".csv" else _json_rows(numbered)
+    yield from (_csv_rows if path.suffix.lower() == ".csv" else _json_rows)(path, lines)
 
 
-def _csv_rows(lines: list[tuple[str, str]]) -> Iterator[tuple[str, Row]]:
-    names: list[str] = []
-    for where, line in lines:
-        cells = [cell.strip() for cell in next(csv.reader([line], skipinitialspace=True))]
-        if line.startswith("#") or not any(cells):  # SB3's monitor files begin with a comment
-            continue
-        if not names:
-            names = cells
-        elif len(cells) != len(names) or len(set(names)) < len(names):
+def _csv_rows(path: Path, lines: list[str]) -> Iterator[tuple[str, Row]]:
+    # SB3's monitor files begin with a comment.
+    reader = csv.reader(("" if x.startswith("#") else x for x in lines), skipinitialspace=True)
+    try:
+        table = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if any(row)]
+    except csv.Error as error:
+        raise JobError(f"{path}, line {reader.line_num}: {error}") from None
+    for number, cells in table[1:]:
+        where, names = f"{path}, line {number}", table[0][1]
+        if len(cells) != len(names) or len(set(names)) < len(names):
             raise JobError(f"{where} must have one cell for each of {names}, between commas")
-        else:
-            yield where, dict(zip(names, cells, strict=True))
+        yield where, dict(zip(names, cells, strict=True))
 
 
-def _json_rows(lines: list[tuple[str, str]]) -> Iterator[tuple[str, Row]]:
-    for where, line in lines:
+def _json_rows(path: Path, lines: list[str]) -> Iterator[tuple[str, Row]]:
+    for number, line in enumerate(lines, 1):
+        where = f"{path}, line {number}"
         try:
-            yield where, dict(_flattened(json.loads(line), ""))
+            yield where, dict(_flattened(json.loads(line.strip() or "{}"), ""))
         except (ValueError, AttributeError):
             raise JobError(f"{where} is no JSON object, and the name has no .csv") from None
 

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import tomli_w
 
+from minirl.audit.command import unknown_options
 from minirl.errors import JobError, SettingsError
 from minirl.nightly import convergence, scores
 from minirl.nightly.jobs import NightlyJob
 from minirl.nightly.machine import Machine
 from minirl.nightly.outcomes import Outcome, claim, steps_to
-from minirl.nightly.provenance import program_of, stamp
+from minirl.nightly.provenance import matching, program_of, stamp
 from minirl.store.checkpoint import write_text
 
 MINIRL = sys.executable, "-P", "-m", "minirl"
@@ -28,8 +29,10 @@ def require_runnable(jobs: Sequence[NightlyJob]) -> None:
 
 def _problems(job: NightlyJob) -> Iterator[str]:
     for pattern in job.depends_on or ():
-        if not job.files(pattern):
+        if not matching(job, pattern):
             yield f"depends_on has {pattern!r}, which matches no file in {job.home}"
+    if job.audit and (unknown := unknown_options(job.audit)):
+        yield f"audit has {unknown[0]!r}, which is no option of `minirl audit`"
     if job.command and not program_of(job):
         yield f"command starts with {job.command[0]!r}, and there is no such program"
     if job.settings:
@@ -52,6 +55,8 @@ def run(
     folder.mkdir()
     minutes = machine.run(job, _filled_in(job, seed, folder), log)
     curve = scores.read_curve(folder, str(job.scores), job.score, job.step)
+    if curve[-1][0] < job.min_steps:
+        raise JobError(f"its scores end at step {curve[-1][0]:g}, before min_steps")
     outcome = Outcome(
         job=job.name,
         seed=seed,

@@ -37,6 +37,25 @@ FORMATS: dict[str, tuple[str, Callable[[Report], str]]] = {
 }
 
 
+def matches(expression: str, text: str) -> bool:
+    """As pytest's -k does."""
+
+    def decide(word: re.Match[str]) -> str:
+        if word[0] in ("and", "or", "not"):
+            return word[0]
+        is_ppo = word[0].lower().startswith("ppo")  # which is no part of "appo"
+        is_found = word[0].lower() in (text.replace("appo", "") if is_ppo else text)
+        return "yes" if is_found else "no"
+
+    code = re.sub(r"[^\s()]+", decide, expression).strip()
+    try:  # nothing is left but yes, no, brackets and the three operators
+        return bool(eval(code, {"yes": True, "no": False}))
+    except (SyntaxError, TypeError):
+        raise SettingsError(
+            f"-k takes words that are joined by and, or and not, and not {expression!r}"
+        ) from None
+
+
 @dataclass(kw_only=True)
 class Options:
     select: str | None = None
@@ -74,21 +93,7 @@ class Options:
     def selects(self, rule: str, case: str) -> bool:
         """Each word of the expression is looked for in the test's name, and in the rule's topic."""
         text = f"test_{rule}[{case}] {RULES[rule].topic if rule in RULES else ''}"
-
-        def decide(word: re.Match[str]) -> str:
-            if word[0] in ("and", "or", "not"):
-                return word[0]
-            is_ppo = word[0].lower().startswith("ppo")  # which is no part of "appo"
-            is_found = word[0].lower() in (text.replace("appo", "") if is_ppo else text)
-            return "yes" if is_found else "no"
-
-        code = re.sub(r"[^\s()]+", decide, self.select or "test_").strip()
-        try:  # nothing is left but yes, no, brackets and the three operators
-            return bool(eval(code, {"yes": True, "no": False}))
-        except (SyntaxError, TypeError):
-            raise SettingsError(
-                f"-k takes words that are joined by and, or and not, and not {self.select!r}"
-            ) from None
+        return matches(self.select or "test_", text)
 
 
 def new_parser(
