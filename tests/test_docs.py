@@ -4,9 +4,11 @@ Python blocks and `minirl` commands run in order, with few steps. A block with a
 write, an excerpt of minirl's own file of that name, or the `output` of the block before it.
 """
 
+import os
 import re
 import runpy
 import shlex
+import sys
 import textwrap
 from pathlib import Path
 
@@ -23,6 +25,7 @@ BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.MU
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     # The suites have tests of their own. Here, their commands only have to be accepted.
     monkeypatch.setattr(pytest, "main", lambda arguments: 0)
     monkeypatch.setattr("minirl.testing.command.run_and_report", lambda *_: 0)

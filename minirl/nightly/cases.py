@@ -20,7 +20,7 @@ def nightly_tests(
     *,
     history: str | os.PathLike[str] | None = None,
     parallel: int | None = None,
-    marks: Callable[[NightlyJob], list[Any]] = lambda job: [],
+    marks: Callable[[NightlyJob], list[Any]] | None = None,
 ) -> Callable[..., None]:
     """One test for each job of that file: `test_job = nightly_tests("jobs.toml")`.
 
@@ -28,8 +28,9 @@ def nightly_tests(
     `nightly_options` may return a dict of others in their place. `marks` gives a job's marks.
     """
     found = read_jobs(user_path(jobs)).values()
+    cases = [pytest.param(job, id=job.name, marks=marks(job) if marks else []) for job in found]
 
-    @pytest.mark.parametrize("job", [pytest.param(j, id=j.name, marks=marks(j)) for j in found])
+    @pytest.mark.parametrize("job", cases)
     def test_job(job: NightlyJob, request: pytest.FixtureRequest) -> None:
         nights = request.config.stash.setdefault(NIGHTS, {})
         if test_job not in nights:

@@ -27,9 +27,7 @@ def test_sb3_fails_only_where_it_is_wrong(cells, tmp_path):
 @pytest.mark.parametrize("algorithm", ["ppo", "appo", "dqn"])
 def test_an_edited_copy_is_checked_without_an_adapter(tmp_path, algorithm):
     source = Path(minirl.__file__).with_name(f"{algorithm}.py").read_text(encoding="utf-8")
-    edited = source.replace(
-        "torch.where(terminated.bool(), 0,", "torch.where(terminated | truncated, 0,"
-    )
+    edited = source.replace("(terminated.bool(), 0", "(terminated | truncated, 0")
     assert edited != source
     (tmp_path / "mine.py").write_text(edited, encoding="utf-8")
     cells = [
