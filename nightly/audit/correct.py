@@ -191,7 +191,8 @@ REFERENCES = {
         | dict(vtrace_policy="target", target_ratio_max=2, target_period_updates=6),
     ),
     "dqn": (
-        dict(gamma=0.98, target_every_steps=160, steps_per_update=16, minibatch_size=256),
+        dict(gamma=0.98, target_every_steps=160, steps_per_update=16, minibatch_size=256)
+        | dict(epsilon="linear:0.85,0.02,2e4"),  # from 1, it falls too slowly to be seen each time
         dict(gamma=0.98, n_step=3, double_q=True, dueling="mean", importance_exponent=0.24),
     ),
 }
