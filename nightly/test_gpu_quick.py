@@ -9,7 +9,9 @@ from pathlib import Path
 from statistics import median
 
 import pytest
+import torch
 
+import minirl
 from minirl.nightly.convergence import as_smoke_test, is_halfway, run_seed
 from minirl.nightly.jobs import nightly_jobs
 from nightly.checking import check_on
@@ -80,6 +82,24 @@ def test_part4_throughput(name, steps, smoke, note):
         note(**{f"{k}_over_SB3": median(ratios(side, peers["SB3"])) for k, side in ours.items()})
     else:
         note(SB3="not installed, so there is no ratio")
+
+
+def test_part4_cuda_graphs(smoke):
+    """Torch leaves them out with no more than a line in its log, so this asks it."""
+    if smoke:
+        pytest.skip("it needs a GPU. tests/test_compiling.py has a stand-in")
+    from torch._inductor.cudagraph_trees import get_manager
+
+    def trained(compile):
+        def look(_):
+            assert not compile or get_manager(0, create_if_none_exists=False)
+
+        options = dict(device="cuda:0", callback=look, progress=False)
+        return minirl.train(minirl.PPO(compile=compile), "CartPole-v1", 1, **options).network
+
+    compiled, eager = (trained(compile).state_dict() for compile in (True, False))
+    torch.testing.assert_close(compiled, eager, rtol=1e-3, atol=1e-4)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 def test_part5_pong(out, smoke, note):

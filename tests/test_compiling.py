@@ -36,15 +36,37 @@ def graphs(monkeypatch):
     """Traces as ever, but runs the graph without making C++ of it, which takes half a minute."""
     made, real = [], torch.compile
 
-    def backend(graph, inputs):
-        made.append(graph)
-        return graph
-
     def compile(function, options, **others):
+        def backend(graph, inputs):
+            made.append(graph)
+            return like_a_cuda_graph(graph) if options["triton.cudagraphs"] else graph
+
         return real(function, backend=backend, **others)
 
     monkeypatch.setattr(torch, "compile", compile)
     return made
+
+
+def like_a_cuda_graph(graph):
+    """Its outputs are always the same tensors, and it can write only to inputs that stay put."""
+    outputs = []
+
+    def replay(*inputs):
+        before = [x.clone() for x in inputs]
+        results = graph(*inputs)
+        for x, old in zip(inputs, before, strict=True):
+            stays = isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
+            assert stays or torch.equal(x, old)
+        outputs[:] = map(torch.Tensor.copy_, outputs, results) if outputs else results
+        return outputs
+
+    graph.replays = outputs
+    return replay
+
+
+@pytest.fixture
+def replaying(monkeypatch):
+    monkeypatch.setattr("minirl.core.compiling.REPLAYING_DEVICES", {"cpu"})
 
 
 def assert_same_as_eager(algorithm, env, folder, **options):
@@ -73,9 +95,10 @@ def test_the_real_compiler_gives_the_eager_result(tmp_path):
         ("dqn", partial(Wander, True, True)),
     ],
 )
-def test_one_graph_serves_a_whole_run(algorithm, env, graphs, tmp_path):
+def test_one_graph_serves_a_whole_run(algorithm, env, graphs, replaying, tmp_path):
     assert_same_as_eager(algorithm, env, tmp_path)
     assert len(graphs) == 1
+    assert graphs[0].replays
 
 
 @pytest.mark.filterwarnings("ignore:the encoder's outputs differ")
@@ -95,7 +118,7 @@ def test_a_run_may_be_resumed_with_or_without_it(graphs, tmp_path):
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=1e-4, atol=1e-5)
 
 
-def test_in_a_group_the_graph_ends_at_the_gradient(graphs, tmp_path):
+def test_in_a_group_the_graph_ends_at_the_gradient(graphs, replaying, tmp_path):
     """A stand-in for the other learners changes every sum, so skipping them would show."""
 
     def reduce(_, tensor, operation):
@@ -123,6 +146,17 @@ def test_what_is_not_one_graph_stays_eager_and_says_so(settings, encoder, reason
     with pytest.warns(MinirlWarning, match=f"not compiled.*{reason}"):
         policy = train(small("ppo", compile=True, **settings), Wander, encoder=encoder)
     assert same_weights(policy, train(small("ppo", **settings), Wander, encoder=encoder))
+
+
+def test_adam_goes_on_counting_when_the_graph_is_given_up(graphs):
+    def give_up(run):
+        if run.iteration == 2:
+            run.optimizer.graph = mock.Mock(side_effect=torch._dynamo.exc.TorchDynamoException("x"))
+
+    with pytest.warns(MinirlWarning, match="not compiled"):
+        policy = train(small("ppo", compile=True), Wander, callback=give_up)
+    expected = weights(train(small("ppo"), Wander))
+    torch.testing.assert_close(weights(policy), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_missing_compiler_is_named():

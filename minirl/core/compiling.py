@@ -2,22 +2,29 @@
 
 Only the update is compiled. Acting is a handful of operations, which torch's checks before a
 compiled call would outweigh. With several learners the graph ends at the gradient, for them to sum.
+
+On a GPU, the graph's kernels are recorded once and replayed as one CUDA graph.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from minirl.core.batch import check_shapes
 from minirl.core.config import Config
 from minirl.core.learners import Learners
-from minirl.core.optimizer import Losses, Optimizer, valid_sums
+from minirl.core.optimizer import MOMENTS, Losses, Optimizer, valid_sums
 from minirl.core.schedules import Clock, Schedule
 from minirl.errors import SettingsError, warn
 from minirl.system.watchdog import WATCHDOG
+
+REPLAYING_DEVICES = {"cuda"}
 
 
 class TensorClock:
@@ -50,15 +57,19 @@ class CompiledOptimizer(Optimizer):
     ) -> None:
         super().__init__(network, config, learners, lr)
         self.clock = TensorClock(config, learners.device)
-        self.current_lr = torch.zeros((), device=learners.device)
-        self.states = list(self.adam.state.values())  # of each parameter
+        self.corrections = torch.zeros(2, device=learners.device)  # see `_clipped_adam`
+        self.moments = [[s[name] for s in self.adam.state.values()] for name in MOMENTS.values()]
+        self.replays = learners.device.type in REPLAYING_DEVICES
+        if self.replays:  # a CUDA graph may write only to inputs that are known to stay in place
+            for tensor in *self.moments[0], *self.moments[1]:
+                torch._dynamo.mark_static_address(tensor)
         self.shapes: set[torch.Size] = set()  # of the minibatches so far
         self.graph: Callable[..., Any] | None = None
         if config.recurrent:
             self._stay_eager("a memory is run episode by episode, so its shapes keep changing")
         else:
             require_compiler(learners.device)
-            self.graph = _compile(_update, learners.device)
+            self.graph = _compile(_update, learners.device, self.replays)
 
     def minimize(
         self, loss: Callable[..., Losses], arguments: Sequence[Any], valid: Tensor
@@ -73,10 +84,13 @@ class CompiledOptimizer(Optimizer):
         if result is None:
             losses = loss(*arguments)
             return super().step(losses, valid), losses
-        numbers, losses = result
+        # The next replay overwrites its outputs.
+        numbers, losses, gradients = tree_map(torch.clone, result) if self.replays else result
         if self.learners.joined:
-            numbers = self._descend(self._average(losses, numbers))
-        return self._note(numbers), losses
+            for parameter, gradient in zip(self.parameters, gradients, strict=True):
+                cast(Tensor, parameter.grad).copy_(gradient)
+            return self._note(self._descend(self._average(losses, numbers))), losses
+        return self._note(dict(zip([*losses, "grad_norm"], numbers.unbind(), strict=True))), losses
 
     def step(self, losses: Losses, valid: Tensor) -> Losses:
         raise SettingsError(
@@ -88,7 +102,11 @@ class CompiledOptimizer(Optimizer):
         """-> what `_update` does, or None if there is no graph. Then nothing has been changed."""
         if self.graph is None:
             return None
-        self.current_lr.fill_(self.lr())
+        (beta1, beta2), t = self.adam.defaults["betas"], self.updates + 1
+        corrections = np.array([self.lr() / (1 - beta1**t), math.sqrt(1 - beta2**t)])
+        self.corrections.copy_(torch.from_numpy(corrections), non_blocking=True)
+        if self.replays:
+            torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
         given = [self.clock.follow(x) if isinstance(x, Clock) else x for x in arguments]
         errors = torch._dynamo.exc
         try:
@@ -99,14 +117,16 @@ class CompiledOptimizer(Optimizer):
 
     def _stay_eager(self, reason: str) -> None:
         self.graph = None
+        self.load_state_dict(self.state_dict())  # for Adam's count of steps, which the graph skips
         if self.learners.rank == 0:
             warn(f"the update is not compiled, and runs as it would without compile: {reason}")
 
 
 def _update(
     optimizer: CompiledOptimizer, loss: Callable[..., Losses], arguments: list[Any], valid: Tensor
-) -> tuple[Any, Losses]:
-    """-> the means, or for several learners their sums; and the numbers for each row."""
+) -> tuple[Tensor, Losses, Sequence[Tensor]]:
+    """-> the means and the norm, and the numbers for each row. For several learners, it returns
+    sums in place of means, and the gradients in place of a step."""
     losses = loss(*arguments)
     check_shapes(valid, *losses.values())
     weights, parameters = valid.to(losses["loss"].dtype), optimizer.parameters
@@ -115,12 +135,10 @@ def _update(
     with torch.no_grad():
         sums = valid_sums([weights, *losses.values()], valid)
         if optimizer.learners.joined:
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                cast(Tensor, parameter.grad).copy_(gradient)
-            return sums, losses
+            return sums, losses, gradients
         count = sums[0].clamp(min=1)
         norm = _clipped_adam(optimizer, [gradient / count for gradient in gradients])
-        return dict(zip(losses, sums[1:] / count, strict=True)) | {"grad_norm": norm}, losses
+        return torch.cat([sums[1:] / count, norm[None]]), losses, ()
 
 
 def _clipped_adam(optimizer: CompiledOptimizer, gradients: list[Tensor]) -> Tensor:
@@ -131,23 +149,22 @@ def _clipped_adam(optimizer: CompiledOptimizer, gradients: list[Tensor]) -> Tens
     config, (beta1, beta2) = optimizer.config, optimizer.adam.defaults["betas"]
     norm = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt()
     excess = 1.0 if config.max_grad_norm is None else (norm / config.max_grad_norm).clamp(min=1)
-    t = optimizer.states[0]["step"].double() + 1
-    step_size, correction = optimizer.current_lr / (1 - beta1**t), (1 - beta2**t).sqrt()
-    for parameter, gradient, state in zip(
-        optimizer.parameters, gradients, optimizer.states, strict=True
+    step_size, correction = optimizer.corrections  # lr / (1 - beta1^t), and sqrt(1 - beta2^t)
+    for parameter, gradient, mean, mean_square in zip(
+        optimizer.parameters, gradients, *optimizer.moments, strict=True
     ):
-        state["step"].add_(1)
-        mean = state["exp_avg"].lerp_(gradient / excess, 1 - beta1)
-        mean_square = state["exp_avg_sq"].lerp_((gradient / excess).square(), 1 - beta2)
+        mean.lerp_(gradient / excess, 1 - beta1)
+        mean_square.lerp_((gradient / excess).square(), 1 - beta2)
         parameter.sub_(step_size * mean / (mean_square.sqrt() / correction + config.adam_eps))
     return norm
 
 
-def _compile(function: Any, device: torch.device) -> Callable[..., Any]:
+def _compile(function: Any, device: torch.device, replays: bool) -> Callable[..., Any]:
     # Torch allows a function's code only a few graphs, so each run gets a copy of it.
     copy = FunctionType(function.__code__.replace(), function.__globals__)
     options: dict[str, Any] = {"cpp_wrapper": device.type == "cpu", "compile_threads": 1}
     options["cpp.use_decompose_tanh"] = True  # from one exp, which saves a fifth of PPO's update
+    options["triton.cudagraphs"] = replays
     graph = torch.compile(copy, fullgraph=True, dynamic=False, options=options)
     return cast(Callable[..., Any], torch._dynamo.config.patch(trace_autograd_ops=True)(graph))
 
