@@ -18,9 +18,11 @@ from torch import nn
 import minirl
 from minirl.api.training import find_config_class
 from minirl.core.learners import Learners
+from minirl.runner.earlier import Earlier
 from minirl.runner.job import Job, Options
 from minirl.runner.run import Run
 from minirl.runner.source import EnvSource
+from minirl.store.folder import RunFolder
 
 ALGORITHMS = ["ppo", "appo", "dqn"]
 MINIRL = [sys.executable, "-m", "minirl"]
@@ -78,7 +80,10 @@ def same_weights(first, second):
 @contextmanager
 def learner_for(config, env, learners=None, encoder=None, **options):
     """An algorithm's `Learner`, outside of its loop."""
-    job = Job("test", config, Options(**options), EnvSource(env, {}, 0), {}, encoder, None)
+    options, earlier = Options(**options), None
+    if options.resume:
+        earlier = Earlier.to_resume(RunFolder(Path(options.out)), None, config)
+    job = Job("test", config, options, EnvSource(env, {}, 0), {}, encoder, None, earlier=earlier)
     with ExitStack() as cleanup:
         run = Run(job, learners or Learners(torch.device("cpu")), cleanup, lambda: False)
         yield sys.modules[type(config).__module__].Learner(config, run)

@@ -64,7 +64,7 @@ def test_the_first_update_after_a_resume_is_the_update_without_one(algorithm, tm
                 run.stop()
         expected = update(learner, data)
     with learner_for(config, ENV, resume=True, **options) as learner:
-        learner.run.storage.begin(learner.run.rng, learner.run.steps)
+        learner.run.storage.begin()
         torch.testing.assert_close(update(learner, data), expected, rtol=0, atol=0)
 
 

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,10 +18,12 @@ import minirl
 from minirl.api import training
 from minirl.core.config import MAX_ENVS
 from minirl.errors import TrainingError
+from minirl.runner.earlier import Earlier
 from minirl.runner.job import Job, Options
 from minirl.runner.launching import supervise
 from minirl.runner.seeding import EVALUATION_STREAM, PROBE_STREAM, env_seed
 from minirl.runner.source import EnvSource
+from minirl.store.folder import RunFolder
 from minirl.store.runfiles import read_metrics
 from nightly.kills import is_running
 from tests.helpers import (
@@ -47,7 +50,9 @@ CUTS = {2: {"uneven": [9], "empty": [0]}, 4: {"uneven": [1, 3, 8], "empty": [5, 
 
 def job_for(config, encoder=None, callback=None, **options):
     options = Options(device="cpu", progress=False, **options)
-    return Job("test", config, options, EnvSource(ENV, {}, 0), {}, encoder, callback)
+    earlier = options.resume and Earlier.to_resume(RunFolder(Path(options.out)), None, config)
+    source = EnvSource(ENV, {}, 0)
+    return Job("test", config, options, source, {}, encoder, callback, earlier=earlier or None)
 
 
 def shard(data, columns):
@@ -106,7 +111,7 @@ def train_here(algorithm, memory, learners, out, **options):
         found["agreed"] = {
             "online": weights(run.network),
             "target": weights(run.kept.get("target", run.network)),
-            "reward scale": weights(run.stats.reward_scaler),
+            "reward scale": weights(run.reward_scaler),
             "kl_coef": run.kept.get("kl_coef", 0),
             "adam": run.optimizer.state_dict(),
             "steps": run.steps,
@@ -114,7 +119,8 @@ def train_here(algorithm, memory, learners, out, **options):
         }
 
     encoder = NormedEncoder if memory == "recurrent" else None
-    job = job_for(config, encoder, note, out=f"{out}/{algorithm}-{memory}", **options)
+    (folder := Path(out, f"{algorithm}-{memory}")).mkdir(exist_ok=True)
+    job = job_for(config, encoder, note, out=str(folder), **options)
     training._learn(training.find_loop(config), job, learners, SimpleNamespace(value=0))
     return found
 

@@ -12,7 +12,7 @@ from minirl.core.config import MAX_EPISODE_STEPS
 from minirl.core.settings import Count, Natural, Range, Settings
 from minirl.errors import EnvError, SettingsError, warn
 from minirl.runner.episodes import Evaluation, Evaluator, describe_cut
-from minirl.runner.infos import warn_of_unseen
+from minirl.runner.progress import warn_of_unseen
 from minirl.runner.rendering import watching
 from minirl.runner.seeding import seeded
 from minirl.runner.source import EnvLike, EnvSource

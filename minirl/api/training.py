@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from functools import partial, wraps
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, cast
 
 import torch
 
@@ -27,14 +27,14 @@ from minirl.ppo import PPO
 from minirl.runner.changes import require_agreement
 from minirl.runner.devices import choose_devices, join_torchrun, torchrun_size
 from minirl.runner.display import in_notebook
-from minirl.runner.job import Job, Options, Start
+from minirl.runner.earlier import Earlier
+from minirl.runner.job import Job, Options
 from minirl.runner.launching import supervise
 from minirl.runner.run import Run
 from minirl.runner.seeding import PROBE_STREAM, env_seed, seeded
 from minirl.runner.source import EnvLike, EnvSource
-from minirl.runner.stored import Stored, read_stored
 from minirl.runner.validation import validate
-from minirl.store.checkpoint import interpreting, locate, pack_network, read, rebuild_network
+from minirl.store.checkpoint import pack_network, rebuild_network
 from minirl.store.folder import RunFolder
 from minirl.store.runfiles import bare_name, restore_kwargs, store_kwargs
 from minirl.system.paths import require_writable, user_path
@@ -114,18 +114,22 @@ def train(
     with ExitStack() as cleanup:
         group, options = _join_group(options, config.timeout_seconds, cleanup)
         cleanup.enter_context(WATCHDOG.watching(config.timeout_seconds))
-        start = None if start_from is None else _read_start(start_from, options.resume)
-        if stored := read_stored(config, options, group):
-            config, env_kwargs = _continuing(stored, config, env, env_kwargs)
-        env_kwargs, resumed = env_kwargs or {}, stored.spec if stored else None
-        source = _open_source(env, env_kwargs, options.seed, resumed)
-        trained = resumed or (start.spec if start else None)
+        start_name, earlier = _read_start(start_from, options.resume)
+        if options.resume:
+            earlier = _read_resumed(config, options, group, cleanup)
+            config, saved = earlier.fill_in(config), earlier.training["settings"]
+            if env_kwargs is None and bare_name(reference_to(env)) == bare_name(saved["env"]):
+                env_kwargs = restore_kwargs(saved["env_kwargs"], {})
+        env_kwargs, trained = env_kwargs or {}, earlier.spec if earlier else None
+        source = _open_source(env, env_kwargs, options.seed, trained if options.resume else None)
         source.read_with(config.channel_axis, config.info_keys, trained)
-        algorithm = _algorithm_name(type(config).__module__)
-        job = Job(algorithm, config, options, source, env_kwargs, encoder, callback, model, start)
+        given = config, options, source, env_kwargs, encoder, callback, model, earlier, start_name
+        job = Job(_algorithm_name(type(config).__module__), *given, in_notebook())
         if eval_env is not None or eval_env_kwargs:
             job = _with_eval_env(job, env, eval_env, eval_env_kwargs or {})
-        job = validate(replace(job, in_notebook=in_notebook()), stored)
+        job = validate(job)
+        if not options.resume:  # only now, so that a run that is refused leaves no folder
+            _lock(options, group, cleanup)
 
         caught = cleanup.enter_context(noting_signals())
         if group is None:
@@ -159,15 +163,21 @@ def _join_group(
     return Learners(device) if options.learners == 1 else None, replace(options, resume=resume)
 
 
-def _continuing(
-    stored: Stored, config: Config, env: EnvLike, env_kwargs: Mapping[str, Any] | None
-) -> tuple[Config, Mapping[str, Any] | None]:
-    """What the call leaves out stays as it was saved."""
-    if kept := stored.unnamed_settings(config):
-        say(f"keeping the saved {', '.join(f'{name}={value}' for name, value in kept.items())}")
-    if env_kwargs is None and bare_name(reference_to(env)) == bare_name(stored.settings["env"]):
-        env_kwargs = restore_kwargs(stored.settings["env_kwargs"], {})
-    return replace(config, **kept), env_kwargs
+def _lock(options: Options, group: Learners | None, cleanup: ExitStack) -> RunFolder | None:
+    """-> the run's folder, on the one machine that needs to have it."""
+    if options.out is None or (group and group.rank):
+        return None
+    folder = RunFolder(Path(options.out))
+    cleanup.enter_context(folder.locked(options.resume, options.overwrite))
+    return folder
+
+
+def _read_resumed(
+    config: Config, options: Options, group: Learners | None, cleanup: ExitStack
+) -> Earlier:
+    folder = _lock(options, group, cleanup)  # first, or another trainer could outdate the file
+    earlier = folder and Earlier.to_resume(folder, options.checkpoint, config)
+    return cast(Earlier, group.broadcast(earlier) if group else earlier)
 
 
 def _open_source(
@@ -237,17 +247,15 @@ def _with_eval_env(
     return replace(job, eval_source=source, eval_settings=settings)
 
 
-def _read_start(policy: str | os.PathLike[str] | Policy, resumed: bool) -> Start:
+def _read_start(policy: object, resumed: bool) -> tuple[str | None, Earlier | None]:
     """It is read now, since `overwrite` may replace it. A resumed run keeps only its name."""
+    if policy is None:
+        return None, None
     if isinstance(policy, Policy):
-        return Start("a Policy", {} if resumed else pack_network(policy.network), policy.spec)
+        return "a Policy", None if resumed else Earlier.to_start_from(policy.network)
     if not isinstance(policy, str | os.PathLike):
         raise SettingsError(f"start_from must be a Policy or the path of one, not {policy!r}")
-    if resumed:
-        return Start(os.fspath(policy), {})
-    with interpreting(locate(policy)):
-        packed = read(locate(policy))["policy"]
-        return Start(os.fspath(policy), packed, Spec.from_dict(packed["spec"]))
+    return os.fspath(policy), None if resumed else Earlier.to_start_from(policy)
 
 
 def _learn(
@@ -271,7 +279,7 @@ def _learn(
             if not (caught.value and learners.size == 1 and run.storage.has_begun):
                 raise
             say(f"after the signal, the run failed with {error!r}")
-            run.storage.save(run.rng, run.steps)
+            run.storage.save()
         return type(run.network), pack_network(run.network), run.storage.has_begun
 
 

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from minirl.core.batch import Rows
 from minirl.core.learners import Learners
 
+START_WEIGHT = 10_000  # steps that the reward scale of a policy to start from counts for
+
 
 def standardize(values: Tensor, valid: Tensor, learners: Learners) -> Tensor:
     """Shift and scale [T, B] to mean 0 and deviation 1, over the valid rows of all learners."""
@@ -79,10 +81,14 @@ class RewardScaler(Moments):
     then needs a second clip, which changes what is optimal.
     """
 
-    def __init__(self, gamma: float, clip: bool, normalize: bool) -> None:
+    def __init__(self, gamma: float, clip: bool, normalize: bool, scale: float = 1) -> None:
+        """`scale` is that of the policy to start from, whose values are in those units."""
         super().__init__()
         self.gamma, self.clip, self.normalize = gamma, clip, normalize
         self.returns: dict[int, Rows] = {}  # for each actor, the running return of its columns
+        if scale != 1:
+            self.variance.fill_(scale**2)
+            self.count.fill_(START_WEIGHT)
 
     def observe(self, steps: Rows, actor: int, learners: Learners) -> None:
         if not self.normalize:

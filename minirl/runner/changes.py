@@ -1,11 +1,11 @@
 """How a resumed run differs from its checkpoint, and how one learner differs from another."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import PureWindowsPath
 from typing import Any
 
 from minirl.core.learners import Learners
-from minirl.errors import SettingsError
+from minirl.errors import SettingsError, say, warn
 from minirl.store.runfiles import bare_name, comparable
 from minirl.version import VERSION
 
@@ -14,6 +14,8 @@ Changes = dict[str, tuple[Any, Any]]  # by setting: the old value and the new
 CODE = "env", "eval_env", "encoder", "model"  # may have moved, and is compared by its name
 EXTENT = "steps", "learners", "device"  # how far the run goes and where, and not what it is
 ENV = "env", "env_kwargs"
+# Two evaluations' returns can be compared only if these are the same.
+EVALUATION = "env_kwargs", "eval_env_kwargs", "eval_greedy", "eval_max_steps"
 # The network's shape cannot change either, which `Architecture.differences` sees to.
 UNITS = "normalize_rewards", "value_rescaling"
 # Learners that differ in any other would wait at different places, or train different weights.
@@ -38,13 +40,27 @@ def describe(changes: Changes) -> str:
     return ", ".join(f"{name} from {old} to {new}" for name, (old, new) in changes.items())
 
 
-def refusals(changes: Changes) -> Iterator[str]:
-    for name in UNITS:
-        if name in changes:
-            yield (
-                f"{name} cannot change in a resume, since the saved values would be read in the "
-                f"wrong units. Keep it {changes[name][0]}, or begin a new run"
-            )
+def evaluated_with(settings: Mapping[str, Any]) -> list[Any]:
+    return [bare_name(settings.get("eval_env", settings["env"])), *map(settings.get, EVALUATION)]
+
+
+def announce(changes: Changes, has_steps_left: bool) -> None:
+    """Those of a resume, unless one of them has to be refused."""
+    if refused := [
+        f"{name} cannot change in a resume, since the saved values would be read in the wrong "
+        f"units. Keep it {changes[name][0]}, or begin a new run"
+        for name in UNITS
+        if name in changes
+    ]:
+        raise SettingsError(*refused)
+    extent = {name: changes[name] for name in EXTENT if name in changes}
+    others = describe({name: change for name, change in changes.items() if name not in EXTENT})
+    if extent and has_steps_left:
+        say(f"changing {describe(extent)}")
+    if others and has_steps_left:
+        warn(f"as asked, this resume changes the saved settings: {others}")
+    elif others:
+        warn(f"the run has no steps left, so this is not changed: {others}")
 
 
 def require_agreement(settings: Mapping[str, Any], learners: Learners) -> None:

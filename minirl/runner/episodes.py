@@ -12,7 +12,7 @@ import torch
 from minirl.core.config import MAX_EPISODE_STEPS
 from minirl.core.networks import Network
 from minirl.envs.base import Envs
-from minirl.runner.infos import means_where_given
+from minirl.runner.progress import means_where_given
 from minirl.runner.rollout import Collector
 from minirl.runner.seeding import seeded
 from minirl.runner.source import EnvSource

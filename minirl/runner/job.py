@@ -3,15 +3,16 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any
 
 from minirl.core.config import Config
 from minirl.core.encoders import Encoder
 from minirl.core.settings import Count, Range, Settings
-from minirl.core.spaces import Spec
 from minirl.envs.base import Envs
 from minirl.models.whole import Model
+from minirl.runner.changes import ENV, Changes, differences
+from minirl.runner.earlier import Earlier
 from minirl.runner.source import EnvSource
 from minirl.store.runfiles import store_kwargs
 from minirl.system.usercode import reference_to
@@ -42,15 +43,6 @@ class Options(Settings):
 
 
 @dataclass(frozen=True)
-class Start:
-    """The saved policy that a new run starts from."""
-
-    name: str
-    packed: dict[str, Any]  # empty once the run is resumed
-    spec: Spec | None = None
-
-
-@dataclass(frozen=True)
 class Job:
     algorithm: str  # ppo, appo, dqn or a file
     config: Config
@@ -60,7 +52,8 @@ class Job:
     encoder: Encoder | None
     callback: Callable[[Any], object] | None
     model: Model | None = None
-    start: Start | None = None
+    earlier: Earlier | None = None
+    start_from: str | None = None
     in_notebook: bool = False
     eval_source: EnvSource | None = None  # if it is not the training's
     eval_settings: Mapping[str, Any] = field(default_factory=dict)  # what that was made from
@@ -68,6 +61,19 @@ class Job:
     @property
     def own_module(self) -> Model | None:
         return self.encoder if self.model is None else self.model
+
+    @property
+    def resumed(self) -> dict[str, Any]:
+        """The saved state of training, or nothing if this run is a new one."""
+        return self.earlier.training if self.earlier else {}
+
+    @cached_property
+    def changes(self) -> Changes:
+        return differences(self.resumed["settings"], self.settings()) if self.resumed else {}
+
+    @property
+    def is_another_env(self) -> bool:
+        return any(name in self.changes for name in ENV)
 
     def env_opener(self, threads: int) -> Callable[[], Envs]:
         """Opens one collector's envs, in whichever process it is called."""
@@ -82,8 +88,8 @@ class Job:
         settings |= {name: options[name] for name in ("steps", "seed", "learners", "device")}
         if self.own_module is not None:
             settings["encoder" if self.model is None else "model"] = reference_to(self.own_module)
-        if self.start is not None:
-            settings["start_from"] = self.start.name
+        if self.start_from is not None:
+            settings["start_from"] = self.start_from
         settings |= self.eval_settings
         env_kwargs = self.source.spec.atari or store_kwargs(self.env_kwargs)
         return settings | self.config.to_dict() | {"env_kwargs": env_kwargs}

@@ -3,7 +3,6 @@
 import math
 from contextlib import ExitStack, closing
 
-import numpy as np
 import torch
 
 from minirl.core.optimizer import Optimizer
@@ -11,17 +10,13 @@ from minirl.errors import TrainingError, warn
 from minirl.runner.devices import describe_devices
 from minirl.runner.display import Display
 from minirl.runner.episodes import Evaluation, Evaluator, describe_cut
-from minirl.runner.resuming import Storage
-from minirl.runner.rollout_stats import RolloutStats
 from minirl.runner.seeding import EVALUATION_STREAM, env_seed
+from minirl.runner.storage import Storage
 
 
 class PeriodicTasks:
-    def __init__(
-        self, storage: Storage, optimizer: Optimizer, stats: RolloutStats, cleanup: ExitStack
-    ) -> None:
-        self.storage, self.optimizer = storage, optimizer
-        self.metrics, self.infos = stats.metrics, stats.infos
+    def __init__(self, storage: Storage, optimizer: Optimizer, cleanup: ExitStack) -> None:
+        self.storage, self.optimizer, self.metrics = storage, optimizer, storage.metrics
         job, learners = self.job, self.learners = storage.job, storage.learners
         visible = job.options.progress and learners.rank == 0
         self.display = Display(job.options.steps, visible, job.in_notebook)
@@ -38,7 +33,7 @@ class PeriodicTasks:
         cleanup.enter_context(closing(self.evaluator))
         self.first_episode, self.has_cut = start, False
 
-    def read_losses(self, steps: int) -> None:
+    def read_losses(self) -> None:
         """Log this iteration's, with one wait for the device, and stop on a bad one."""
         history, self.optimizer.history = self.optimizer.history, []
         if not history:
@@ -50,32 +45,31 @@ class PeriodicTasks:
             means = dict(zip(names, values, strict=True))
             if bad := [f"{name} is {x}" for name, x in means.items() if not math.isfinite(x)]:
                 raise TrainingError(
-                    f"in update {update}, near step {steps}: {', '.join(bad)}. Nothing was "
-                    "saved over the last checkpoint. Look for huge rewards or observations, a "
-                    "learning rate that is too high, or a fault in your encoder or model"
+                    f"in update {update}, near step {self.metrics.steps}: {', '.join(bad)}. "
+                    "Nothing was saved over the last checkpoint. Look for huge rewards or "
+                    "observations, a learning rate that is too high, or a fault in your encoder "
+                    "or model"
                 )
             self.metrics.add(means)
         self.metrics.add({"lr": self.optimizer.lr()})
 
-    def run_due(self, before: int, steps: int, done: bool, rng: np.random.Generator) -> None:
-        """After an iteration that took the count of env steps from `before` to `steps`."""
-        config = self.job.config
+    def run_due(self, before: int, done: bool) -> None:
+        """After an iteration that began when `before` env steps had been taken."""
+        config, steps = self.job.config, self.metrics.steps
         periods = config.checkpoint_every_steps, config.eval_every_steps, config.log_every_steps
         saves, evaluates, logs = (every and steps // every > before // every for every in periods)
         asked = self.storage.asked
         can_show = self.optimizer.updates or steps >= self.job.options.steps or asked
         if can_show and not self.storage.has_begun:  # only now is an old run overwritten
-            self.storage.save(rng, steps, with_replay=False)
+            self.storage.save(with_replay=False)
         if (done or saves or asked) and self.storage.has_begun:
-            self.storage.save(rng, steps, numbered=asked or config.keep_checkpoints is not None)
+            self.storage.save(numbered=asked or config.keep_checkpoints is not None)
         if evaluates:
             numbers = self._evaluate(steps)
             self.metrics.add(numbers)
-            self.storage.save_if_best(rng, steps, numbers["eval_return"])
+            self.storage.save_if_best(numbers["eval_return"])
         if done or evaluates or logs:
-            line = self.metrics.line(steps, self.optimizer.updates, self.learners)
-            if self.infos:
-                line |= self.infos.line(self.learners, last=done)
+            line = self.metrics.line(self.optimizer.updates, self.learners, last=done)
             self.storage.log(line)
             self.display.show(line, last=done)
 

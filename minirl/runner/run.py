@@ -15,16 +15,18 @@ from minirl.core.batch import Batch, Rows, row_dtype
 from minirl.core.compiling import CompiledOptimizer
 from minirl.core.learners import Learners
 from minirl.core.networks import Architecture, Network
+from minirl.core.normalization import RewardScaler
 from minirl.core.optimizer import Optimizer
 from minirl.core.schedules import Clock
+from minirl.errors import SettingsError
 from minirl.models.whole import build_network
 from minirl.runner.actors import ActorPool
 from minirl.runner.job import Job
 from minirl.runner.periodic import PeriodicTasks
-from minirl.runner.resuming import Storage
+from minirl.runner.progress import Metrics
 from minirl.runner.rollout import Collector, start_collecting
-from minirl.runner.rollout_stats import RolloutStats
 from minirl.runner.seeding import env_seed, seed_globals
+from minirl.runner.storage import Storage
 from minirl.store.checkpoint import value_units
 from minirl.system.memory import require_memory
 from minirl.system.watchdog import WATCHDOG
@@ -53,30 +55,40 @@ class Run:
         self.cleanup = cleanup  # is closed however the run ends
         self._interrupted, self._stopping = interrupted, False
 
-        self.storage = Storage(job, learners, cleanup)
-        self.stats = RolloutStats(job, learners, self.storage)
-        self.kept, self.metrics = self.storage.kept, self.stats.metrics
-        self.steps = self.storage.resumed_at or 0
+        self.metrics = Metrics(job.source.spec.info_keys, job.resumed.get("steps", 0))
         self.now = Clock(job.options.steps, self.steps)
-
         self._env_seed = env_seed(self.seed, self.steps, stream=learners.rank)
         seed_globals(self._env_seed)
         self.rng = np.random.default_rng([self.seed, self.steps, learners.rank])
+
+        self.storage = Storage(job, learners, self.metrics, self.rng)
+        self.kept = self.storage.kept
+        self._units = value_units(self.config.to_dict(), self.spec.atari is not None)
+        clip, normalize = self._units["clip_rewards"], self.config.normalize_rewards
+        scale = job.earlier.policy.get("reward_scale", 1) if job.earlier else 1
+        self.reward_scaler = RewardScaler(self.config.gamma, clip, normalize, scale)
+        self.keep("reward_scale", self.reward_scaler)
+        self._observed: list[Rows] = []  # valid rows that the network's normaliser has yet to see
+
+    @property
+    def steps(self) -> int:
+        return self.metrics.steps
 
     # In the loop
 
     def iterations(self) -> Iterator[None]:
         """Yields until the steps are used up. Between iterations it logs, saves and evaluates."""
-        self.storage.begin(self.rng, self.steps)
-        periodic = PeriodicTasks(self.storage, self.optimizer, self.stats, self.cleanup)
+        self.storage.begin()
+        periodic = PeriodicTasks(self.storage, self.optimizer, self.cleanup)
         done = self.steps >= self.now.total
         any_calls_back = self.learners.count(self.job.callback is not None) > 0
         while not done:
             yield
             self.metrics.iterations += 1
-            periodic.read_losses(self.steps)
-            if self.stats.observed:
-                self.stats.update_normalizer(self.network)
+            periodic.read_losses()
+            if self._observed:  # only now: the learner has to see the inputs that the actor saw
+                self.network.preprocess.observe(np.concatenate(self._observed), self.learners)
+                self._observed = []
             if self.job.callback is not None:
                 with WATCHDOG.paused():
                     self.job.callback(self)
@@ -85,7 +97,7 @@ class Run:
                 self.storage.asked = self.learners.count(self.storage.asked) > 0
             any_stops = self.learners.count(self._stopping or self._interrupted()) > 0
             done = any_stops or self.steps >= self.now.total
-            periodic.run_due(self.now.step, self.steps, done, self.rng)
+            periodic.run_due(self.now.step, done)
             self.now.step = self.steps
         if not self.optimizer.updates:
             self.storage.say("the run ended before its first update, so the policy is untrained")
@@ -93,13 +105,14 @@ class Run:
     def collect(self) -> Rows:
         """Play one rollout with the current network: [rollout_length + 1, B]."""
         rows = self.collector.collect(self.config.rollout_length)
-        self.steps += self.stats.add([(0, rows)], self.network)
+        self._count(rows, actor=0)
         return rows
 
     def receive(self, actors: ActorPool) -> list[Rows]:
         """Wait for the actors' oldest order, and return its rows in minibatches."""
         fragments = actors.take()
-        self.steps += self.stats.add([(one.actor, one.rows) for one in fragments], self.network)
+        for fragment in fragments:
+            self._count(fragment.rows, fragment.actor)
         self.log(policy_lag=actors.version - fragments[0].version)
         rows = np.concatenate([one.rows for one in fragments], axis=1)
         return np.array_split(rows, math.ceil(rows.shape[1] / actors.batch_columns), axis=1)
@@ -114,7 +127,7 @@ class Run:
     def batch(self, rows: Rows) -> Batch:
         """Rows as tensors on the learner's device, with the rewards clipped or scaled if asked."""
         batch = Batch.from_rows(rows, self.device)
-        batch.reward = self.stats.reward_scaler.forward(batch.reward)
+        batch.reward = self.reward_scaler.forward(batch.reward)
         return batch
 
     def log(self, **numbers: Any) -> None:
@@ -124,6 +137,16 @@ class Run:
     def stop(self) -> None:
         """End the run after this iteration, on all learners, as if its steps were used up."""
         self._stopping = True
+
+    def _count(self, rows: Rows, actor: int) -> None:
+        """Note the steps, episodes and statistics of a new rollout."""
+        steps = rows[:-1]
+        self.metrics.steps += self.learners.count(steps["valid"].sum())
+        self.metrics.count_episodes(rows, actor)
+        self.reward_scaler.observe(steps, actor, self.learners)
+        self.network.reward_scale = self.reward_scaler.scale
+        if self.config.normalize_observations:
+            self._observed.append(steps[steps["valid"]])
 
     # In a callback
 
@@ -135,7 +158,12 @@ class Run:
     def save(self) -> Path:
         """Write a checkpoint and keep it. -> its file. Several learners write it once all their
         callbacks have returned, so it is enough for one to ask."""
-        return self.storage.save_when_safe(self.rng, self.steps)
+        if self.storage.folder is None:
+            raise SettingsError("run.save() has nowhere to write: give the run an out folder")
+        self.storage.asked = True
+        if self.learners.size == 1:
+            self.storage.save(numbered=True)
+        return self.storage.folder.kept_at(self.steps)
 
     # Before the loop
 
@@ -145,15 +173,15 @@ class Run:
         # States that differ only in their mask have different Q-values.
         needs_mask = kind.bootstraps_with_mask and self.spec.masked
         choices["sees_mask"] = needs_mask and self.job.model is None
-        if earlier := self.storage.earlier_policy:
-            choices["sees_mask"] = earlier["architecture"].get("sees_mask", False)
+        if earlier := self.job.earlier:
+            choices["sees_mask"] = earlier.policy["architecture"].get("sees_mask", False)
         shape = Architecture.choose(self.config, self.spec, own is not None, activation, **choices)
         shape = replace(shape, own_model=self.job.model is not None)
         network = self.network = build_network(kind, self.spec, shape, own)
-        network.value_units = value_units(self.config.to_dict(), self.spec.atari is not None)
-        self.storage.keep_network(network)
-        network.to(self.device)
-        network.reward_scale = self.stats.reward_scaler.scale
+        network.value_units, network.reward_scale = self._units, self.reward_scaler.scale
+        if earlier:
+            earlier.restore(network)
+        self.storage.network = network.to(self.device)
         self.learners.broadcast_weights(network)
         self.row_dtype = row_dtype(self.spec, network.state_size)
         self.require_rows((self.config.rollout_length + 1) * self.columns)

@@ -18,11 +18,10 @@ from minirl.core.user_modules import UserEncoder
 from minirl.errors import SettingsError, say, warn
 from minirl.models.dry_run import dry_run, is_in_unit_range
 from minirl.models.whole import UserModel
-from minirl.runner.changes import EXTENT, describe, differences, refusals
+from minirl.runner.changes import announce
 from minirl.runner.job import Job
 from minirl.runner.seeding import seeded
 from minirl.runner.source import EnvSource
-from minirl.runner.stored import Stored
 from minirl.system.memory import PROCESS_BYTES, require_memory
 
 BUILT_IN_NETWORK = (
@@ -33,9 +32,9 @@ USUAL_CHANNELS = 4  # or fewer: grey, colour, or a stack of frames
 SHORT_SEQUENCE = 8  # rows; fewer teach a memory little
 
 
-def validate(job: Job, stored: Stored | None) -> Job:
+def validate(job: Job) -> Job:
     """-> the job, with the settings that follow from the user's model."""
-    is_new = not (job.options.resume or job.start)  # or else its weights leave nothing in doubt
+    is_new = job.earlier is None  # or else the earlier weights leave nothing in doubt
     if problems := [*_problems(job), *(_ambiguities(job) if is_new else ())]:
         raise SettingsError(*problems)
     processes = job.options.learners * (1 + job.config.env_workers) - 1
@@ -43,8 +42,8 @@ def validate(job: Job, stored: Stored | None) -> Job:
     job = _try_own_module(job, is_new)
     for message in _warnings(job):
         warn(message)
-    if stored:
-        _validate_resume(job, stored)
+    if job.resumed:
+        announce(job.changes, has_steps_left=job.resumed["steps"] < job.options.steps)
     return job
 
 
@@ -168,18 +167,3 @@ def _is_plain_image(leaf: Leaf) -> bool:
     if middle in (channels, side):
         return middle != channels
     return channels == 1 or channels <= USUAL_CHANNELS < side
-
-
-def _validate_resume(job: Job, stored: Stored) -> None:
-    changes = differences(stored.settings, job.settings())
-    if problems := list(refusals(changes)):
-        raise SettingsError(*problems)
-    extent = {name: changes.pop(name) for name in EXTENT if name in changes}
-    if stored.steps >= job.options.steps:
-        if changes:
-            warn(f"the run has no steps left, so this is not changed: {describe(changes)}")
-        return
-    if extent:
-        say(f"changing {describe(extent)}")
-    if changes:
-        warn(f"as asked, this resume changes the saved settings: {describe(changes)}")

@@ -1,9 +1,11 @@
 """A run's folder: its settings, checkpoint, replay shards and metrics."""
 
+import itertools
 import json
 import platform
 import re
 import secrets
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -18,7 +20,6 @@ import tomli_w
 from minirl.errors import CheckpointError, say
 from minirl.store.checkpoint import CHECKPOINT, read, write, write_text
 from minirl.store.events import EVENTS, EventFile, cut_after
-from minirl.store.kept import Kept
 from minirl.store.manifest import Manifest
 from minirl.store.runfiles import HISTORY, METRICS, SETTINGS, read_lines, read_metrics
 from minirl.version import VERSION
@@ -35,8 +36,16 @@ class RunFolder:
     """Only the first learner writes here, apart from each learner's own replay shard."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.checkpoint, self.kept = path, path / CHECKPOINT, Kept(path)
-        self.event_file = EventFile(path)
+        self.path, self.checkpoint, self.kept = path, path / CHECKPOINT, path / "kept"
+        self.best, self.event_file = self.kept / "best.pt", EventFile(path)
+
+    def kept_at(self, steps: int) -> Path:
+        return self.kept / f"step-{steps}.pt"
+
+    def numbered(self) -> dict[int, Path]:
+        """The kept checkpoints by their steps, oldest first."""
+        names = (re.fullmatch(r"step-([1-9]\d*|0)\.pt", p.name) for p in self.kept.glob("*"))
+        return {steps: self.kept_at(steps) for steps in sorted(int(n[1]) for n in names if n)}
 
     def shard(self, steps: int, rank: int) -> Path:
         return self.path / f"replay-{steps}-{rank}.pt"
@@ -50,8 +59,7 @@ class RunFolder:
         if taken and not (resume or overwrite or self._never_started()):
             raise CheckpointError(
                 f"{self.path} already holds a run ({taken[0]}). Continue it with --resume or "
-                "--auto-resume, "
-                "replace it with --overwrite, or choose another folder"
+                "--auto-resume, replace it with --overwrite, or choose another folder"
             )
 
     def has_work(self) -> bool:
@@ -65,8 +73,9 @@ class RunFolder:
         return False
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, resume: bool, overwrite: bool) -> Iterator[None]:
         """Keep a second trainer out. The system lets go of the lock however this one ends."""
+        self.check(resume, overwrite)
         lock = filelock.FileLock(self.path / ".lock", timeout=0)
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
@@ -110,18 +119,14 @@ class RunFolder:
         finally:
             mark.unlink()
 
-    def begin(self, settings: Mapping[str, Any], resumed_at: int | None = None) -> None:
-        """Record a new run in place of any that was here, or a new stretch of a resumed one."""
-        if resumed_at is not None:
-            self._resume(settings, resumed_at)
-            return
+    def begin(self, settings: Mapping[str, Any]) -> None:
+        """Record a new run in place of any that was here."""
         with self._writing():
-            self.manifest.delete([*self.path.glob(EVENTS), *self.kept.folder.glob("*.pt*")])
+            self.manifest.delete([*self.path.glob(EVENTS), *self.kept.glob("*.pt*")])
         self._record(settings, 0, metrics=[], history=[])
 
-    def _resume(self, settings: Mapping[str, Any], steps: int) -> None:
-        """Drops what the checkpoint does not account for."""
-        metrics = read_metrics(self.path) if (self.path / METRICS).exists() else []
+    def resume(self, settings: Mapping[str, Any], steps: int) -> None:
+        """Record a new stretch, and drop what the checkpoint does not account for."""
         if (self.path / HISTORY).exists():
             history = read_lines(self.path / HISTORY, "from_step")
         else:  # the first release kept only the latest settings
@@ -129,8 +134,12 @@ class RunFolder:
         with self._writing():
             for path in self.manifest.own(self.path.glob(EVENTS)):
                 cut_after(path, steps)
-        metrics = [line for line in metrics if line["steps"] <= steps]
-        self._record(settings, steps, metrics, [x for x in history if x["from_step"] < steps])
+        history = [stretch for stretch in history if stretch["from_step"] < steps]
+        self._record(settings, steps, self._metrics_until(steps), history)
+
+    def _metrics_until(self, steps: int) -> list[dict[str, float]]:
+        lines = read_metrics(self.path) if (self.path / METRICS).exists() else []
+        return [line for line in lines if line["steps"] <= steps]
 
     def _record(
         self, settings: Mapping[str, Any], steps: int, metrics: list[Any], history: list[Any]
@@ -146,8 +155,7 @@ class RunFolder:
 
     def seconds_logged(self, steps: int) -> float:
         """At that step. A line comes after the checkpoint, and includes the time of evaluating."""
-        lines = read_metrics(self.path) if (self.path / METRICS).exists() else []
-        return max((x.get("seconds", 0) for x in lines if x["steps"] <= steps), default=0)
+        return max((line.get("seconds", 0) for line in self._metrics_until(steps)), default=0)
 
     def log(self, metrics: Mapping[str, float]) -> None:
         with self._writing():
@@ -164,17 +172,24 @@ class RunFolder:
         write(path, content)
         if isinstance(limit, int):
             with self._writing():
-                self.manifest.delete(self.manifest.own(self.kept.by_steps().values())[:-limit])
+                self.manifest.delete(self.manifest.own(self.numbered().values())[:-limit])
 
     def set_aside_after(self, steps: int) -> Path:
         """Before a run goes back to an earlier checkpoint. -> where its later work now is."""
-        later = [path for at, path in self.kept.by_steps().items() if at > steps]
+        later = [path for at, path in self.numbered().items() if at > steps]
         copied = [self.path / name for name in (CHECKPOINT, METRICS, HISTORY)]
         return self.set_aside(copied, [*later, *self.manifest.own(self.path.glob(SHARDS))])
 
     def set_aside(self, copied: list[Path], moved: list[Path]) -> Path:
+        """Put files that a run is about to replace into a new folder, which is returned."""
+        folders = (self.kept / f"set-aside-{number}" for number in itertools.count(1))
+        aside = next(folder for folder in folders if not folder.exists())
         with self._writing():
-            aside = self.kept.set_aside(copied, moved)
+            aside.mkdir(parents=True)
+            for path in filter(Path.exists, copied):
+                shutil.copy2(path, aside)
+            for path in moved:
+                path.rename(aside / path.name)
             self.manifest.forget(moved)
         return aside
 

@@ -1,50 +1,21 @@
-"""The checkpoints that a run keeps beside its latest: earlier ones, and the best."""
+"""Finding a checkpoint in a run folder, and what it was trained with."""
 
-import itertools
 import os
-import re
-import shutil
 from pathlib import Path
 from typing import Any
 
 from minirl.errors import CheckpointError, SettingsError
 from minirl.store.checkpoint import interpreting, locate, read
+from minirl.store.folder import RunFolder
 from minirl.store.runfiles import bare_name, names_code
 from minirl.system.paths import user_path
-
-KEPT = "kept"
-
-
-class Kept:
-    def __init__(self, run: Path) -> None:
-        self.folder = run / KEPT
-        self.best = self.folder / "best.pt"
-
-    def at(self, steps: int) -> Path:
-        return self.folder / f"step-{steps}.pt"
-
-    def by_steps(self) -> dict[int, Path]:
-        """Oldest first."""
-        names = (re.fullmatch(r"step-([1-9]\d*|0)\.pt", p.name) for p in self.folder.glob("*"))
-        return {steps: self.at(steps) for steps in sorted(int(n[1]) for n in names if n)}
-
-    def set_aside(self, copied: list[Path], moved: list[Path]) -> Path:
-        """Put files that a run is about to replace into a new folder, which is returned."""
-        folders = (self.folder / f"set-aside-{number}" for number in itertools.count(1))
-        aside = next(folder for folder in folders if not folder.exists())
-        aside.mkdir(parents=True)
-        for path in filter(Path.exists, copied):
-            shutil.copy2(path, aside)
-        for path in moved:
-            path.rename(aside / path.name)
-        return aside
 
 
 def checkpoints(run: str | os.PathLike[str]) -> dict[int, Path]:
     """The checkpoints that a run folder has kept, by their env steps, oldest first."""
     if not locate(run).is_file() or user_path(run).is_file():
         raise CheckpointError(f"{run} is not a run folder")
-    return Kept(user_path(run)).by_steps()
+    return RunFolder(user_path(run)).numbered()
 
 
 def pick(path: str | os.PathLike[str], which: int | str | None) -> Path:
@@ -53,8 +24,8 @@ def pick(path: str | os.PathLike[str], which: int | str | None) -> Path:
         return locate(path)
     if which != "best" and not str(which).replace("_", "").isdecimal():
         raise SettingsError(f"checkpoint must be last, best or a number of steps, not {which!r}")
-    kept, numbered = Kept(user_path(path)), checkpoints(path)
-    file = kept.best if which == "best" else kept.at(int(str(which).replace("_", "")))
+    run, numbered = RunFolder(user_path(path)), checkpoints(path)
+    file = run.best if which == "best" else run.kept_at(int(str(which).replace("_", "")))
     if file.is_file():
         return file
     if which == "best":

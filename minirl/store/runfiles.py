@@ -1,7 +1,6 @@
 """Reading the text files of a run: settings and metrics. This needs no torch."""
 
 import ast
-import codecs
 import json
 import re
 import tomllib
@@ -32,9 +31,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     """A TOML file as any editor saves it: UTF-8 or UTF-16, with or without a BOM, LF or CRLF."""
     try:
         raw = path.read_bytes()
-        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-        settings = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        settings = tomllib.loads(path.read_text(json.detect_encoding(raw)))
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
