@@ -1,6 +1,7 @@
 """`minirl nightly`: its profiles, its verdicts, and continuing after an interruption."""
 
 import dataclasses
+import itertools
 import json
 import re
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 from xml.etree import ElementTree
 
@@ -206,6 +208,55 @@ def test_a_job_stops_at_its_threshold_and_one_out_of_reach_is_missed(tmp_path):
     assert not dataclasses.replace(missed, training_score=501).meets(hard)
 
 
+@pytest.fixture
+def saved_policy_scores(monkeypatch):
+    """Scripts the saved policy's episodes, a list for each round. -> the seeds of those played."""
+
+    def script(checks, final):
+        seeds, rounds = [], {False: iter(checks), True: iter(final)}
+
+        def play(job, policy, episodes, seed):
+            seeds.extend(range(seed, seed + episodes))
+            returns = next(rounds[seed >= convergence.EVALUATION_SEED])
+            return SimpleNamespace(returns=returns, lengths=[50] * episodes)
+
+        monkeypatch.setattr(convergence, "_play", play)
+        return seeds
+
+    return script
+
+
+def test_a_job_trains_on_until_the_policy_itself_is_clear_of_the_threshold(
+    saved_policy_scores, tmp_path
+):
+    seeds = saved_policy_scores(checks=[[0, 0], [1, 21], [20, 21]], final=[[8, 8]])
+    outcome = convergence.run_seed(JOB, 0, tmp_path)
+    checks = [line for line in read_metrics(tmp_path / "job/seed-0") if "checked_return" in line]
+    assert [line["checked_return"] for line in checks] == [0, 11, 20.5]
+    assert all(b["steps"] - a["steps"] >= 100 for a, b in itertools.pairwise(checks))
+    assert (outcome.steps, outcome.score) == (checks[-1]["steps"], 8)
+    assert len(set(seeds)) == len(seeds) == 8
+
+
+@pytest.mark.parametrize(
+    ("final", "meets", "words"),
+    [
+        # Student's t is 12.706 for one degree of freedom, 3.1824 for three, 2.36462 for seven.
+        ([[20, 21]], True, "14.15 to 26.85, 2 episodes"),
+        ([[8, 10], [8, 10]], True, "7.163 to 10.84, 4 episodes"),
+        ([[0, 9]] * 4, False, "0.4782 to 8.522, 8 episodes"),
+    ],
+)
+def test_the_saved_policy_plays_on_while_its_verdict_is_in_doubt(
+    final, meets, words, saved_policy_scores, tmp_path
+):
+    seeds = saved_policy_scores(checks=[[9, 9]], final=final)
+    outcome = convergence.run_seed(JOB, 0, tmp_path)
+    assert outcome.meets(JOB) == meets
+    assert f"(95% interval {words})" in str(outcome)
+    assert len(set(seeds)) == len(seeds)
+
+
 def test_a_job_gives_up_only_if_it_is_behind_its_milestone(tmp_path):
     for score, gives_up in (5, False), (400, True):
         job = dataclasses.replace(JOB, name=f"{score}", threshold=501, milestone=[300, score])
@@ -218,11 +269,11 @@ def test_an_interrupted_job_continues_and_a_finished_one_is_kept(tmp_path, monke
     settings = JOB.settings | {"checkpoint_every_steps": 1}
     job = dataclasses.replace(JOB, settings=settings, stop_early=False)
 
-    def crash(job, pause, run):
+    def crash(watch, run):
         if run.steps > 300:
             raise MemoryError
 
-    monkeypatch.setattr(convergence, "_watch", crash)
+    monkeypatch.setattr(convergence._Watch, "__call__", crash)
     with pytest.raises(MemoryError):
         convergence.run_seed(job, 0, tmp_path)
     monkeypatch.undo()

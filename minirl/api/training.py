@@ -280,7 +280,7 @@ def _learn(
                 raise
             say(f"after the signal, the run failed with {error!r}")
             run.storage.save()
-        return type(run.network), pack_network(run.network), run.storage.has_begun
+        return type(run.network), pack_network(run.storage.network), run.storage.has_begun
 
 
 def _choose_threads(job: Job, learners: Learners) -> int:

@@ -30,6 +30,7 @@ class Config(Settings):
     lr: Rate = 3e-4  # Adam's learning rate
     adam_eps: Positive = 1e-5  # added to the denominator of Adam's step
     max_grad_norm: Positive | None = 0.5  # longer gradients are scaled down to this length
+    average_steps: Count | None = None  # the saved policy averages the weights of about so many
 
     hidden_sizes: tuple[Count, ...] | None = None  # none: 64,64; 512 on images; () on own encoder
     conv_layers: ConvLayers | None = None  # channels,kernel,stride of each; none: by image size

@@ -6,16 +6,16 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
+from scipy import stats
 
 from minirl.api.evaluation import evaluate
 from minirl.api.from_settings import INPUTS
-from minirl.api.policy import load
+from minirl.api.policy import Policy, load
 from minirl.api.training import find_config_class, train
 from minirl.atari import is_atari
 from minirl.errors import MinirlError, SettingsError, TrainingError
@@ -23,12 +23,14 @@ from minirl.nightly.jobs import NightlyJob
 from minirl.nightly.outcomes import Outcome, claim, steps_to
 from minirl.nightly.provenance import job_fingerprint, stamp
 from minirl.nightly.scores import thinned
+from minirl.runner.episodes import Evaluation
 from minirl.runner.job import Options
 from minirl.runner.run import Run
 from minirl.store.checkpoint import CHECKPOINT
 from minirl.store.runfiles import read_metrics
 
-EVALUATION_SEED = 10**9
+CHECK_SEED, EVALUATION_SEED = 5 * 10**8, 10**9  # no choice is made on the last one's episodes
+MOST_ROUNDS = 4  # of a job's episodes, while a verdict is in doubt
 RUN_OPTIONS = "steps", "learners", "device"
 SMOKE_LIMITS = {
     "steps": 96,
@@ -85,13 +87,11 @@ def _train(
     pause: Callable[[Run], bool] | None = None,
 ) -> Outcome:
     folder, (config, options) = job.folder(out, seed), _split(job.settings)
-    resume, callback = (folder / CHECKPOINT).exists(), partial(_watch, job, pause)
+    resume, callback = (folder / CHECKPOINT).exists(), _Watch(job, pause)
     trained = train(config, **options, seed=seed, out=folder, resume=resume, callback=callback)
     own = {name: options.get(name) for name in ("encoder", "model")}
     policy = load(folder, device=options["device"], network=type(trained.network), **own)
-    env, env_kwargs = options["env"], options.get("env_kwargs")
-    given: dict[str, Any] = dict(seed=EVALUATION_SEED, greedy=job.greedy, env_kwargs=env_kwargs)
-    played = evaluate(policy, env, job.episodes, **given)
+    returns = _final_returns(job, policy)
     *_, last = lines = read_metrics(folder)
     curve = [[x["steps"], x["recent_return"]] for x in lines if "recent_return" in x]
     if not last["updates"] or (job.baseline and not curve):
@@ -103,7 +103,9 @@ def _train(
         updates=int(last["updates"]),
         minutes=last["seconds"] / 60,
         training_score=last.get("recent_return"),
-        score=played.mean_return,
+        score=float(np.mean(returns)),
+        episodes=len(returns),
+        uncertainty=uncertainty(returns) if len(returns) > 1 else None,
         curve=thinned(curve),
         finished=not last.get("paused"),
         steps_to_threshold=steps_to(job.threshold, curve),
@@ -113,6 +115,27 @@ def _train(
     if outcome.finished:
         outcome.write(folder)
     return outcome
+
+
+def _play(job: NightlyJob, policy: Policy, episodes: int, seed: int) -> Evaluation:
+    env, kwargs = job.settings["env"], job.settings.get("env_kwargs")
+    return evaluate(policy, env, episodes, seed=seed, greedy=job.greedy, env_kwargs=kwargs)
+
+
+def uncertainty(returns: list[float]) -> float:
+    """Half of Student's 95% interval of their mean."""
+    count = len(returns)
+    return float(stats.t.ppf(0.975, count - 1) * stats.sem(returns)) if count > 1 else math.inf
+
+
+def _final_returns(job: NightlyJob, policy: Policy) -> list[float]:
+    """A run that stopped early lies near its threshold, so it plays on while that is in doubt."""
+    returns: list[float] = []
+    for _ in range(MOST_ROUNDS if job.stop_early and not job.smoke else 1):
+        returns += _play(job, policy, job.episodes, EVALUATION_SEED + len(returns)).returns
+        if abs(np.mean(returns) - (job.threshold or 0)) >= uncertainty(returns):
+            break
+    return returns
 
 
 def is_halfway(run: Run) -> bool:
@@ -145,21 +168,43 @@ def _split(settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return kind(**fields), options
 
 
-def _watch(job: NightlyJob, pause: Callable[[Run], bool] | None, run: Run) -> None:
+@dataclasses.dataclass
+class _Watch:
     """Runs on every learner. They all see the same recent episodes, and so stop together."""
-    returns = [episode[0] for episode in run.metrics.recent][-job.recent_episodes :]
-    reached = False
-    if len(returns) == job.recent_episodes:
-        run.metrics.latest["recent_return"] = mean = float(np.mean(returns))
-        reached = job.stop_early and mean >= (job.threshold or 0) + job.margin
-    steps, least = job.milestone or (math.inf, 0)
-    hopeless = run.steps >= steps and bool(returns) and np.mean(returns) < least
-    if reached or hopeless or run.steps >= run.now.total:
-        run.stop()
-        _compare_replicas(run)
-    elif pause and run.learners.count(pause(run)):
-        run.metrics.latest["paused"] = 1
-        run.stop()
+
+    job: NightlyJob
+    pause: Callable[[Run], bool] | None
+    next_check: float = 0  # in steps
+
+    def __call__(self, run: Run) -> None:
+        job, reached = self.job, False
+        returns = [episode[0] for episode in run.metrics.recent][-job.recent_episodes :]
+        if len(returns) == job.recent_episodes:
+            run.metrics.latest["recent_return"] = mean = float(np.mean(returns))
+            reached = job.stop_early and mean >= (job.threshold or 0) + job.margin
+        steps, least = job.milestone or (math.inf, 0)
+        hopeless = run.steps >= steps and bool(returns) and np.mean(returns) < least
+        if hopeless or run.steps >= run.now.total or (reached and self._holds_its_score(run)):
+            run.stop()
+            _compare_replicas(run)
+        elif self.pause and run.learners.count(self.pause(run)):
+            run.metrics.latest["paused"] = 1
+            run.stop()
+
+    def _holds_its_score(self, run: Run) -> bool:
+        """The recent episodes were played by many weights. This tries those that would be saved."""
+        if run.steps < self.next_check:
+            return False
+        job, learners = self.job, run.learners
+        share = math.ceil(max(2, job.episodes) / learners.size)
+        seed = CHECK_SEED + run.steps % 10**8 + learners.rank * share
+        own = _play(job, Policy(run.storage.network), share, seed)
+        learners.barrier()
+        returns = [score for scores in learners.gather(own.returns) for score in scores]
+        # Training gets as many steps as this took, so that checks never take most of the time.
+        self.next_check = run.steps + learners.count(sum(own.lengths))
+        run.log(checked_return=np.mean(returns))
+        return bool(np.mean(returns) - uncertainty(returns) >= (job.threshold or 0))
 
 
 def _compare_replicas(run: Run) -> None:

@@ -31,6 +31,8 @@ class Outcome:
     # Of minirl's trainer
     updates: int | None = None
     training_score: float | None = None  # the mean of the last episodes, if there were enough
+    episodes: int | None = None  # that the saved policy played
+    uncertainty: float | None = None  # of the score: half of its 95% interval
     finished: bool = True  # or else it was paused, and will go on
     reused: bool = dataclasses.field(default=False, compare=False)  # an earlier call trained it
 
@@ -38,10 +40,14 @@ class Outcome:
         if self.updates is None:
             return f"seed {self.seed}: {self.score:g} after {self.steps:,} steps"
         training = "too few episodes" if self.training_score is None else f"{self.training_score:g}"
-        return (
+        text = (
             f"seed {self.seed}: {training} in training after {self.steps:,} steps, "
             f"and {self.score:g} from the saved policy"
         )
+        if self.uncertainty is None:
+            return text
+        low, high = self.score - self.uncertainty, self.score + self.uncertainty
+        return f"{text} (95% interval {low:.4g} to {high:.4g}, {self.episodes} episodes)"
 
     def meets(self, job: NightlyJob) -> bool:
         assert job.threshold is not None

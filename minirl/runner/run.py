@@ -89,6 +89,8 @@ class Run:
             if self._observed:  # only now: the learner has to see the inputs that the actor saw
                 self.network.preprocess.observe(np.concatenate(self._observed), self.learners)
                 self._observed = []
+            if self.config.average_steps:
+                self.storage.average(self.network, new_steps=self.steps - self.now.step)
             if self.job.callback is not None:
                 with WATCHDOG.paused():
                     self.job.callback(self)
@@ -181,8 +183,8 @@ class Run:
         network.value_units, network.reward_scale = self._units, self.reward_scaler.scale
         if earlier:
             earlier.restore(network)
-        self.storage.network = network.to(self.device)
-        self.learners.broadcast_weights(network)
+        self.learners.broadcast_weights(network.to(self.device))
+        self.storage.keep_network(network)
         self.row_dtype = row_dtype(self.spec, network.state_size)
         self.require_rows((self.config.rollout_length + 1) * self.columns)
         return network

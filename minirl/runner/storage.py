@@ -1,5 +1,6 @@
 """Saving a run's parts in its folder, and restoring them on a resume."""
 
+import copy
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from minirl.core.learners import Learners
@@ -24,7 +26,7 @@ from minirl.system.watchdog import WATCHDOG
 class Storage:
     """Every learner calls each method. Without an `out` folder, they only note what is kept."""
 
-    network: Network  # the policy
+    network: Network  # the policy: the network that is trained, or its running average
 
     def __init__(
         self, job: Job, learners: Learners, metrics: Metrics, rng: np.random.Generator
@@ -58,6 +60,26 @@ class Storage:
                 checkpoint.load_weights(part, saved, earlier.path)
             else:
                 part.load_state_dict(saved)
+
+    def keep_network(self, online: Network) -> None:
+        """It comes with the weights of the earlier policy, which may have been an average."""
+        self.network, earlier = online, self.job.earlier
+        if self.job.config.average_steps:
+            self.network, self.kept["online"] = copy.deepcopy(online).to(online.device), online
+        if earlier and (weights := earlier.training.get("kept", {}).get("online")):
+            checkpoint.load_weights(online, weights, earlier.path)
+
+    @torch.no_grad()
+    def average(self, online: Network, new_steps: int) -> None:
+        """A step's share falls by e in `average_steps`. As in Adam, the shares add up to 1."""
+        policy, span = self.network, self.job.config.average_steps or math.nan
+        share = new_steps and math.expm1(-new_steps / span) / math.expm1(-self.metrics.steps / span)
+        for mean, latest in zip(policy.parameters(), online.parameters(), strict=True):
+            mean.lerp_(latest, share)
+        for statistic, latest in zip(policy.buffers(), online.buffers(), strict=True):
+            statistic.copy_(latest)
+        for name in vars(online).keys() & {"reward_scale", "epsilon"}:
+            setattr(policy, name, getattr(online, name))
 
     def keep_replay(self, replay: Any, save: bool) -> None:
         if save and self.folder is None:

@@ -24,6 +24,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "eval_max_steps": 200_000,
     "keep_checkpoints": "none",
     "compile": False,
+    "average_steps": "none",
 }
 
 
