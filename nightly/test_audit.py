@@ -64,6 +64,7 @@ def test_the_audit_fails_no_choice(smoke, note):
     assert not failed
 
 
+@pytest.mark.profile("weekly")
 @pytest.mark.parametrize("name", correct.LIBRARIES)
 def test_the_audit_raises_no_false_alarm(name, smoke, note):
     trainer, seeds = correct.LIBRARIES[name], SEEDS[: 1 if smoke else None]
@@ -72,6 +73,7 @@ def test_the_audit_raises_no_false_alarm(name, smoke, note):
     assert not failed
 
 
+@pytest.mark.profile("weekly")
 @pytest.mark.parametrize("algorithm", ["ppo", "appo", "dqn"])
 @pytest.mark.parametrize("alone", [True, False], ids=["alone", "combined"])
 def test_the_audit_reads_each_feature(algorithm, alone, smoke, note):

@@ -95,6 +95,7 @@ def test_reported_faults(tmp_path, smoke, note):
     assert lost == []
 
 
+@weekly
 def test_the_learned_checks_with_compile(out, smoke):
     """The quick subset, since each probe has a graph of its own to compile."""
     selection = "test_gae_formula" if smoke else "not recurrent"

@@ -48,6 +48,7 @@ def steps_in_sb3(seed, limit, folder):
     return model.num_timesteps
 
 
+@pytest.mark.profile("weekly")
 def test_cartpole_takes_no_more_steps_than_in_sb3(smoke, note, tmp_path):
     seeds, limit = (range(1), 1) if smoke else (range(10), MAX_STEPS)
     theirs = [steps_in_sb3(seed, limit, tmp_path) for seed in seeds]

@@ -106,7 +106,7 @@ class CompiledOptimizer(Optimizer):
         corrections = np.array([self.lr() / (1 - beta1**t), math.sqrt(1 - beta2**t)])
         self.corrections.copy_(torch.from_numpy(corrections), non_blocking=True)
         if self.replays:
-            torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
+            torch.compiler.cudagraph_mark_step_begin()
         given = [self.clock.follow(x) if isinstance(x, Clock) else x for x in arguments]
         errors = torch._dynamo.exc
         try:

@@ -76,8 +76,8 @@ class Storage:
         share = new_steps and math.expm1(-new_steps / span) / math.expm1(-self.metrics.steps / span)
         for mean, latest in zip(policy.parameters(), online.parameters(), strict=True):
             mean.lerp_(latest, share)
-        for statistic, latest in zip(policy.buffers(), online.buffers(), strict=True):
-            statistic.copy_(latest)
+        for statistic, current in zip(policy.buffers(), online.buffers(), strict=True):
+            statistic.copy_(current)
         for name in vars(online).keys() & {"reward_scale", "epsilon"}:
             setattr(policy, name, getattr(online, name))
 
