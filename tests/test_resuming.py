@@ -47,7 +47,7 @@ TAKE_EFFECT = set(
     normalize_advantages sequence_length max_lag buffer_batches target_every_updates rho_max
     target_ratio_max kl_coef steps_per_update learning_starts epsilon n_step double_q loss
     target_every_steps target_tau capacity prioritized alpha beta save_replay sequence_overlap
-    burn_in stored_state priority_mix""".split()  # noqa: SIM905
+    burn_in stored_state priority_mix average_steps""".split()  # noqa: SIM905
 )
 
 

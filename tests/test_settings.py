@@ -46,6 +46,7 @@ CHANGES = {
     "checkpoint_every_steps": 50,
     "keep_checkpoints": 1,
     "channel_axis": "first",
+    "average_steps": 50,
     "epochs": 3,
     "lam": 0.5,
     "clip": 1e-4,
