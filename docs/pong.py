@@ -17,7 +17,7 @@ from minirl.store.runfiles import read_metrics
 POINTS, PICTURE = Path(__file__).with_suffix(".json"), Path(__file__).with_suffix(".png")
 EVERY_LINES = 10  # of metrics.jsonl
 THRESHOLD = 18
-HARDER = "recurrent", "one-frame", "sticky"  # jobs with these words go in the second panel
+HARDER = "recurrent", "sticky"  # jobs with these words go in the second panel
 
 Curves = dict[str, list[tuple[int, float]]]  # "job/seed-N" -> steps and the mean of recent games
 

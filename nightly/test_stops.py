@@ -5,6 +5,7 @@ import pytest
 from nightly import stops
 
 
+@pytest.mark.profile("weekly")
 @pytest.mark.parametrize("shape", stops.SHAPES)
 def test_stops(shape, smoke, note, tmp_path):
     cells, failed = [cell for cell in stops.MATRIX if cell.startswith(shape)], {}
