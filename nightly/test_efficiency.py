@@ -17,6 +17,9 @@ class Stop(Exception):
     """SB3's hook between two rollouts has no other way to end training."""
 
 
+pytestmark = pytest.mark.profile("weekly")
+
+
 def is_solved(returns):
     return len(returns) >= EPISODES and fmean(returns[-EPISODES:]) >= SOLVED
 
@@ -48,7 +51,6 @@ def steps_in_sb3(seed, limit, folder):
     return model.num_timesteps
 
 
-@pytest.mark.profile("weekly")
 def test_cartpole_takes_no_more_steps_than_in_sb3(smoke, note, tmp_path):
     seeds, limit = (range(1), 1) if smoke else (range(10), MAX_STEPS)
     theirs = [steps_in_sb3(seed, limit, tmp_path) for seed in seeds]
