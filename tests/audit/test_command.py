@@ -91,6 +91,14 @@ def test_an_old_torch_is_refused(tmp_path):
     assert "torch 2.1.2 is too old" in report["text"]
 
 
+@pytest.mark.parametrize("options", [[], ["--env=Maze"]])
+def test_a_class_body_still_sees_the_frame_that_defines_it(options, tmp_path):
+    """The `overrides` package reads a class's bases from there, and Tianshou uses it."""
+    source = "import sys\nclass A: print('defined in', sys._getframe(1).f_code.co_name)"
+    report = audit(tmp_path, options=options, command=[sys.executable, "-c", source])
+    assert "defined in <module>" in report["text"]
+
+
 def test_a_factory_is_found_under_another_name(tmp_path):
     source = "class A: step = None\ndef build(): return A()\nmake = build"
     (tmp_path / "game.py").write_text(source)

@@ -1,17 +1,22 @@
-"""Finds the envs that the script makes, and hands each to the scripted env."""
+"""Finds the envs that the script makes, and hands each to the scripted env.
+
+Nothing here wraps the building of a class: some libraries read the frame below a class's body.
+"""
 
 from __future__ import annotations
 
-import builtins
 import functools
 import os
 import sys
 import threading
-from types import FrameType, FunctionType
+from inspect import CO_OPTIMIZED
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from . import journal
 from .imports import after_import
+
+LIBRARIES = sys.prefix, sys.base_prefix, "<frozen"  # how the names of their files start
 
 
 def take_over(env: Any) -> None:
@@ -53,31 +58,26 @@ def _taken_over(env: Any) -> Any:
 class _Named:
     """The class or factory of `--env`, written as NAME, module:NAME or file.py:NAME.
 
-    It may be defined in the script itself, which is never imported. So a class is caught as it is
-    built, and a factory as it returns.
+    It may be defined in the script itself, which is never imported. So a class is caught as its
+    body ends, and a factory as it returns.
     """
 
     def __init__(self, spec: str) -> None:
         self.where, _, self.name = spec.rpartition(":" if ":" in spec else ".")
         if self.where.endswith(".py"):
             self.where = journal.SHADOWS.original(os.path.abspath(self.where))
-        self.build_class = builtins.__build_class__
 
     def is_home(self, namespace: dict[str, Any]) -> bool:
         file = journal.SHADOWS.original(os.path.abspath(namespace.get("__file__", "")))
         stem, module = os.path.splitext(os.path.basename(file))[0], namespace.get("__name__", "")
         return self.where in ("", file, stem) or f"{module}.".startswith(f"{self.where}.")
 
-    def on_class(self, body: Any, name: str, /, *bases: Any, **kwargs: Any) -> Any:
-        built = self.build_class(body, name, *bases, **kwargs)
-        if name == self.name and self.is_home(body.__globals__):
-            built.__new__ = _new_scripted_env
-        return built
-
     def on_call(self, frame: FrameType, event: str, value: Any) -> Any:
         if frame.f_code.co_name != self.name or not self.is_home(frame.f_globals):
             return None
-        if event == "return" and hasattr(value, "step"):
+        if event == "return" and _is_class_body(frame.f_code):
+            frame.f_locals["__new__"] = _new_scripted_env
+        elif event == "return" and hasattr(value, "step"):
             take_over(value)
         return self.on_call
 
@@ -98,23 +98,32 @@ def _new_scripted_env(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     return env
 
 
-def _note_games(build_class: Any, body: Any, name: str, /, *bases: Any, **kwargs: Any) -> Any:
-    """Classes of the script's own that `--env` could name."""
-    built = build_class(body, name, *bases, **kwargs)
-    is_own = not body.__code__.co_filename.startswith((sys.prefix, sys.base_prefix, "<frozen"))
-    if is_own and {"reset", "step"} <= getattr(built, "__dict__", {}).keys():
-        journal.remark("game", name)
-    return built
+def _is_class_body(code: CodeType) -> bool:
+    return not code.co_flags & CO_OPTIMIZED
+
+
+def _note_games(code: CodeType) -> None:
+    """Classes in this code that `--env` could name."""
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            if _is_class_body(inner) and {"reset", "step"} <= set(inner.co_names):
+                journal.remark("game", inner.co_name)
+            _note_games(inner)
+
+
+def _search_own_code(event: str, arguments: tuple[Any, ...]) -> None:
+    code = arguments[0] if event == "exec" else None
+    if isinstance(code, CodeType) and not code.co_filename.startswith(LIBRARIES):
+        _note_games(code)
 
 
 def install(named: str | None) -> None:
     if named is None:
-        builtins.__build_class__ = functools.partial(_note_games, builtins.__build_class__)
+        sys.addaudithook(_search_own_code)
         for gym in ("gym", "gymnasium"):
             after_import(f"{gym}.envs.registration", _take_over_made_envs)
         return
     finder = _Named(named)
     after_import(finder.where, finder.on_import)
-    builtins.__build_class__ = finder.on_class
     threading.settrace(finder.on_call)
     sys.settrace(finder.on_call)
