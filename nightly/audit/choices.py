@@ -27,6 +27,19 @@ PROJECTION = """moved = (reward[:, None] + discount[:, None] * Z).clamp(-4, 4)
 PENDULUM = "--env", "Pendulum-v1"
 SOFT = dict(gamma=0.95, learned_temperature=True, target_entropy=-2, target_tau=0.02)
 GAUSSIAN = "Normal(self.actor(obs), self.log_std.exp())"
+# As TorchRL has them: each parameter is [twins, ...], and the actor's loss gets them detached.
+STACKED_TWINS = """def stacked():
+    pairs = zip(mlp(7, 1).parameters(), mlp(7, 1).parameters())
+    return nn.ParameterList(torch.stack(pair).detach() for pair in pairs)
+
+
+def values(critics, obs, action):
+    inputs = torch.cat([obs, action], 1)
+    critic = lambda *p: F.linear(F.linear(inputs, *p[:2]).tanh(), *p[2:])[:, 0]
+    return torch.vmap(critic)(*critics)
+
+
+def unused("""
 
 CHOICES = {
     "vector": Small(
@@ -81,6 +94,42 @@ CHOICES = {
         "sac",
         SOFT,
         [("log_alpha.detach().exp()", "log_alpha.exp()"), ("2).exp())", "2).exp() * 2.5)")],
+    ),
+    "twins-in-one-tensor-and-one-backward": Small(
+        "sac",
+        "sac",
+        SOFT,
+        [
+            ("def values(", STACKED_TWINS),
+            ("nn.ModuleList([mlp(7, 1), mlp(7, 1)])", "stacked()"),
+            ("step(optimizers[0], ", "critics_loss = ("),
+            (
+                "values(critics, obs, proposed)",
+                "values([p.detach() for p in critics], obs, proposed)",
+            ),
+            ("step(optimizers[1], ", "step(optimizers[0], critics_loss + "),
+            ("= critics.parameters(), actor", "= [*critics, *actor.parameters()], actor"),
+        ],
+    ),
+    "another-distribution-before-the-draw": Small(
+        "sac", "sac", SOFT, [("    x = policy", "    Normal(mean, log_std.exp())\n    x = policy")]
+    ),
+    "a-first-layer-for-the-action-and-a-stack-into-a-buffer": Small(
+        "td3",
+        "td3",
+        dict(gamma=0.95, policy_delay=2),
+        [
+            ("nn.Linear(18, 16), nn.Linear(16, 1)", "nn.Linear(2, 16), nn.Linear(32, 1)"),
+            (".relu(), action], 1)", ".relu(), self.second(action).relu()], 1)"),
+            ("self.head(self.second(features).tanh())", "self.head(features)"),
+            ("target_critics]).amin(0)", "target_critics], out=torch.empty(2, BATCH)).amin(0)"),
+        ],
+    ),
+    "a-softmax-that-is-not-used": Small(
+        "distributional_dqn",
+        "c51",
+        dict(gamma=0.95, target_tau=1),
+        [("        q = self.value(", "        advantages.softmax(2)\n        q = self.value(")],
     ),
     "target-networks-left-in-the-graph": Small(
         "td3",

@@ -22,6 +22,10 @@ LIVE = [
     "four-results",
     "discrete-observation-in-bits",
     "agents-in-dicts",
+    "twins-in-one-tensor-and-one-backward",
+    "another-distribution-before-the-draw",
+    "a-first-layer-for-the-action-and-a-stack-into-a-buffer",
+    "a-softmax-that-is-not-used",
 ]
 
 

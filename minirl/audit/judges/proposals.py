@@ -33,7 +33,8 @@ def judge_proposals(heads: Heads) -> Iterator[Finding]:
     yield (fresh := _judge_next(heads, ahead) if ahead else Check("next_action").too_few("targets"))
     if not heads.policy.family and fresh.verdict == "pass" and units.verdict != "fail":
         first = [answer for answer in ahead if answer.output.layers == ahead[0].output.layers]
-        yield from judge_smoothing(heads.proposals, first, bounds)
+        # A target actor that is made of plain tensors is known only from its second use on.
+        yield from judge_smoothing(heads.proposals, [a for a in first if a.output.source], bounds)
 
 
 def _judge_stored(heads: Heads, stored: list[Answer]) -> tuple[Result, Array]:

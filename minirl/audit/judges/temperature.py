@@ -62,8 +62,10 @@ def _judge_loss(
     heads, lines = fit.part.heads, []
     answers = [a for a in heads.roles.policies if a.output.path == heads.policy.paths[0]]
     latest = np.searchsorted([answer.time for answer in answers], times)
+    drawn = [a.output for a in heads.roles.answers if a.output.stage == "draw"]
+    draws = {parent: draw.values for draw in drawn[::-1] for parent in draw.parents}  # the first
     for back in 1, 2, 3:  # other rows may have gone through the policy since
-        entropy = np.array([_entropy(fit, answers[max(index - back, 0)]) for index in latest])
+        entropy = np.array([_entropy(fit, answers[max(i - back, 0)], draws) for i in latest])
         known = np.isfinite(entropy)
         for y in (gradient[known], (gradient / np.exp(value))[known]) if known.sum() >= 8 else ():
             line = np.polyfit(entropy[known], y, 1)
@@ -89,14 +91,12 @@ def _judge_loss(
         yield check.passed()
 
 
-def _entropy(fit: Fit, answer: Answer) -> float:
+def _entropy(fit: Fit, answer: Answer, draws: dict[int, Array]) -> float:
     """Of the policy in that batch, as the paper estimates it."""
     heads, values = fit.part.heads, answer.output.values
     step = Step(heads, fit.part.visits)
     if not heads.policy.is_categorical:
-        draw = heads.recording.answers.get(answer.output.number + 2)  # after the mean and the std
-        is_drawn = draw and draw.output.stage == "draw"
-        step.rsample = tensor(draw.output.values if draw and is_drawn else values * np.nan)
+        step.rsample = tensor(draws.get(answer.output.number, values * np.nan))
         values = heads.policy.parameters(answer)
     step.policy = step.distribution(tensor(values.clip(min=-1e4)))
     return -float(fit.paper.log_prob(step).mean())

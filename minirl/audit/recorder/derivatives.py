@@ -60,18 +60,19 @@ def record_backward(
     taps, leaves = _walk(losses)
     leaves = [leaf for leaf in leaves if not only or any(leaf is one for one in only)]
     taps = {t: edge for t, edge in taps.items() if all(map(parameters.is_head, t.layers))}
-    numbers = [parameters.number(leaf) for leaf in leaves]
+    holders = {number: leaf for leaf in leaves for number in parameters.parts(leaf)}
+    index = {number: i for leaf in leaves for number, i in parameters.parts(leaf).items()}
     carried = {
-        number: leaf.grad is not None and bool(leaf.grad.to_dense().any())
-        for number, leaf in zip(numbers, leaves)
+        number: leaf.grad is not None and bool(leaf.grad.to_dense()[index[number]].any())
+        for number, leaf in holders.items()
     }
     parameters.record()
     bare = {
         number: leaf
-        for number, leaf in zip(numbers, leaves)
+        for number, leaf in holders.items()
         if number not in parameters.layer_of and leaf.numel() <= MAX_BARE_SIZE
     }
-    heads = {n: leaf for n, leaf in zip(numbers, leaves) if any(n in t.layers for t in taps)}
+    heads = {n: leaf for n, leaf in holders.items() if any(n in t.layers for t in taps)}
     places: dict[Any, Any] = {**taps, **bare, **heads}
     found, derivatives = {}, []
     if places:
@@ -89,7 +90,7 @@ def record_backward(
             carried,
             {n: (as_array(bare[n], 1)[0], as_array(found[n], 1)[0]) for n in bare if n in found},
             {t.number: as_array(found[t], t.length) for t in _unmasked(taps) if t in found},
-            {number: sample(found[number]) for number in heads if number in found},
+            {n: sample(found[n][index[n]]) for n in heads if n in found},
             journal.caller()[0],
         )
     )

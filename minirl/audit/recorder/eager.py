@@ -16,7 +16,7 @@ from . import journal
 def _loop(*given: Any, **kwargs: Any) -> Any:
     """In place of `vmap`, within which a tensor has no numbers that can be read."""
     func, size, in_axes, args, structure, out_axes, _randomness = given
-    columns = [[a] * size if axis is None else a.unbind(axis) for a, axis in zip(args, in_axes)]
+    columns = [_copies(a, size) if i is None else a.unbind(i) for a, i in zip(args, in_axes)]
     results = [func(*pytree.tree_unflatten(row, structure), **kwargs) for row in zip(*columns)]
     flat = [pytree.tree_flatten(one, is_leaf=lambda x: hasattr(x, "unbind")) for one in results]
     leaves, layout = zip(*(leaves for leaves, _ in flat)), flat[0][1]
@@ -24,6 +24,12 @@ def _loop(*given: Any, **kwargs: Any) -> Any:
     axes = [out_axes] * layout.num_leaves if is_shared else pytree.tree_leaves(out_axes)
     stacked = [x[0] if axis is None else torch.stack(x, axis) for x, axis in zip(leaves, axes)]
     return pytree.tree_unflatten(stacked, layout)
+
+
+def _copies(argument: Any, count: int) -> list[Any]:
+    """A module writes its results into the TensorDict that it is given."""
+    is_container = hasattr(argument, "unbind") and not isinstance(argument, torch.Tensor)
+    return [copy.copy(argument) if is_container else argument for _ in range(count)]
 
 
 def _compile_only_to_save(name: str) -> None:

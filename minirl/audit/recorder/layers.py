@@ -72,7 +72,8 @@ class Layers:
         for index, tensor in enumerate(tensors_in([result])):
             mark(tensor, self._of_state(trace, name, args) if index else trace)
         if name == "linear" and own and self.parameters.is_head(*layers):
-            self._answer(result, trace, own[0])
+            is_detached = own[0].requires_grad and not others[0].requires_grad
+            self._answer(result, trace, own[0], is_detached)
             self._try_rows(result, trace)
 
     def _try_rows(self, result: Tensor, trace: Trace) -> None:
@@ -81,7 +82,8 @@ class Layers:
         if trace.layers in self.tried or self.has_memory or rows is None or trace.rows is None:
             return
         others = torch.from_numpy(rows[:, 0] != trace.rows[0, 0])
-        if features.requires_grad and result.requires_grad and others.any():
+        # A critic's latest first layer may be the one that reads the action.
+        if features.requires_grad and result.requires_grad and others.any() and not others.all():
             first = result.flatten()[: result.shape[-1]].sum()
             (slopes,) = torch.autograd.grad(first, features, retain_graph=True, allow_unused=True)
             if slopes is not None:
@@ -127,8 +129,11 @@ class Layers:
         since = journal.now() if subsamples.any() else 0  # zeros are an empty state
         return Trace(np.stack([rows, np.zeros_like(rows)], 1), since=since)
 
-    def _answer(self, result: Tensor, trace: Trace, weight: Tensor) -> None:
-        """A head is a linear layer that feeds no other. Each one counts until it is seen to."""
+    def _answer(self, result: Tensor, trace: Trace, weight: Tensor, is_detached: bool) -> None:
+        """A head is a linear layer that feeds no other. Each one counts until it is seen to.
+
+        A gradient that passes detached weights does not train them, and so is not recorded.
+        """
         width = result.shape[-1]
         if trace.rows is None:
             return
@@ -140,4 +145,5 @@ class Layers:
             # The graph stays whole, since a linear layer's gradient does not need its result.
             scripted = torch.from_numpy(self.puppet.answers(trace.rows[:, 0], width, version))
             result.data.copy_(scripted.view(result.shape))
-        record_output(result, trace._replace(real=real, version=checksum), "head", f"head{width}")
+        trace = trace._replace(real=real, version=checksum)
+        record_output(result, trace, "head", f"head{width}", tapped=not is_detached)

@@ -64,6 +64,7 @@ def rows_after_move(
     else:
         like = lead if name in JOINS and _joins_features(name, args, kwargs) else None
         source = [numbering.of(tensor, like) for tensor in args[0]]
+    kwargs = {key: x for key, x in kwargs.items() if key != "out"}  # which has the real result
     return list(map(numbering.rows, tensors_in([func(source, *args[1:], **kwargs)])))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
@@ -60,6 +61,9 @@ class Watcher(TorchFunctionMode):
             if func is F.linear and (args[0].dim() == 1 or len(args[0]) == 1):
                 journal.remark("asked", "the script asked its network about one observation")
             return func(*args, **kwargs)
+        if types and not issubclass(types[0], Tensor):
+            with self:  # a container, such as a TensorDict, calls torch for each of its tensors
+                return types[0].__torch_function__(func, types, args, kwargs)
         name = _name(func)
         if name in LAYERS and args and isinstance(args[0], Tensor):
             precision.refuse_half(args[0])  # first, since without autocast the layer may crash
@@ -216,13 +220,15 @@ def _watch_clipping(parameters_seen: Parameters, real: Callable[..., Any]) -> Ca
     return clip_grad_norm_
 
 
-def _watch_optimizers() -> None:
+def _watch_optimizers(parameters: Parameters) -> None:
     real = torch.optim.Optimizer.__init__
 
     @functools.wraps(real)
-    def init(*args: Any, **kwargs: Any) -> None:
+    def init(optimizer: Any, *args: Any, **kwargs: Any) -> None:
         journal.remark("optimizer", "the script has made one", journal.caller()[0])
-        real(*args, **kwargs)
+        real(optimizer, *args, **kwargs)
+        given = (one for group in optimizer.param_groups for one in group["params"])
+        parameters.optimized.update((one.data_ptr(), one) for one in given if not is_lazy(one))
 
     torch.optim.Optimizer.__init__ = init  # type: ignore[method-assign]
 
@@ -248,6 +254,6 @@ def install() -> None:
         lambda *_: journal.remark("network", "the script has made one with torch")
     )
     env.before_step.append(watcher.before_env_step)
-    _watch_optimizers()
+    _watch_optimizers(watcher.parameters)
     _watch_threads(watcher)
     watcher.__enter__()  # type: ignore[no-untyped-call]  # for the rest of the process

@@ -44,6 +44,8 @@ class Parameters:
         self.sketches: dict[int, float] = {}
         self.origins: Any = WeakTensorKeyDictionary()
         self.used_once: Any = WeakTensorKeyDictionary()
+        self.optimized: dict[int, Tensor] = {}  # by address
+        self.ensembles: dict[int, tuple[Tensor, list[Tensor]]] = {}  # by id: a stack, its members
         self.described = 0, 0  # by which process, and how many
         self.has_stepped = False
         self.addresses: set[int] = set()
@@ -54,6 +56,12 @@ class Parameters:
             self.tensors[number], self.sites[number] = parameter, journal.caller()[0]
         return self.numbers[id(parameter)]
 
+    def parts(self, parameter: Tensor) -> dict[int, Any]:
+        """The number of each parameter that this tensor holds, and its index in there."""
+        if id(parameter) not in self.ensembles:
+            return {self.number(parameter): ...}
+        return {self.number(one): i for i, one in enumerate(self.ensembles[id(parameter)][1])}
+
     def origin(self, weight: Tensor, may_be_plain: bool) -> Tensor | None:
         """The parameter that a layer's weight is, or is computed from, as a noisy layer's is.
 
@@ -61,12 +69,30 @@ class Parameters:
         """
         if isinstance(weight, nn.Parameter):
             return weight
+        owner = self.optimized.get(weight.data_ptr())
+        if owner is not None and owner.device == weight.device and owner.is_set_to(weight):
+            return owner  # which the script has detached
+        if (base := weight._base) is not None and base.shape[1:] == weight.shape:
+            self.used_once[base] = True  # its first member must not be left out
+            stack = self.origin(base, may_be_plain)
+            index = (weight.storage_offset() - base.storage_offset()) // base.stride(0)
+            return None if stack is None else self._members(stack)[index]
         if may_be_plain and weight not in self.origins and not weight.requires_grad:
             if weight in self.used_once:
                 return weight
             self.used_once[weight] = True
         found: Tensor | None = self.origins.get(weight)
         return found
+
+    def _members(self, stack: Tensor) -> list[Tensor]:
+        """TorchRL keeps twin critics in one tensor, [twins, ...]. Each counts as a parameter."""
+        if id(stack) not in self.ensembles:
+            members = [one.detach().requires_grad_(stack.requires_grad) for one in stack.data]
+            self.ensembles[id(stack)] = stack, members
+        return self.ensembles[id(stack)][1]
+
+    def _is_known(self, parameter: Tensor) -> bool:
+        return id(parameter) in self.numbers or id(parameter) in self.ensembles
 
     def add_layer(self, parameters: list[Tensor], after: Iterable[int]) -> int:
         layer = self.number(parameters[0])
@@ -102,9 +128,10 @@ class Parameters:
 
     def record_applied(self, parameters: Iterable[Tensor], gradients: Iterable[Any]) -> None:
         given = {
-            self.numbers[id(parameter)]: gradient.detach().to_dense()
+            number: gradient.detach().to_dense()[index]
             for parameter, gradient in zip(parameters, gradients)
-            if id(parameter) in self.numbers and gradient is not None and gradient.numel()
+            if self._is_known(parameter) and gradient is not None and gradient.numel()
+            for number, index in self.parts(parameter).items()
         }
         norms = {number: float(gradient.norm()) for number, gradient in given.items()}
         largest = max((float(gradient.abs().max()) for gradient in given.values()), default=0.0)
@@ -116,7 +143,7 @@ class Parameters:
         self.has_stepped = True
 
     def record_clipping(self, parameters: list[Tensor], limit: float, scaled: bool | None) -> None:
-        known = frozenset(self.numbers[id(p)] for p in parameters if id(p) in self.numbers)
+        known = frozenset(n for p in parameters if self._is_known(p) for n in self.parts(p))
         journal.write(Clipping(known, limit, journal.caller()[0], scaled))
 
     def _describe(self) -> None:

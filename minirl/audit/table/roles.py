@@ -54,7 +54,8 @@ class Roles:
     def values(self) -> list[Answer]:
         """The answers of the trained value heads, and of their copies."""
         path = self.value.output.path if self.value else "head1"
-        alike = (answer for answer in self.answers if answer.output.path == path)
+        heads = len(self.value.output.layers) if self.value else 1
+        alike = (a for a in self.answers if (a.output.path, len(a.output.layers)) == (path, heads))
         return self.critiques or [a for a in alike if a.kind not in self.policy_sources]
 
     def by_action(self, values: Array) -> Array:
