@@ -74,7 +74,7 @@ peers: $(READY) $(addprefix peer-,sb3 rllib torchrl tianshou sbx)  ## the checke
 	$(if $(ARGS),,cp $(SCORES)/scoreboard.md docs/)
 
 # Cells that fail or crash (exit codes 1 and 3) are what the scoreboard is for.
-peer-%: scripts-%
+peer-%: scripts-% audits-%
 	$(PEERS)/$*/bin/minirl check $* --evidence both --json $(SCORES)/$*.json \
 	  --html $(SCORES)/$*.html $(ARGS) || [ $$? = 1 -o $$? = 3 ]
 
@@ -84,6 +84,17 @@ scripts-%: $(PEERS)/%/.installed
 	for script in nightly/peers/$*/*.py; do \
 	  $(<D)/bin/python $($*_runner) $$script > $(SCORES)/$*/$$(basename $$script .py).txt || exit; \
 	done
+
+# The algorithms that no adapter drives, and the options that an audit of one needs.
+rllib_audits := impala c51 sac discrete-sac
+rllib_impala := --algorithm impala
+rllib_c51 := --expect dueling=mean
+torchrl_audits := a2c c51 ddpg td3 sac discrete-sac
+tianshou_audits := reinforce a2c c51 qrdqn ddpg td3 sac discrete-sac
+
+audits-%: $(PEERS)/%/.installed
+	$(foreach name,$($*_audits),$(<D)/bin/minirl audit --json $(SCORES)/$*/$(name).json $($*_$(name)) \
+	  -- $(<D)/bin/python nightly/peers/trainers/with_$*.py $(name) || [ $$? = 1 -o $$? = 3 ] || exit;)
 
 # Some of RLlib's scripts start Ray, which this keeps on the machine.
 rllib_runner := -c "import minirl.adapters.rllib.local, runpy, sys; runpy.run_path(sys.argv[1])"

@@ -1,6 +1,7 @@
 """Writes the scoreboard from what `make peers` leaves: python scoreboard.py FOLDER.
 
-FOLDER holds LIBRARY.json from `minirl check`, and LIBRARY/SCRIPT.txt with each script's output.
+FOLDER holds LIBRARY.json from `minirl check`, LIBRARY/ALGORITHM.json from each `minirl audit`, and
+LIBRARY/SCRIPT.txt with each script's output.
 """
 
 import json
@@ -13,6 +14,7 @@ from pathlib import Path
 from minirl.rules.result import BAD
 
 LIBRARIES = tomllib.loads(Path(__file__).with_name("findings.toml").read_text(encoding="utf-8"))
+TRAINERS = "nightly/peers/trainers"
 
 INTRODUCTION = """\
 # Scoreboard
@@ -39,10 +41,21 @@ def summary(library, report):
     return f"| {library['title']} | {report['versions'][library['package']]} | {counts} |"
 
 
+def read(path):
+    report = json.loads(path.read_bytes())
+    if report["trouble"]:  # one that ended early may have failed cells as well
+        sys.exit(f"{path}: {report['trouble']}")
+    return report
+
+
 def findings(name, results, folder):
-    library = LIBRARIES[name]
+    library, audits = LIBRARIES[name], sorted((folder / name).glob("*.json"))
+    results = results + [r | {"case": path.stem} for path in audits for r in read(path)["results"]]
     failed = [r for r in results if r["verdict"] in BAD or (r["verdict"] == "unread" and r["core"])]
     yield f"## {library['title']}"
+    if audits:
+        names = ", ".join(f"`{path.stem}`" for path in audits)
+        yield f"Beside its adapter's cases, the audit read [{names}](../{TRAINERS}/with_{name}.py)."
     for number, finding in enumerate(library["findings"], start=1):
         script = finding["script"]
         output = (folder / name / f"{script}.txt").read_text(encoding="utf-8").strip()
@@ -59,10 +72,7 @@ def findings(name, results, folder):
 
 
 def page(folder):
-    reports = {name: json.loads((folder / f"{name}.json").read_bytes()) for name in LIBRARIES}
-    for name, report in reports.items():  # one that ended early may have failed cells as well
-        if report["trouble"]:
-            sys.exit(f"{name}: {report['trouble']}")
+    reports = {name: read(folder / f"{name}.json") for name in LIBRARIES}
     rows = [summary(LIBRARIES[name], report) for name, report in reports.items()]
     blocks = ["\n".join([INTRODUCTION, *rows])]
     for name, report in reports.items():
