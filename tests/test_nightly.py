@@ -238,6 +238,17 @@ def test_a_job_trains_on_until_the_policy_itself_is_clear_of_the_threshold(
     assert len(set(seeds)) == len(seeds) == 8
 
 
+def test_two_learners_share_the_games_of_a_check(tmp_path):
+    settings = JOB.settings | {"learners": 2}
+    job = dataclasses.replace(JOB, settings=settings, threshold=-1000, episodes=8)
+    outcome, folder = convergence.run_seed(job, 0, tmp_path), tmp_path / "job/seed-0"
+    assert outcome.steps < 600
+    policy, first = minirl.load(folder), convergence.CHECK_SEED + outcome.steps
+    shares = [minirl.evaluate(policy, "CartPole-v1", 4, seed=first + n).returns for n in (0, 4)]
+    assert sum(shares[0]) != sum(shares[1])
+    assert read_metrics(folder)[-1]["checked_return"] == sum(map(sum, shares)) / 8
+
+
 @pytest.mark.parametrize(
     ("final", "meets", "words"),
     [
