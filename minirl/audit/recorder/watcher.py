@@ -230,7 +230,7 @@ def _watch_optimizers(parameters: Parameters) -> None:
         given = (one for group in optimizer.param_groups for one in group["params"])
         parameters.optimized.update((one.data_ptr(), one) for one in given if not is_lazy(one))
 
-    torch.optim.Optimizer.__init__ = init  # type: ignore[method-assign]
+    torch.optim.Optimizer.__init__ = init  # type: ignore[assignment, method-assign]
 
 
 def _watch_threads(watcher: Watcher) -> None:

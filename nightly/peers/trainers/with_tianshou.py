@@ -3,6 +3,8 @@
 import sys
 
 import gymnasium as gym
+import numpy as np
+import torch
 from tianshou import algorithm as algorithms
 from tianshou.algorithm.modelfree import c51, ddpg, discrete_sac, qrdqn, reinforce, sac
 from tianshou.algorithm.optim import AdamOptimizerFactory
@@ -13,6 +15,8 @@ from tianshou.trainer import OffPolicyTrainerParams, OnPolicyTrainerParams
 from tianshou.utils.net import continuous, discrete
 from tianshou.utils.net.common import Net
 
+np.random.seed(0)  # whether an action passes a bound within an audit is a matter of chance
+torch.manual_seed(0)
 NAME = sys.argv[1]
 ENV = "Pendulum-v1" if NAME in ("ddpg", "td3", "sac") else "CartPole-v1"
 envs = DummyVectorEnv([lambda: gym.make(ENV)] * 4)
