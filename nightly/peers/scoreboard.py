@@ -48,9 +48,16 @@ def read(path):
     return report
 
 
+def audited(path):
+    """An audit's results, as cells. What `--expect` compares is one rule there."""
+    for result in read(path)["results"]:
+        rule = "settings" if result["rule"].startswith("expect_") else result["rule"]
+        yield result | {"rule": rule, "case": path.stem}
+
+
 def findings(name, results, folder):
     library, audits = LIBRARIES[name], sorted((folder / name).glob("*.json"))
-    results = results + [r | {"case": path.stem} for path in audits for r in read(path)["results"]]
+    results = results + [result for path in audits for result in audited(path)]
     failed = [r for r in results if r["verdict"] in BAD or (r["verdict"] == "unread" and r["core"])]
     yield f"## {library['title']}"
     if audits:

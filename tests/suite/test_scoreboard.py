@@ -44,11 +44,11 @@ def test_a_failed_cell_links_to_its_finding_or_is_listed_as_untraced(tmp_path):
         (tmp_path / name).mkdir()
         for finding in library["findings"]:
             (tmp_path / name / f"{finding['script']}.txt").write_text("what it printed")
-    audit = {"results": [dict(rule="smoothing", case="", verdict="fail")]} | COMPLETE
-    (tmp_path / "tianshou" / "td3.json").write_text(json.dumps(audit))
+    audit = {"results": [dict(rule="expect_dueling", case="", verdict="fail")]} | COMPLETE
+    (tmp_path / "rllib" / "c51.json").write_text(json.dumps(audit))
 
     page = SCOREBOARD["page"](tmp_path)
-    assert "It breaks [`smoothing`](rules.md#smoothing)." in page
+    assert "It breaks [`settings`](rules.md#settings)." in page
     assert "| Stable-Baselines3 | 9.9 | documented choice: 2, crash: 1 |" in page
     assert "It breaks [`shifted_discrete_actions`](rules.md#shifted_discrete_actions)." in page
     assert "Not traced to a fault of Stable-Baselines3:** `reward[ppo]` (timeout)." in page
