@@ -11,9 +11,11 @@ def judge_padding(recording: Recording) -> Result:
     check = Check("padding", "a padded or burn-in row gets no gradient", recording.site(()))
     derivatives = [pair for update in recording.updates for pair in update.derivatives]
     padded = sum(int(answer.padding.sum()) for answer, _ in derivatives)
-    sizes = np.concatenate([np.abs(s.gradient[answer.padding]).max(1) for answer, s in derivatives])
-    if trained := np.count_nonzero(sizes):
-        found = f"{trained} of {padded} padded outputs got a gradient"
+    batches = [np.abs(s.gradient[answer.padding]).max(1) for answer, s in derivatives]
+    # A running normaliser turns its first observation into zeros, which look like padding.
+    if max(map(np.count_nonzero, batches)) > (0 if recording.names.exact else 1):
+        sizes = np.concatenate(batches)
+        found = f"{np.count_nonzero(sizes)} of {padded} padded outputs got a gradient"
         example = f"a row that is no observation had a gradient of {sizes.max():.3g}."
         return check.failed(faults.TRAINED_PADDING, found, example)
     return check.passed() if recording.world.lost_memories else _judge_burn_in(recording, check)
