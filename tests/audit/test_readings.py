@@ -26,6 +26,7 @@ LIVE = [
     "another-distribution-before-the-draw",
     "a-first-layer-for-the-action-and-a-stack-into-a-buffer",
     "a-softmax-that-is-not-used",
+    "noisy-layers",
 ]
 
 

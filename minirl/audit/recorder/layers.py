@@ -73,7 +73,7 @@ class Layers:
             mark(tensor, self._of_state(trace, name, args) if index else trace)
         if name == "linear" and own and self.parameters.is_head(*layers):
             is_detached = own[0].requires_grad and not others[0].requires_grad
-            self._answer(result, trace, own[0], is_detached)
+            self._answer(result, trace, own[0], is_detached and result.requires_grad)
             self._try_rows(result, trace)
 
     def _try_rows(self, result: Tensor, trace: Trace) -> None:
