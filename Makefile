@@ -36,6 +36,7 @@ nightly: $(READY)
 
 # Windows' own Python and wheels, under Wine. This needs Debian's wine and wine64, and micromamba.
 # Wine's explorer is switched off: it can outlive the process that starts it, and hold its pipes.
+# Python cannot start there if its output is a file, so keep a log with `make wine 2>&1 | tee LOG`.
 WINDOWS ?= .venv-windows
 WINE := env WINEPREFIX=$(abspath $(WINDOWS))/wine WINEDEBUG=-all KMP_AFFINITY=disabled \
   WINEDLLOVERRIDES="mscoree,mshtml,explorer.exe=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b" \

@@ -209,7 +209,7 @@ def tail(output: str) -> str:
     """A few short lines, without colours, control characters or a progress bar's earlier states."""
     lines = []
     for line in output.rstrip().split("\n")[-TAIL_LINES:]:
-        plain = Text.from_ansi(line.rstrip("\r")).plain.expandtabs()
+        plain = Text.from_ansi(line.rstrip("\r").rpartition("\r")[2]).plain.expandtabs()
         printable = "".join(filter(str.isprintable, plain))
         lines.append(printable if len(printable) <= TAIL_WIDTH else f"{printable[:TAIL_WIDTH]}...")
     return "\n".join(lines).strip()

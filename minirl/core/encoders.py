@@ -21,8 +21,8 @@ Encoder = nn.Module | Callable[[], nn.Module] | str
 # In place, which saves memory and makes ELU's gradient much cheaper.
 Activation = Callable[[Tensor], Tensor]
 ACTIVATIONS: dict[str, Activation] = {
-    "tanh": Tensor.tanh_,
-    "relu": Tensor.relu_,
+    "tanh": torch.tanh_,
+    "relu": torch.relu_,
     "elu": partial(nn.functional.elu, inplace=True),
 }
 

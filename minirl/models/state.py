@@ -33,8 +33,11 @@ class StateLayout:
         self.size = sum(self.sizes) + 1
 
     def flatten(self, state: Any) -> Tensor:
-        tensors = zip(self._structure().flatten_up_to(state), self.batch_axes, strict=True)
-        parts = [x.movedim(axis, 0).reshape(x.shape[axis], -1) for x, axis in tensors]
+        tensors, parts = self._structure().flatten_up_to(state), []
+        for x, shape, axis in zip(tensors, self.shapes, self.batch_axes, strict=True):
+            # In an export, torch 2.11 gives an nn.LSTM's state one axis too many.
+            x = x.reshape(*shape[:axis], -1, *shape[axis:])
+            parts.append(x.movedim(axis, 0).reshape(-1, shape.numel()))
         return torch.cat([*parts, parts[0].new_ones(len(parts[0]), 1)], 1)
 
     def unflatten(self, flat: Tensor) -> Any:

@@ -142,7 +142,7 @@ def _line(x: Array, y: Array) -> tuple[float, float] | None:
     """Without the worst fifth, since a few pairs are wrong, such as a final observation's."""
     kept = np.ones(len(x), bool)
     for _ in range(4):
-        slope, offset = np.linalg.lstsq(np.c_[x, np.ones(len(x))][kept], y[kept])[0]
+        slope, offset = np.linalg.lstsq(np.c_[x, np.ones(len(x))][kept], y[kept], rcond=None)[0]
         misses = np.abs(slope * x + offset - y)
         kept = misses <= np.quantile(misses, 0.8)
     return (slope, offset) if misses[kept].std() < 0.05 * y.std() else None

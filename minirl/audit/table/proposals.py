@@ -42,7 +42,7 @@ class Proposals:
         line, seen = np.full((2, self.dimensions), np.nan), self.of(self.climbed or self.answers)
         for column, (x, y) in enumerate(zip(seen.squashed.T, seen.action.T, strict=True)):
             rows = (y > y.min()) & (y < y.max()) & ~np.isnan(x)
-            found = np.linalg.lstsq(np.c_[x, np.ones(len(x))][rows], y[rows])[0]
+            found = np.linalg.lstsq(np.c_[x, np.ones(len(x))][rows], y[rows], rcond=None)[0]
             if rows.any() and np.abs(np.polyval(found, x) - y)[rows].max() < 1e-4 * np.ptp(y):
                 line[:, column] = found
         return line

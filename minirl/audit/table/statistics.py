@@ -28,7 +28,7 @@ def consensus(
     best = candidates[close(y[scored], candidates @ columns[scored].T, precision).sum(1).argmax()]
     for _ in range(2):
         fits = close(y, columns @ best, precision)
-        best = np.linalg.lstsq(columns[fits], y[fits])[0] if fits.any() else best
+        best = np.linalg.lstsq(columns[fits], y[fits], rcond=None)[0] if fits.any() else best
     return best, close(y, columns @ best, precision)
 
 
