@@ -61,8 +61,10 @@ class Lab(Judge):
         """
         self.device, fixed = self.bench.device, self.fixed(settings)
         slowness = min(max(1, Task.lr / (fixed.get("lr") or Task.lr)), MAX_SLOWNESS)
-        steps = round(STEPS * effort * slowness) * 2**self.attempt
-        chosen = {"case": self.case, "seed": self.seed, "steps": steps} | settings | fixed
+        # DQN learns from no more steps than its buffer holds, and its max makes their noise a bias.
+        sizes = {"steps": round(STEPS * effort * slowness), "replay_capacity": Task.replay_capacity}
+        grown = {} if "steps" in settings else {k: n * 2**self.attempt for k, n in sizes.items()}
+        chosen = {"case": self.case, "seed": self.seed} | grown | settings | fixed
         has_choices = _has_plain_choices(probe)
         boxed = has_choices and self.bench.only_box.get(self.case, False)
         try:

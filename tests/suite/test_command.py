@@ -53,12 +53,19 @@ def test_an_unknown_fault_is_not_guessed_at(tmp_path, adapter):
     assert (failure["verdict"], failure["diagnosis"]) == ("fail", "no known fault matches")
 
 
-@pytest.mark.parametrize(("slowness", "verdict"), [(100, "pass"), (600, "unread")])
-def test_a_slow_learner_gets_more_steps(tmp_path, adapter, slowness, verdict):
+@pytest.mark.parametrize(
+    ("lag", "verdict"),
+    [
+        ("200 / task.steps", "pass"),
+        ("1200 / task.steps", "unread"),
+        ("200 / task.replay_capacity", "pass"),
+    ],
+)
+def test_a_slow_learner_gets_more_steps(tmp_path, adapter, lag, verdict):
     addition = f"""
         learn = train
         def train(task):
-            agent, lag = learn(task), {slowness} * 2 / task.steps
+            agent, lag = learn(task), {lag}
             agent.table = {{key: values + lag + 0.02 for key, values in agent.table.items()}}
             return agent
     """
