@@ -1,6 +1,7 @@
 """`minirl nightly --jobs`: the file of jobs, any command as a job, and its verdicts."""
 
 import json
+import shutil
 import subprocess
 import sys
 from itertools import pairwise
@@ -77,6 +78,7 @@ def commit(home):
     return subprocess.check_output([*git, "rev-parse", "--short", "HEAD"], text=True).strip()
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="makes commits")
 def test_a_slow_decline_adds_up_and_every_report_names_its_commits(home, monkeypatch):
     """The area under the curve is 100 - 25 / SPEED, and a tenth of the rise is 9.8."""
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")

@@ -74,7 +74,7 @@ def job_fingerprint(job: NightlyJob, out: Path) -> str | None:
         files = {file for file in files_under(Path(job.home), out) if file.suffix == ".py"}
         files |= {*filter(os.path.isfile, [*mentioned, Path(program or "")])}
         files |= {file for pattern in job.depends_on for file in matching(job, pattern, out)}
-        parts.append({os.path.relpath(file, job.home): _file_digest(file) for file in files})
+        parts.append({_relative(file, job.home): _file_digest(file) for file in files})
     versions = _versions_around(program)
     return digest([*parts, versions]) if versions else None
 
@@ -102,6 +102,11 @@ def files_under(top: Path, out: Path | None) -> Iterator[Path]:
             if name.startswith((".", "__pycache__")) or path in seen or (path / VENV).exists():
                 inner.remove(name)
             seen.add(path)
+
+
+def _relative(file: Path, home: str) -> str:
+    """Without the drives, since Windows has no relative path from one to another."""
+    return os.path.relpath(*(os.path.splitdrive(os.path.abspath(path))[1] for path in (file, home)))
 
 
 def _file_digest(path: Path) -> str:

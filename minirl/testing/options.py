@@ -67,7 +67,7 @@ class CheckOptions(Options):
             raise SettingsError(f"--workers must be 1 or more, not {self.workers}")
         if self.python:  # its links are not followed: a virtual environment's Python is one
             path = user_path(self.python)
-            self.python = str(Path(shutil.which(path) or path).absolute())
+            self.python = str(Path(shutil.which(str(path)) or path).absolute())
         self.python_versions = versions_in(self.python) if self.python else None
         self.location = _locate(self.adapter)
 
