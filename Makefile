@@ -50,7 +50,7 @@ wine: $(WINDOWS)/.installed  ## the tests, the suite's quick subset and an audit
 	$(WINDOWS_INSTALL) .
 	$(WINDOWS_PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup tests regression $(ARGS)
 	$(WINDOWS_PYTHON) -m minirl check --quick
-	$(WINDOWS_PYTHON) -m minirl audit -- python nightly/audit/trainers/vector_ppo.py
+	$(WINDOWS_PYTHON) -m minirl audit -- $(WINDOWS)/python/python.exe nightly/audit/trainers/vector_ppo.py
 
 $(WINDOWS)/.installed: $(READY)
 	micromamba create --yes --quiet --prefix $(abspath $(WINDOWS))/python --channel conda-forge \
