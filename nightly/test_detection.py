@@ -36,6 +36,7 @@ def measured(out, request, note):
 
 
 @needs_sb3
+@weekly
 def test_detection_rate(measured, smoke, note):
     """Each fault of nightly/suite/faults, against the checks that it names."""
     faults = planted.FAULTS[: 1 if smoke else None]
