@@ -67,8 +67,6 @@ def test_one_cause_for_one_fault(measured, smoke, note):
 @pytest.mark.parametrize("adapter", mutants.FILES)
 def test_mutants(adapter, measured, smoke, note):
     """Each must be caught, unless nightly/suite/survivors.toml says why it is not."""
-    if smoke and adapter != "sb3":
-        pytest.skip("the same code as for SB3")
     sample = mutants.sample(adapter, 1 if smoke else MUTANTS)
     assert len(sample) == (1 if smoke else MUTANTS)
     survivors = [name for name, cell in measured(mutants.catcher_of, sample).items() if not cell]

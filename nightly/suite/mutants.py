@@ -44,12 +44,12 @@ def sample(adapter, size):
     baselines = screening.in_a_new_process(screening.baselines, adapter, seconds=300)
     mutants = [mutant for file in FILES[adapter] for mutant in mutants_of(file)]
     mutants.sort(key=lambda mutant: hashlib.sha256(f"{SEED} {mutant}".encode()).digest())
-    site = mutants[0].site
-    assert _screen(adapter, site, [each for each, _ in baselines]) == [], "a seed does not repeat"
+    unchanged = _screen(adapter, mutants[0].site, [each for each, _ in baselines])
+    assert unchanged == [], "a seed does not repeat"
 
     sampled = []
     for mutant in mutants:
-        place = str(site / mutant.file), mutant.line
+        place = mutant.file.removesuffix(".py").replace("/", "."), mutant.line
         reaching = [each for each, lines in baselines if place in lines]
         if reaching and len(sampled) < size:
             with tempfile.TemporaryDirectory() as folder:

@@ -74,11 +74,14 @@ def in_a_new_process(function, *arguments, seconds=20):
 
 
 def baselines(adapter):
-    """For each scenario that applies: (itself, its case, its numbers), and the lines it ran."""
+    """For each scenario that applies: (itself, its case, its numbers), and the lines it ran.
+
+    A line is known by its module's name, since two processes can spell one file's path differently.
+    """
     lines, found = set(), []
 
     def note(frame, event, _):
-        lines.add((frame.f_code.co_filename, frame.f_lineno))
+        lines.add((frame.f_globals["__name__"], frame.f_lineno))
         return note
 
     def enter(frame, event, _):
