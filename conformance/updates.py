@@ -69,7 +69,7 @@ def gradient_clipping(lab):
         lab.expect({"share of the way": tight / loose}, {"share of the way": 0}, 0.02)
 
 
-@check(only(EACH_FEATURE, "ppo", "dqn") + APPO)
+@check(only(EACH_FEATURE, "ppo", "dqn") + APPO, quick=PLAIN)
 def update_count(lab):
     """As in `lr_schedule`, every step has the same size. PPO gets two epochs of two minibatches."""
 
