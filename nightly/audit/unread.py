@@ -103,6 +103,18 @@ def frozen_first_layer(folder):
     assert verdicts(report)["row_independence"] == "unread", report["text"]
 
 
+def shaped_reward_at_a_time_limit(folder, bootstrap, time_limit):
+    """SB3 adds the final observation's value to the reward, and then treats every ending alike."""
+    shaped = f"        reward += {bootstrap} - reached[:, 0].abs()\n        rows.append("
+    edits = [
+        ("        rows.append(", shaped),
+        ("reward, terminated, ended)", "reward, ended, ended)"),
+    ]
+    write_trainer(folder, "vector_ppo", edits)
+    report = audit(folder)
+    assert not_passed(report) == {"time_limit": time_limit}, report["text"]
+
+
 # Each takes a folder.
 CHECKS = {
     "handwritten-memory": handwritten_memory,
@@ -117,6 +129,14 @@ CHECKS = {
         refresh_that_depends_on_real_episodes,
         condition="if ended and (episodes := locals().get('episodes', 0) + 1) % 10 == 0:",
         target_refresh="pass",
+    ),
+    "shaped-reward-holds-the-bootstrap": partial(
+        shaped_reward_at_a_time_limit,
+        bootstrap="GAMMA * next_value * (ended - terminated)",
+        time_limit="unread",
+    ),
+    "shaped-reward-lacks-the-bootstrap": partial(
+        shaped_reward_at_a_time_limit, bootstrap="0", time_limit="fail"
     ),
     "frozen-first-layer": frozen_first_layer,
     "priority-of-another-form": priority_of_another_form,

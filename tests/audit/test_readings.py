@@ -37,8 +37,9 @@ def test_the_settings_read_are_those_given(name, tmp_path):
     correct.check(tmp_path)
 
 
-def test_what_cannot_be_read_is_not_judged(tmp_path):
-    CHECKS["period-in-episodes"](tmp_path)
+@pytest.mark.parametrize("name", ["period-in-episodes", "shaped-reward-holds-the-bootstrap"])
+def test_what_cannot_be_read_is_not_judged(name, tmp_path):
+    CHECKS[name](tmp_path)
 
 
 @pytest.mark.parametrize("name", [name for name in SAVED if name not in PLANTED])

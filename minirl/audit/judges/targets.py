@@ -22,10 +22,14 @@ from minirl.audit.table.statistics import close, group_mean, rounded, share
 from minirl.audit.table.visits import groups
 from minirl.audit.variants import ORDINARY, normalizer
 from minirl.audit.variants.steps import situations
-from minirl.rules import faults
+from minirl.rules import Fault, faults
 
 LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "sub")  # where a value meets its target
 LARGEST_C_MAX = 2  # the paper's is 1
+FOLDED = Fault(
+    "the final observation's value is added to a shaped reward, and cannot be told from it",
+    "Keep the shaped reward in a variable such as `reward`, and add the value to a copy.",
+)
 
 
 def judge_targets(held: Held) -> Iterator[Finding]:
@@ -60,7 +64,9 @@ def _judge_endings(held: Held, rows: dict[str, Array]) -> Iterator[Finding]:
     for rule in ["termination", "time_limit", "rollout_end"][: 2 + (heads.data != "replay")]:
         check = _check(fit, rule)
         if occurs[rule] or (rule == "rollout_end" and trained.round[-1] < 3):
-            yield _judge(held, rule, rows[rule], fit.faults_of(rule))
+            result = _judge(held, rule, rows[rule], fit.faults_of(rule))
+            seems_cut = faults.TRUNCATION_AS_TERMINATION.name in result.faults
+            yield check.unread(FOLDED) if seems_cut and _reward_holds_next_value(fit) else result
         elif rule == "time_limit" and "endless" in heads.recording.world.remarks:
             yield Check(rule).passed("the env has no time limit")
         elif rule == "termination" and "no terminations" in heads.recording.world.remarks:
@@ -77,6 +83,18 @@ def _judge_endings(held: Held, rows: dict[str, Array]) -> Iterator[Finding]:
             shown = f"about {count:.0f} of them should have been in an update, and none was."
             found = "no step that terminates is trained on"
             yield check.failed(faults.NO_TERMINAL_STEPS, found, shown)
+
+
+def _reward_holds_next_value(fit: Fit) -> bool:
+    """At time limits, as in SB3. No shaping follows V(next) by itself, since that is scripted."""
+    if fit.part.heads.data == "replay" or not (shaped := fit.variants.get("shaped")):
+        return False
+    step, variables = fit.last, fit.part.heads.recording.world.variables
+    pairs = np.c_[variables[shaped.found][step.here], step.next.value.numpy()]
+    rows = np.flatnonzero(step.truncated.numpy() & np.isfinite(pairs).all(1))
+    pairs = pairs[rows[np.unique(step.here[rows], return_index=True)[1]]]
+    # Chance gives a correlation of 1 / sqrt(n), and seldom three times that.
+    return len(pairs) > 9 and np.corrcoef(pairs.T)[0, 1] * np.sqrt(len(pairs)) > 3
 
 
 def _judge(held: Held, rule: str, rows: Array, own: list[Variant]) -> Result:
