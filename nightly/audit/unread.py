@@ -127,7 +127,7 @@ CHECKS = {
     ),
     "period-in-episodes": partial(
         refresh_that_depends_on_real_episodes,
-        condition="if ended and (episodes := locals().get('episodes', 0) + 1) % 10 == 0:",
+        condition="if ended and (episodes := locals().get('episodes', 0) + 1) % 70 == 0:",
         target_refresh="pass",
     ),
     "shaped-reward-holds-the-bootstrap": partial(

@@ -107,7 +107,10 @@ def _read_period(
     # A refresh may wait for a round, so where rounds are uneven, each gap is a little off.
     strides = np.diff(np.unique(steps.taken_before(update_times, trained)))
     slack = strides.max() if np.ptp(strides) else 0
-    by_episode = len(refreshed) > 3 and _at_episode_ends(recording, refreshed)
+    by_episode = _at_episode_ends(recording, refreshed)
+    if by_episode and len(refreshed) <= 3:  # which may be chance
+        yield Setting("target_period", NOT_READ, "it may be counted in episodes", wants_more=True)
+        return
     for setting in (
         _period("target_period", steps.taken_before(refreshed, trained), slack, "env steps"),
         _period("target_period_updates", np.searchsorted(update_times, refreshed)),
