@@ -62,11 +62,18 @@ def refresh_that_depends_on_real_episodes(folder, condition, target_refresh):
 
 
 def priority_of_another_form(folder):
-    """It is not read as R2D2's."""
-    mixed = "mix * sizes.amax(0) + (1 - mix) * sizes.sum(0) / valid.sum(0)"
-    write_trainer(folder, "sequence_dqn", [(mixed, "sizes.square().sum(0).sqrt()")])
-    settings = audit(folder)["settings"]
-    assert (settings["prioritized"], settings["priority_mix"]) == (True, "unread"), settings
+    """It is not read as R2D2's, and fails only if that was expected."""
+    write_trainer(folder, "sequence_dqn", [("sizes.amax(0)", "sizes.amin(0)")])
+    report = audit(folder, options=["--expect", "priority_mix=0.7", "priority_alpha=0.8"])
+    expected = {"expect_priority_mix": "fail", "expect_priority_alpha": "unread"}
+    assert not_passed(report) == expected, report["text"]
+
+
+def constant_in_a_priority(folder):
+    """It may hide the mix, and must not pass for another form."""
+    write_trainer(folder, "sequence_dqn", [("priorities.clamp(min=1e-6)", "(priorities + 0.01)")])
+    report = audit(folder, options=["--expect", "priority_mix=0.7"])
+    assert "fail" not in verdicts(report).values(), report["text"]
 
 
 def lag_that_the_audit_made(folder):
@@ -140,6 +147,7 @@ CHECKS = {
     ),
     "frozen-first-layer": frozen_first_layer,
     "priority-of-another-form": priority_of_another_form,
+    "constant-in-a-priority": constant_in_a_priority,
     "lag-that-the-audit-made": lag_that_the_audit_made,
     "rounding-and-own-unscaling": rounding_and_own_unscaling,
 }

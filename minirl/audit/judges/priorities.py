@@ -17,6 +17,7 @@ SMALLEST_LOG_ERROR = np.log(0.02)  # below it, a priority is mostly the constant
 ALPHAS = np.linspace(-2, 2, 17)
 MIXES = np.linspace(1, 0, 101)
 MISFIT = 0.005  # in a log weight; half a step of MIXES moves one by less
+OTHER_FORM = 0.02  # a misfit that no constant of up to 0.01 in a priority would give
 
 
 class Draws:
@@ -95,6 +96,8 @@ def judge_priorities(replayed: Replayed, errors: Array, weights: Array) -> Itera
         if misfit > MISFIT:  # all of these were read with R2D2's form
             note = "the priority is no mix of the largest and the mean error"
             sizes = [Setting(setting.name, NOT_READ, note) for setting in sizes]
+        if misfit > OTHER_FORM:
+            sizes[-1] = Setting("priority_mix", "other", note)
     yield from sizes
 
     found = f"P({item}) ~ {size}^{alpha:.2f}"
