@@ -69,11 +69,11 @@ def priority_of_another_form(folder):
     assert not_passed(report) == expected, report["text"]
 
 
-def constant_in_a_priority(folder):
-    """It may hide the mix, and must not pass for another form."""
-    write_trainer(folder, "sequence_dqn", [("priorities.clamp(min=1e-6)", "(priorities + 0.01)")])
-    report = audit(folder, options=["--expect", "priority_mix=0.7"])
-    assert "fail" not in verdicts(report).values(), report["text"]
+def constant_in_a_priority(folder, trainer, edit, expected):
+    """It does not bend the settings that are read."""
+    write_trainer(folder, trainer, [edit])
+    report = audit(folder, options=["--expect", *expected])
+    assert not not_passed(report), report["text"]
 
 
 def lag_that_the_audit_made(folder):
@@ -147,7 +147,18 @@ CHECKS = {
     ),
     "frozen-first-layer": frozen_first_layer,
     "priority-of-another-form": priority_of_another_form,
-    "constant-in-a-priority": constant_in_a_priority,
+    "constant-in-a-sequence's-priority": partial(
+        constant_in_a_priority,
+        trainer="sequence_dqn",
+        edit=("priorities.clamp(min=1e-6)", "(priorities + 0.05)"),
+        expected=["priority_mix=0.7"],
+    ),
+    "constant-in-a-step's-priority": partial(
+        constant_in_a_priority,
+        trainer="rainbow_dqn",
+        edit=("+ 1e-4", "+ 0.1"),
+        expected=["priority_alpha=0.7", "importance_exponent=0.35"],
+    ),
     "lag-that-the-audit-made": lag_that_the_audit_made,
     "rounding-and-own-unscaling": rounding_and_own_unscaling,
 }

@@ -1,6 +1,7 @@
 """How often a DQN draws each step or sequence, and with what weight."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,9 @@ from minirl.rules import faults
 SMALLEST_LOG_ERROR = np.log(0.02)  # below it, a priority is mostly the constant that scripts add
 ALPHAS = np.linspace(-2, 2, 17)
 MIXES = np.linspace(1, 0, 101)
+CONSTANTS = np.append(0, np.geomspace(0.001, 1, 61))  # that a script may add to each priority
 MISFIT = 0.005  # in a log weight; half a step of MIXES moves one by less
-OTHER_FORM = 0.02  # a misfit that no constant of up to 0.01 in a priority would give
+OTHER_FORM = 0.02  # a misfit far beyond what lies between the mixes and constants that are tried
 
 
 class Draws:
@@ -43,9 +45,9 @@ class Draws:
             self.previous[rows] = latest[self.item[rows]]
             latest[self.item[rows]] = rows
 
-    def log_priorities(self, mix: float) -> Array:
+    def log_priorities(self, mix: float, constant: float) -> Array:
         """That each draw left its item with (R2D2's mix of the largest error and the mean one)."""
-        return np.asarray(np.log(mix * self.max + (1 - mix) * self.mean + 1e-9))
+        return np.asarray(np.log(mix * self.max + (1 - mix) * self.mean + constant + 1e-9))
 
     def before(self, column: Array) -> Array:
         """What each item had from its last draw, or NaN."""
@@ -55,6 +57,7 @@ class Draws:
 class Weighting(NamedTuple):
     misfit: float  # of the best line through log weight and log priority
     mix: float
+    constant: float
     exponent: float  # weight ~ priority^-exponent; 0 if they are unrelated
     differ: bool  # whether weights differ within an update at all
 
@@ -69,9 +72,9 @@ def judge_priorities(replayed: Replayed, errors: Array, weights: Array) -> Itera
     rule = "sequence_weights" if has_memory else "importance_weights"
     weighing = Check(rule, f"weight ~ P({item})^-beta", site)
 
-    weightings = [_read_weights(draws, mix) for mix in MIXES[: None if draws.is_sequence else 1]]
-    misfit, mix, exponent, weighted = min(weightings, key=lambda weighting: weighting.misfit)
-    alpha, deviation = _read_sampling(draws, draws.log_priorities(mix if exponent else 0.9))
+    misfit, mix, constant, exponent, weighted = _fit_priority(draws)
+    log_priorities = draws.log_priorities(mix if exponent else 0.9, constant)
+    alpha, deviation = _read_sampling(draws, log_priorities)
     prioritized = abs(alpha) > SIGMAS * deviation
     if deviation > 0.05:
         yield from (
@@ -130,7 +133,7 @@ def judge_loss_weights(replayed: Replayed, losses: Array, weights: Array) -> Ite
     check = Check(
         "importance_weights", "weight ~ last loss^-(alpha beta)", replayed.recording.site(())
     )
-    found = _read_weights(Draws(replayed, losses, weights), 1.0)
+    found = _read_weights(Draws(replayed, losses, weights), mix=1.0, constant=0.0)
     if found.exponent and found.misfit < MISFIT:
         yield Setting("prioritized", True)
         yield Setting("importance_exponent", rounded(found.exponent, 0.01), precision=0.03)
@@ -169,16 +172,26 @@ def _read_sampling(draws: Draws, log_priorities: Array) -> tuple[float, float]:
     return alpha, float(np.interp(alpha, ALPHAS, variance) + 1e-9) ** -0.5
 
 
-def _read_weights(draws: Draws, mix: float) -> Weighting:
-    last = draws.before(draws.log_priorities(mix))
+def _fit_priority(draws: Draws) -> Weighting:
+    """The mix and the constant that explain the weights best. A constant counts only if it fits."""
+    mixes, by_misfit = MIXES if draws.is_sequence else [1.0], attrgetter("misfit")
+    plain = min((_read_weights(draws, mix, 0.0) for mix in mixes), key=by_misfit)
+    best = min((_read_weights(draws, plain.mix, each) for each in CONSTANTS), key=by_misfit)
+    best = min((_read_weights(draws, mix, best.constant) for mix in mixes), key=by_misfit)
+    return best if best.misfit < MISFIT else plain
+
+
+def _read_weights(draws: Draws, mix: float, constant: float) -> Weighting:
+    last = draws.before(draws.log_priorities(mix, constant))
     rows = (draws.weight > 0) & (last > SMALLEST_LOG_ERROR)
     if not rows.any():
-        return Weighting(0.0, mix, 0.0, False)
+        return Weighting(0.0, mix, constant, 0.0, False)
     update = np.unique(draws.time[rows], return_inverse=True)[1]
     sizes, weights = last[rows], np.log(draws.weight[rows])
     sizes, weights = sizes - group_mean(sizes, update), weights - group_mean(weights, update)
     differ = share(np.abs(weights) > 1e-3) > 0.2
     if not differ or abs(np.corrcoef(sizes, weights)[0, 1]) < 0.25:
-        return Weighting(1.0, mix, 0.0, differ)
+        return Weighting(1.0, mix, constant, 0.0, differ)
     slope = float(np.median(weights[sizes != 0] / sizes[sizes != 0]))
-    return Weighting(float(np.median(np.abs(weights - slope * sizes))), mix, -slope, True)
+    misfit = float(np.median(np.abs(weights - slope * sizes)))
+    return Weighting(misfit, mix, constant, -slope, True)
