@@ -103,7 +103,7 @@ for name, row in MANY_PARTS.items():
 
 @check(PPO + DQN + only(MASKED, "ppo", "dqn"))
 def many_actions(lab):
-    """Pay rises with the index, from 0 to 1. With a mask, a random half is legal at each step."""
+    """Actions pay evenly from 0 to 1. With a mask, a random half is legal at each step."""
     lab.needs_discrete()
 
     def require_good_pay(actions):

@@ -110,7 +110,7 @@ class Dice(OneState):
 
 
 class Haystack(OneState):
-    """A higher action pays more, up to 1. Under a mask, about half are legal, anew at each step."""
+    """Actions pay from 0 to 1. Under a mask, about half are legal, anew at each step."""
 
     def __init__(self, actions: int = 200) -> None:
         super().__init__()
@@ -123,7 +123,9 @@ class Haystack(OneState):
         return observation, {"legal": np.flatnonzero(self.np_random.random(self.actions) < 0.5)}
 
     def reward(self, action: Any) -> float:
-        return float(action / self.actions)
+        # The best come early, since a softmax's sum rounds away the small terms after a large one.
+        # The worst come before them, for a trainer that reaches only the first actions.
+        return float(1 - (action / self.actions - 1 / 8) % 1)
 
 
 class Stacked(gym.Wrapper):
