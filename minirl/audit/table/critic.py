@@ -4,8 +4,6 @@ Most trainers make them once, before a round. Some make them anew for each epoch
 stretch of updates that share one set.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from minirl.audit.table import Array
@@ -97,12 +95,14 @@ class UpdateCritic(Critic):
         successors = errors.successors(steps)
         is_final = (successors >= 0) & steps.final[errors.observation[successors]]
         successors = np.where(is_final, successors[successors], successors)  # past a row of its own
-        goes_on = errors.trained[successors]
-        if (successors >= 0).any():  # a step's successor may be in the batch, in another fragment
-            continued = errors[(successors >= 0) & goes_on]
-        else:
-            continued = replace(trained, observation=steps.previous[trained.observation])
-        self.continued = continued.time * NEVER + continued.observation
+        # A step's successor may be in the batch, in another fragment. So the batch's order decides,
+        # unless it has none or too few of its rows are named to show it.
+        ordered = errors[(successors >= 0) & errors.trained[successors]]
+        loose = trained[~np.isin(trained.time, errors.time[successors >= 0])]
+        self.continued = np.append(
+            ordered.time * NEVER + ordered.observation,
+            loose.time * NEVER + steps.previous[loose.observation],
+        )
         super().__init__(roles, trained)
         self.targets_move = self.reevaluates = True
 
