@@ -99,6 +99,14 @@ def test_a_class_body_still_sees_the_frame_that_defines_it(options, tmp_path):
     assert "defined in <module>" in report["text"]
 
 
+def test_a_librarys_class_of_the_envs_name_is_left_alone(tmp_path):
+    source = """import fractions
+class Fraction: reset = step = None
+print(fractions.Fraction(2, 4), Fraction.__new__.__name__)"""
+    report = audit(tmp_path, options=["--env=Fraction"], command=[sys.executable, "-c", source])
+    assert "1/2 _new_scripted_env" in report["text"]
+
+
 def test_a_factory_is_found_under_another_name(tmp_path):
     source = "class A: step = None\ndef build(): return A()\nmake = build"
     (tmp_path / "game.py").write_text(source)

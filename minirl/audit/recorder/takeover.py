@@ -76,7 +76,8 @@ class _Named:
         if frame.f_code.co_name != self.name or not self.is_home(frame.f_globals):
             return None
         if event == "return" and _is_class_body(frame.f_code):
-            frame.f_locals["__new__"] = _new_scripted_env
+            may_be_namesake = not self.where and frame.f_code.co_filename.startswith(LIBRARIES)
+            frame.f_locals["__minirl_env__"] = _Claim(may_be_namesake)
         elif event == "return" and hasattr(value, "step"):
             take_over(value)
         return self.on_call
@@ -86,6 +87,18 @@ class _Named:
         make = getattr(module, self.name, None)
         if isinstance(make, FunctionType) and make.__code__.co_name != self.name:
             setattr(module, self.name, lambda *args, **kwargs: _taken_over(make(*args, **kwargs)))
+
+
+class _Claim:
+    """Put into a class's body, it scripts the instances once the class's bases are known."""
+
+    def __init__(self, may_be_namesake: bool) -> None:
+        self.may_be_namesake = may_be_namesake  # as torch's `Match` is of a game's
+
+    def __set_name__(self, cls: Any, name: str) -> None:
+        delattr(cls, name)
+        if not self.may_be_namesake or (hasattr(cls, "reset") and hasattr(cls, "step")):
+            cls.__new__ = staticmethod(_new_scripted_env)
 
 
 def _new_scripted_env(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
